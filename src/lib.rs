@@ -1,0 +1,18 @@
+//! One mTLS endpoint that gets a game server from any of a studio's Agones clusters.
+//!
+//! The product is the `allocgate` binary. Nothing in this library is a stable API.
+
+mod admin;
+mod cli;
+mod edge;
+mod gateway;
+mod idempotency;
+mod policy;
+mod protocol;
+mod recovery;
+mod reload;
+mod routing;
+mod simulator;
+mod telemetry;
+mod tls;
+mod upstream;
