@@ -1,0 +1,103 @@
+//! The credentials and trust with which one cluster is dialled.
+
+use super::certificate::{Certificate, quote};
+use super::refusal::Remote;
+use super::verifier::{self, Verifier};
+use super::{Identity, PROVIDER, Refusal, RefusalCause, TlsError, Trust, sha256};
+use rustls::ClientConfig;
+use rustls::client::Resumption;
+use rustls::pki_types::ServerName;
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+static SYSTEM_ROOTS: LazyLock<Arc<Trust>> = LazyLock::new(|| {
+    let mut trust = Trust::default();
+    let roots = rustls_native_certs::load_native_certs().certs;
+    for root in roots.iter().filter_map(|der| Certificate::parse(der)) {
+        trust.add("system", root);
+    }
+    Arc::new(trust)
+});
+
+pub struct ClientTls {
+    connector: TlsConnector,
+    /// `None`: the system's roots.
+    own_trust: Option<Arc<Trust>>,
+    fingerprint: [u8; 32],
+}
+
+impl ClientTls {
+    /// Trusts the certificates in all of `ca_pems` or, given none, the system's roots.
+    pub fn new(identity: Option<&Identity>, ca_pems: &[&[u8]]) -> Result<Self, TlsError> {
+        let mut trust = Trust::default();
+        for pem in ca_pems {
+            trust.add_pem("", pem)?;
+        }
+        let ours = identity.map(Identity::fingerprint).unwrap_or_default();
+        let fingerprint = sha256([ours, trust.fingerprint()].as_flattened());
+
+        let own_trust = (!ca_pems.is_empty()).then(|| Arc::new(trust));
+        let trust = own_trust.clone().unwrap_or_else(|| SYSTEM_ROOTS.clone());
+        if trust.is_empty() {
+            return Err(TlsError::NoSystemRoots);
+        }
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()
+            .expect("the provider supports the default versions")
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier(trust)));
+        let mut config = match identity {
+            Some(identity) => builder.with_client_cert_resolver(identity.resolver()),
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.resumption = Resumption::disabled();
+        Ok(Self {
+            connector: Arc::new(config).into(),
+            own_trust,
+            fingerprint,
+        })
+    }
+
+    /// Equal when the identity and the trusted certificates are.
+    pub fn fingerprint(&self) -> [u8; 32] {
+        self.fingerprint
+    }
+
+    /// The earliest end among the trusted certificates; `None` for the system's roots.
+    pub fn ca_not_after(&self) -> Option<SystemTime> {
+        let expiries = self.own_trust.as_ref()?.expiries();
+        expiries.into_iter().map(|(_, end)| end).min()
+    }
+
+    /// Which of the trusted certificates stop working, now or soon.
+    pub fn ca_warnings(&self, now: SystemTime) -> Vec<String> {
+        let warnings = self.own_trust.iter().flat_map(|trust| trust.warnings(now));
+        warnings.map(|(_, warning)| warning).collect()
+    }
+
+    /// Has no timeout of its own.
+    pub async fn connect(
+        &self,
+        socket: TcpStream,
+        server_name: &str,
+    ) -> Result<TlsStream<TcpStream>, Refusal> {
+        let name = ServerName::try_from(server_name.to_owned()).map_err(|_| {
+            RefusalCause::WrongName.because(format!(
+                "{} is neither a DNS name nor an IP address; set the annotation allocgate.dev/server-name to one",
+                quote(server_name)
+            ))
+        })?;
+        let connect = self.connector.connect(name, socket);
+        Ok(verifier::handshake(Remote::Cluster, connect).await?.0)
+    }
+}
+
+impl std::fmt::Debug for ClientTls {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "ClientTls({})", hex::encode(&self.fingerprint[..8]))
+    }
+}

@@ -1,0 +1,83 @@
+//! One version of the listener's certificate and client trust. It never changes: a reload makes
+//! another.
+
+use super::refusal::Remote;
+use super::verifier::{self, Verifier};
+use super::{Identity, PROVIDER, Peer, Refusal, Trust};
+use rustls::ServerConfig;
+use rustls::pki_types::UnixTime;
+use rustls::server::NoServerSessionStorage;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+const LINGER_TIME: Duration = Duration::from_millis(250);
+const LINGER_BYTES: u64 = 64 * 1024;
+
+pub struct ServerTls {
+    acceptor: TlsAcceptor,
+    callers: Option<Arc<Trust>>,
+}
+
+impl ServerTls {
+    /// Without `callers`, no client certificate is asked for.
+    pub fn new(identity: &Identity, callers: Option<Arc<Trust>>) -> Self {
+        let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()
+            .expect("the provider supports the default versions");
+        let builder = match &callers {
+            Some(trust) => builder.with_client_cert_verifier(Arc::new(Verifier(trust.clone()))),
+            None => builder.with_no_client_auth(),
+        };
+        let mut config = builder.with_cert_resolver(identity.resolver());
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Self {
+            acceptor: Arc::new(config).into(),
+            callers,
+        }
+    }
+
+    /// Has no timeout of its own. The peer is `None` only when no certificate is asked for.
+    pub async fn accept(
+        &self,
+        socket: TcpStream,
+    ) -> Result<(TlsStream<TcpStream>, Option<Peer>), Refusal> {
+        let accept = async {
+            let accepting = self.acceptor.accept(socket).into_fallible();
+            accepting.await.map_err(|(error, socket)| {
+                tokio::spawn(linger(socket));
+                error
+            })
+        };
+        let (stream, verified) = verifier::handshake(Remote::Caller, accept).await?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+        let peer = verified.map(|verified| Peer::new(verified, chain.into()));
+        Ok((stream, peer))
+    }
+
+    /// Whether a peer that an older version let in would be let in now.
+    pub fn recheck(&self, peer: &Peer) -> Result<Peer, Refusal> {
+        let Some(trust) = &self.callers else {
+            return Ok(peer.clone());
+        };
+        let (leaf, intermediates) = peer.chain.split_first().expect("a peer has a leaf");
+        let verified = trust.verify(leaf, intermediates, None, UnixTime::now())?;
+        Ok(Peer::new(verified, peer.chain.clone()))
+    }
+}
+
+/// A TLS 1.3 caller is already sending its request when we refuse it. Closing on unread bytes
+/// would reset the connection, and it would report "broken pipe" in place of our alert.
+/// Ends when the caller closes, or at either limit.
+async fn linger(mut socket: TcpStream) {
+    let drain = async {
+        socket.shutdown().await?;
+        tokio::io::copy(&mut socket.take(LINGER_BYTES), &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(LINGER_TIME, drain).await;
+}

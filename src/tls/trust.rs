@@ -1,0 +1,306 @@
+//! Which certificates are trusted, and the one decision made with them.
+//!
+//! - A leaf that equals a listed certificate byte for byte is trusted while its dates hold.
+//! - Any other must chain, through webpki, to a listed certificate that is a CA and in date.
+//!   webpki checks neither of those on an anchor, so we do.
+//! - This says nothing about who holds the key: the handshake signature does.
+
+use super::certificate::{Certificate, VERSION_1_FIX, quote};
+use super::refusal::Remote;
+use super::{PROVIDER, Refusal, RefusalCause, TlsError, sha256};
+use rustls::pki_types::{CertificateDer, ServerName, TrustAnchor, UnixTime};
+use std::time::SystemTime;
+use webpki::{EndEntityCert, KeyUsage};
+
+#[derive(Debug, Default)]
+pub struct Trust {
+    entries: Vec<Entry>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    source: String,
+    certificate: Certificate,
+    /// Only a CA has one.
+    anchor: Option<TrustAnchor<'static>>,
+}
+
+pub struct Verified {
+    pub leaf: Certificate,
+    pub trusted_by: Vec<String>,
+    pub not_after: SystemTime,
+}
+
+impl Trust {
+    /// Adds all of a PEM bundle or, on an error, none of it.
+    pub fn add_pem(&mut self, source: &str, pem: &[u8]) -> Result<(), TlsError> {
+        for certificate in Certificate::all_in(pem, "CA bundle")? {
+            self.add(source, certificate);
+        }
+        Ok(())
+    }
+
+    pub(super) fn add(&mut self, source: &str, certificate: Certificate) {
+        let anchor = webpki::anchor_from_trusted_cert(&certificate.der)
+            .ok()
+            .filter(|_| certificate.is_ca)
+            .map(|anchor| anchor.to_owned());
+        self.entries.push(Entry {
+            source: source.to_owned(),
+            certificate,
+            anchor,
+        });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Each source with the earliest end in it.
+    pub fn expiries(&self) -> Vec<(String, SystemTime)> {
+        let sources = self.entries.chunk_by(|a, b| a.source == b.source);
+        sources
+            .filter_map(|entries| {
+                let ends = entries.iter().map(|entry| entry.certificate.not_after);
+                Some((entries[0].source.clone(), ends.min()?))
+            })
+            .collect()
+    }
+
+    /// Each source that lets nobody in, now or soon, with the reason.
+    pub fn warnings(&self, now: SystemTime) -> Vec<(&str, String)> {
+        let warning = |certificate: &Certificate| {
+            if certificate.is_version_1 {
+                let label = certificate.label();
+                return Some(format!(
+                    "certificate {label} is X.509 v1, so it trusts nobody; {VERSION_1_FIX}"
+                ));
+            }
+            certificate.date_warning(now)
+        };
+        let entries = self.entries.iter();
+        entries
+            .filter_map(|entry| Some((entry.source.as_str(), warning(&entry.certificate)?)))
+            .collect()
+    }
+
+    /// The same for the same certificates, in any order or spelling.
+    pub(super) fn fingerprint(&self) -> [u8; 32] {
+        let entries = self.entries.iter();
+        let mut digests: Vec<_> = entries.map(|e| sha256(&e.certificate.der)).collect();
+        digests.sort_unstable();
+        digests.dedup();
+        sha256(digests.as_flattened())
+    }
+
+    /// Verifies a cluster's chain when given the name it was dialled by, else a caller's.
+    pub(super) fn verify(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        server_name: Option<&ServerName<'_>>,
+        now: UnixTime,
+    ) -> Result<Verified, Refusal> {
+        let chain = Chain::parse(leaf, intermediates, server_name, now)?;
+        let mut trusted_by: Vec<String> = Vec::new();
+        let mut not_after = None;
+        let mut refusal: Option<Refusal> = None;
+
+        // Each entry is tried alone: a caller's rights may depend on any file that trusts it.
+        for entry in &self.entries {
+            match chain.verify_against(entry) {
+                None => {}
+                Some(Ok(end)) => {
+                    not_after = not_after.max(Some(end));
+                    if trusted_by.last() != Some(&entry.source) {
+                        trusted_by.push(entry.source.clone());
+                    }
+                }
+                Some(Err(reason)) => {
+                    // A CA's successor often has its name. Its "not mine" must not hide the cause.
+                    if refusal
+                        .as_ref()
+                        .is_none_or(|first| first.cause == RefusalCause::Untrusted)
+                    {
+                        refusal = Some(reason);
+                    }
+                }
+            }
+        }
+        match not_after {
+            Some(not_after) => Ok(Verified {
+                leaf: chain.leaf,
+                trusted_by,
+                not_after,
+            }),
+            None => Err(refusal.unwrap_or_else(|| chain.untrusted())),
+        }
+    }
+}
+
+/// What a peer presented, and what for.
+struct Chain<'a> {
+    leaf: Certificate,
+    end_entity: EndEntityCert<'a>,
+    intermediates: &'a [CertificateDer<'a>],
+    issuers: Vec<Vec<u8>>,
+    server_name: Option<&'a ServerName<'a>>,
+    now: UnixTime,
+}
+
+impl<'a> Chain<'a> {
+    fn parse(
+        der: &'a CertificateDer<'a>,
+        intermediates: &'a [CertificateDer<'a>],
+        server_name: Option<&'a ServerName<'a>>,
+        now: UnixTime,
+    ) -> Result<Self, Refusal> {
+        let leaf = Certificate::parse(der).ok_or_else(|| {
+            RefusalCause::BadCertificate.because("the peer's certificate is not X.509; reissue it")
+        })?;
+        if leaf.is_version_1 {
+            let label = leaf.label();
+            return Err(RefusalCause::Version1
+                .because(format!("certificate {label} is X.509 v1; {VERSION_1_FIX}")));
+        }
+        leaf.check_dates(system_time(now))?;
+        let end_entity = EndEntityCert::try_from(der).map_err(|error| unusable(&leaf, &error))?;
+        let issuers = std::iter::once(der)
+            .chain(intermediates)
+            .filter_map(|der| Some(EndEntityCert::try_from(der).ok()?.issuer().to_vec()))
+            .collect();
+        Ok(Self {
+            leaf,
+            end_entity,
+            intermediates,
+            issuers,
+            server_name,
+            now,
+        })
+    }
+
+    /// When the trust ends, or `None` if the entry has nothing to do with this chain.
+    fn verify_against(&self, entry: &Entry) -> Option<Result<SystemTime, Refusal>> {
+        // The very certificate was listed, so no name is needed to tell it from another.
+        if entry.certificate.der == self.leaf.der {
+            return Some(Ok(self.leaf.not_after));
+        }
+        let anchor = entry.anchor.as_ref()?;
+        let named = self.issuers.iter().any(|name| **name == *anchor.subject);
+        named.then(|| self.verify_path(anchor, &entry.certificate))
+    }
+
+    fn verify_path(&self, anchor: &TrustAnchor, ca: &Certificate) -> Result<SystemTime, Refusal> {
+        let usage = match self.remote() {
+            Remote::Caller => KeyUsage::client_auth(),
+            Remote::Cluster => KeyUsage::server_auth(),
+        };
+        let path = self
+            .end_entity
+            .verify_for_usage(
+                PROVIDER.signature_verification_algorithms.all,
+                std::slice::from_ref(anchor),
+                self.intermediates,
+                self.now,
+                usage,
+                None,
+                None,
+            )
+            .map_err(|error| self.explain(&error))?;
+        ca.check_dates(system_time(self.now))?;
+        if let Some(name) = self.server_name {
+            self.end_entity
+                .verify_is_valid_for_subject_name(name)
+                .map_err(|_| self.wrong_name(name))?;
+        }
+        Ok(path
+            .intermediate_certificates()
+            .filter_map(|cert| Some(Certificate::parse(&cert.der())?.not_after))
+            .fold(self.leaf.not_after.min(ca.not_after), SystemTime::min))
+    }
+
+    fn remote(&self) -> Remote {
+        self.server_name.map_or(Remote::Caller, |_| Remote::Cluster)
+    }
+
+    fn explain(&self, error: &webpki::Error) -> Refusal {
+        use webpki::Error::*;
+        let label = self.leaf.label();
+        match error {
+            _ if self.leaf.is_self_issued() => self.untrusted(),
+            UnknownIssuer
+            | EndEntityUsedAsCa
+            | InvalidSignatureForPublicKey
+            | UnsupportedSignatureAlgorithmForPublicKeyContext(_) => self.untrusted(),
+            CertExpired { .. } | CertNotValidYet { .. } => self
+                .intermediates
+                .iter()
+                .find_map(|der| Certificate::parse(der)?.check_dates(system_time(self.now)).err())
+                .unwrap_or_else(|| unusable(&self.leaf, error)),
+            CaUsedAsEndEntity => RefusalCause::WrongUsage.because(format!(
+                "certificate {label} is a CA's; reissue it with CA:FALSE, or trust that exact certificate"
+            )),
+            RequiredEkuNotFoundContext(_) => {
+                let usage = match self.remote() {
+                    Remote::Caller => "clientAuth",
+                    Remote::Cluster => "serverAuth",
+                };
+                RefusalCause::WrongUsage.because(format!(
+                    "certificate {label} is for another purpose; reissue it with extendedKeyUsage={usage}"
+                ))
+            }
+            _ => unusable(&self.leaf, error),
+        }
+    }
+
+    fn untrusted(&self) -> Refusal {
+        let label = self.leaf.label();
+        let place = match self.remote() {
+            Remote::Caller => "the client CA folder",
+            Remote::Cluster => "the policy's serverCa or the secret's ca.crt",
+        };
+        RefusalCause::Untrusted.because(if self.leaf.is_self_issued() {
+            format!("self-signed certificate {label} is not trusted; add that exact certificate to {place}")
+        } else {
+            let issuer = quote(&self.leaf.x509().issuer().to_string());
+            format!(
+                "certificate {label}, issued by {issuer}, is not trusted; add its CA (with CA:TRUE) \
+                 to {place}, and have the peer send its intermediates"
+            )
+        })
+    }
+
+    fn wrong_name(&self, name: &ServerName) -> Refusal {
+        let names: Vec<_> = self.leaf.alt_names().into_iter().map(|n| n.1).collect();
+        let (label, name) = (self.leaf.label(), name.to_str());
+        RefusalCause::WrongName.because(if names.is_empty() {
+            format!(
+                "the name {name} is not in certificate {label}, which has no SAN; \
+                 put that exact certificate in serverCa, or reissue it with the name"
+            )
+        } else {
+            let names = quote(&names.join(", "));
+            format!(
+                "the name {name} is not in certificate {label}, which is for {names}; set the annotation \
+                 allocgate.dev/server-name to one of those, or put that exact certificate in serverCa"
+            )
+        })
+    }
+}
+
+fn unusable(leaf: &Certificate, error: &webpki::Error) -> Refusal {
+    let reason = match error {
+        webpki::Error::UnsupportedSignatureAlgorithmContext(_) => {
+            "its chain is signed with an unsupported algorithm, such as SHA-1".to_owned()
+        }
+        other => other.to_string(),
+    };
+    let label = leaf.label();
+    RefusalCause::BadCertificate.because(format!(
+        "certificate {label} cannot be verified ({reason}); reissue it"
+    ))
+}
+
+fn system_time(time: UnixTime) -> SystemTime {
+    SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(time.as_secs())
+}

@@ -1,0 +1,115 @@
+//! Puts [`Trust`] behind rustls's verifier traits. Handshake signatures stay with rustls.
+
+use super::refusal::{Remote, explain_handshake};
+use super::trust::Verified;
+use super::{PROVIDER, Refusal, RefusalCause, Trust};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
+use std::cell::Cell;
+use std::io;
+use std::sync::Arc;
+
+tokio::task_local! {
+    /// A verifier can tell rustls only which alert to send. The rest of its answer waits here.
+    static VERDICT: Cell<Option<Result<Verified, Refusal>>>;
+}
+
+/// Runs a handshake, and returns it with what the verifier found, if it ran.
+pub async fn handshake<S>(
+    remote: Remote,
+    handshake: impl Future<Output = io::Result<S>>,
+) -> Result<(S, Option<Verified>), Refusal> {
+    let judged = async {
+        let outcome = handshake.await;
+        let verified = VERDICT.with(Cell::take).transpose()?;
+        let stream = outcome.map_err(|error| explain_handshake(&error, remote))?;
+        Ok((stream, verified))
+    };
+    VERDICT.scope(Cell::new(None), judged).await
+}
+
+fn record(verdict: Result<Verified, Refusal>) -> Result<(), Error> {
+    let alert = verdict.as_ref().err().map(|refusal| match refusal.cause {
+        RefusalCause::Untrusted => CertificateError::UnknownIssuer,
+        RefusalCause::Expired => CertificateError::Expired,
+        RefusalCause::NotYetValid => CertificateError::NotValidYet,
+        RefusalCause::WrongUsage => CertificateError::InvalidPurpose,
+        RefusalCause::WrongName => CertificateError::NotValidForName,
+        _ => CertificateError::UnhandledCriticalExtension,
+    });
+    // Outside `handshake`, nobody waits for the details.
+    let _ = VERDICT.try_with(|slot| slot.set(Some(verdict)));
+    alert.map_or(Ok(()), |alert| Err(alert.into()))
+}
+
+fn algorithms() -> &'static WebPkiSupportedAlgorithms {
+    &PROVIDER.signature_verification_algorithms
+}
+
+#[derive(Debug)]
+pub struct Verifier(pub Arc<Trust>);
+
+/// The methods that both traits ask for, alike.
+macro_rules! handshake_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            cert: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls12_signature(message, cert, signature, algorithms())
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            cert: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls13_signature(message, cert, signature, algorithms())
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            algorithms().supported_schemes()
+        }
+    };
+}
+
+impl ClientCertVerifier for Verifier {
+    /// None: a Go client withholds a certificate whose issuer is not among the hints.
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        record(self.0.verify(leaf, intermediates, None, now))?;
+        Ok(ClientCertVerified::assertion())
+    }
+
+    handshake_signatures!();
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        record(self.0.verify(leaf, intermediates, Some(name), now))?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    handshake_signatures!();
+}
