@@ -1,0 +1,91 @@
+# A plain Prometheus rule file; the chart wraps it in a PrometheusRule.
+# Everything is summed over replicas and kept apart by `namespace` and `job`.
+groups:
+  - name: allocgate
+    rules:
+      - record: cluster:allocgate_attempts:rate5m
+        expr: sum by (namespace, job, cluster) (rate(allocgate_attempts_total[5m]))
+
+      # The ratios have no value for a cluster that got no attempts.
+      - record: cluster:allocgate_attempts_allocated:ratio_rate5m
+        expr: |
+          sum by (namespace, job, cluster) (rate(allocgate_attempts_total{outcome="allocated"}[5m]))
+            / (cluster:allocgate_attempts:rate5m > 0)
+
+      - record: cluster:allocgate_attempts_failed:ratio_rate5m
+        expr: |
+          sum by (namespace, job, cluster) (rate(allocgate_attempts_total{outcome=~"unreachable|unknown"}[5m]))
+            / (cluster:allocgate_attempts:rate5m > 0)
+
+      - record: job:allocgate_unallocated:ratio_rate5m
+        expr: |
+          sum by (namespace, job) (rate(allocgate_unallocated_total[5m]))
+            / (sum by (namespace, job) (rate(allocgate_requests_total[5m])) > 0)
+
+      - record: name:allocgate_certificate_expiry_timestamp_seconds:min
+        expr: min by (namespace, job, role, name) (allocgate_certificate_expiry_timestamp_seconds)
+
+      - alert: AllocgateClusterDown
+        expr: avg by (namespace, job, cluster) (allocgate_cluster_up) <= 0.5
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Cluster {{ $labels.cluster }} is down for at least half of the replicas.
+          runbook_url: docs/runbook.md#allocgateclusterdown
+
+      - alert: AllocgateAllClustersDown
+        expr: max by (namespace, job) (allocgate_cluster_up) == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: No cluster can be reached.
+          runbook_url: docs/runbook.md#allocgateallclustersdown
+
+      # Not by gRPC code: that depends on the configured unallocated status.
+      - alert: AllocgateNoCapacity
+        expr: job:allocgate_unallocated:ratio_rate5m > 0.05
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls find no free game server."
+          runbook_url: docs/runbook.md#allocgatenocapacity
+
+      - alert: AllocgateConfigRefused
+        expr: min by (namespace, job, kind) (allocgate_config_valid) == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The {{ $labels.kind }} configuration is refused.
+          runbook_url: docs/runbook.md#allocgateconfigrefused
+
+      # A short-lived certificate is always near its end; one that was renewed within a day is fine.
+      - alert: AllocgateCertificateExpiring
+        expr: |
+          (name:allocgate_certificate_expiry_timestamp_seconds:min - time() < 14 * 86400)
+            and name:allocgate_certificate_expiry_timestamp_seconds:min
+              == name:allocgate_certificate_expiry_timestamp_seconds:min offset 1d
+        labels:
+          severity: warning
+        annotations:
+          summary: The {{ $labels.role }} certificate {{ $labels.name }} ends within 14 days.
+          runbook_url: docs/runbook.md#allocgatecertificateexpiring
+
+      - alert: AllocgateCertificateEnding
+        expr: name:allocgate_certificate_expiry_timestamp_seconds:min - time() < 600
+        labels:
+          severity: critical
+        annotations:
+          summary: The {{ $labels.role }} certificate {{ $labels.name }} has ended, or ends within 10 minutes.
+          runbook_url: docs/runbook.md#allocgatecertificateending
+
+      - alert: AllocgateRecoveriesAbandoned
+        expr: sum by (namespace, job, cluster) (increase(allocgate_unknown_outcomes_total{result="abandoned"}[30m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Game servers may have leaked in cluster {{ $labels.cluster }}.
+          runbook_url: docs/runbook.md#allocgaterecoveriesabandoned

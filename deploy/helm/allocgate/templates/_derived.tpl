@@ -1,0 +1,79 @@
+{{/* What follows from the values. Each of these is needed by more than one template. */}}
+
+{{/* Not empty when one Service port carries both protocols. */}}
+{{- define "allocgate.onePort" -}}
+{{- with .Values.service -}}
+{{ if and .http.enabled .grpc.enabled (eq (int .http.port) (int .grpc.port)) }}true{{ end }}
+{{- end -}}
+{{- end }}
+
+{{/* The ports that the process listens on, by protocol. One Service port has one target, so gRPC follows REST there. */}}
+{{- define "allocgate.listeners" -}}
+{{- $service := .Values.service -}}
+{{- if $service.http.enabled }}
+http: {{ int $service.http.targetPort }}
+{{- end }}
+{{- if $service.grpc.enabled }}
+grpc: {{ int (ternary $service.http $service.grpc (eq (include "allocgate.onePort" .) "true")).targetPort }}
+{{- end }}
+{{- end }}
+
+{{/* The longest time from SIGTERM to exit, in whole seconds. Helm parses a duration only to move a date. */}}
+{{- define "allocgate.drainSeconds" -}}
+{{- $start := toDate "2006-01-02" "2000-01-01" -}}
+{{- $end := $start -}}
+{{- range list .Values.readinessShutdownDuration .Values.totalRemoteAllocationTimeout .Values.remoteAllocationTimeout "5s" "999ms" -}}
+{{- $end = mustDateModify (toString .) $end -}}
+{{- end -}}
+{{ sub (unixEpoch $end) (unixEpoch $start) }}
+{{- end }}
+
+{{/* Where the listener's certificate comes from: none, existing, cert-manager, inline or generated. */}}
+{{- define "allocgate.tlsSource" -}}
+{{- if .Values.disableTLS -}} none
+{{- else if .Values.tls.existingSecret -}} existing
+{{- else if .Values.tls.certManager.enabled -}} cert-manager
+{{- else if .Values.disableSecretCreation -}} existing
+{{- else if .Values.tlsCert -}} inline
+{{- else if .Values.generateTLS -}} generated
+{{- else -}}
+{{ fail "generateTLS is false: set tls.existingSecret, tls.certManager.enabled, or tlsCert and tlsKey" }}
+{{- end -}}
+{{- end }}
+
+{{- define "allocgate.tlsSecretName" -}}
+{{- if eq (include "allocgate.tlsSource" .) "existing" -}}
+{{ .Values.tls.existingSecret | default "allocator-tls" }}
+{{- else -}}
+{{ include "allocgate.fullname" . }}-tls
+{{- end -}}
+{{- end }}
+
+{{/* Where the trusted callers come from: none, existing or chart. */}}
+{{- define "allocgate.clientCASource" -}}
+{{- if or .Values.disableTLS .Values.disableMTLS -}} none
+{{- else if or .Values.clientCA.existingSecret .Values.disableSecretCreation -}} existing
+{{- else if or .Values.clientCAs .Values.generateClientTLS -}} chart
+{{- else -}}
+{{ fail "no caller would be trusted: set clientCAs, clientCA.existingSecret or generateClientTLS" }}
+{{- end -}}
+{{- end }}
+
+{{- define "allocgate.clientCASecretName" -}}
+{{- if eq (include "allocgate.clientCASource" .) "existing" -}}
+{{ .Values.clientCA.existingSecret | default "allocator-client-ca" }}
+{{- else -}}
+{{ include "allocgate.fullname" . }}-client-ca
+{{- end -}}
+{{- end }}
+
+{{/* The names under which the cluster's own pods reach the Service. */}}
+{{- define "allocgate.serviceHosts" -}}
+{{- $name := include "allocgate.serviceName" . -}}
+{{- $qualified := printf "%s.%s" $name .Release.Namespace -}}
+{{ list $name $qualified (print $qualified ".svc") (print $qualified ".svc.cluster.local") | toJson }}
+{{- end }}
+
+{{- define "allocgate.addresses" -}}
+{{ append .Values.tls.ipAddresses .Values.service.loadBalancerIP | compact | uniq | toJson }}
+{{- end }}

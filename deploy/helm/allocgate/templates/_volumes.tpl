@@ -1,0 +1,48 @@
+{{/*
+The volumes, by the name of their folder under /etc/allocgate. Each is mounted
+whole: the kubelet never updates a subPath mount.
+*/}}
+{{- define "allocgate.volumes" -}}
+{{- $v := .Values -}}
+{{- $name := include "allocgate.fullname" . -}}
+{{- $secretNames := list $v.localAllocator.secretName -}}
+{{- if ne (include "allocgate.tlsSource" .) "none" }}
+tls:
+  secret:
+    secretName: {{ include "allocgate.tlsSecretName" . | quote }}
+{{- end }}
+{{- if ne (include "allocgate.clientCASource" .) "none" }}
+client-ca:
+  secret:
+    secretName: {{ include "allocgate.clientCASecretName" . | quote }}
+{{- end }}
+{{- if eq $v.policies.source "files" }}
+{{- $secretNames = concat $secretNames $v.policies.secretNames }}
+policies:
+  configMap:
+    name: {{ $v.policies.existingConfigMap | default (print $name "-policies") | quote }}
+{{- end }}
+{{- if or $v.clients.rules $v.clients.existingConfigMap }}
+clients:
+  configMap:
+    name: {{ $v.clients.existingConfigMap | default (print $name "-clients") | quote }}
+{{- end }}
+secrets:
+{{- with $secretNames | compact | uniq }}
+  projected:
+    sources:
+      {{- range $secret := . }}
+      {{- /* Optional, so that a missing Secret takes out its own cluster and not the pod. */}}
+      - secret:
+          name: {{ quote $secret }}
+          optional: true
+          items:
+            {{- range list "tls.crt" "tls.key" "ca.crt" }}
+            - key: {{ . }}
+              path: {{ $secret }}/{{ . }}
+            {{- end }}
+      {{- end }}
+{{- else }}
+  emptyDir: {}
+{{- end }}
+{{- end }}

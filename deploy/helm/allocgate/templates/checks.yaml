@@ -1,0 +1,57 @@
+{{- /* Refuses combinations of values; values.schema.json refuses single ones. Renders nothing. */ -}}
+{{- $v := .Values }}
+{{- $listeners := include "allocgate.listeners" . | fromYaml }}
+{{- if not $listeners }}
+  {{- fail "service.http.enabled and service.grpc.enabled are both false" }}
+{{- end }}
+{{- range $protocol, $port := $listeners }}
+  {{- if eq (int $port) (int $v.serviceMetrics.http.targetPort) }}
+    {{- fail (printf "service.%s.targetPort is the admin port (serviceMetrics.http.targetPort), which must stay off the public Service" $protocol) }}
+  {{- end }}
+{{- end }}
+{{- if and (eq $v.service.clusterIP "None") (ne $v.service.serviceType "ClusterIP") }}
+  {{- fail "service.clusterIP None needs service.serviceType ClusterIP" }}
+{{- end }}
+{{- if and (eq ($v.updateStrategy.type | default "") "Recreate") $v.updateStrategy.rollingUpdate }}
+  {{- fail "updateStrategy.rollingUpdate cannot be set with type Recreate" }}
+{{- end }}
+{{- $drain := include "allocgate.drainSeconds" . | int }}
+{{- if and $v.terminationGracePeriodSeconds (le (int $v.terminationGracePeriodSeconds) $drain) }}
+  {{- fail (printf "terminationGracePeriodSeconds must be above the drain, which can take %d s; 0 computes it" $drain) }}
+{{- end }}
+{{- if and (toString $v.pdb.minAvailable) (toString $v.pdb.maxUnavailable) }}
+  {{- fail "set only one of pdb.minAvailable and pdb.maxUnavailable" }}
+{{- end }}
+{{- if and $v.autoscaling.enabled (gt (int $v.autoscaling.minReplicas) (int $v.autoscaling.maxReplicas)) }}
+  {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+{{- end }}
+{{- if ne (empty $v.tlsCert) (empty $v.tlsKey) }}
+  {{- fail "set tlsCert and tlsKey together" }}
+{{- end }}
+{{- if gt (list $v.tls.existingSecret $v.tls.certManager.enabled $v.tlsCert | compact | len) 1 }}
+  {{- fail "set only one of tls.existingSecret, tls.certManager.enabled and tlsCert" }}
+{{- end }}
+{{- if and $v.disableSecretCreation (or $v.tlsCert $v.clientCAs) }}
+  {{- fail "tlsCert and clientCAs go into Secrets, which disableSecretCreation forbids" }}
+{{- end }}
+{{- if and $v.clientCA.existingSecret $v.clientCAs }}
+  {{- fail "set only one of clientCA.existingSecret and clientCAs" }}
+{{- end }}
+{{- if and $v.policies.existingConfigMap $v.policies.files }}
+  {{- fail "set only one of policies.existingConfigMap and policies.files" }}
+{{- end }}
+{{- if and (eq $v.policies.source "kubernetes") (or $v.policies.existingConfigMap $v.policies.files) }}
+  {{- fail "policies.files and policies.existingConfigMap need policies.source files" }}
+{{- end }}
+{{- if and (eq $v.policies.source "files") $v.policies.namespaces }}
+  {{- fail "policies.namespaces needs policies.source kubernetes" }}
+{{- end }}
+{{- if and $v.localAllocator.secretName (not $v.localAllocator.address) }}
+  {{- fail "localAllocator.secretName needs localAllocator.address" }}
+{{- end }}
+{{- if and $v.clients.existingConfigMap $v.clients.rules }}
+  {{- fail "set only one of clients.existingConfigMap and clients.rules" }}
+{{- end }}
+{{- if and $v.serviceMonitor.enabled (not $v.serviceMetrics.http.enabled) }}
+  {{- fail "serviceMonitor.enabled needs serviceMetrics.http.enabled" }}
+{{- end }}

@@ -1,0 +1,29 @@
+{{- with .Values.networkPolicy }}
+{{- if .enabled -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "allocgate.metadata" (dict "root" $) }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "allocgate.selectorLabels" $ | nindent 6 }}
+  policyTypes: [Ingress{{ if .egress }}, Egress{{ end }}]
+  ingress:
+    - ports:
+        {{- range include "allocgate.listeners" $ | fromYaml | values | sortAlpha | uniq }}
+        - port: {{ . }}
+        {{- end }}
+      {{- with .callers }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    - ports:
+        - port: {{ int $.Values.serviceMetrics.http.targetPort }}
+      from:
+        {{- .admin | default (list (dict "podSelector" dict)) | toYaml | nindent 8 }}
+  {{- with .egress }}
+  egress:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,325 @@
+# Where Agones's chart has a value under `agones.allocator`, it has the same name here.
+
+# Replaces the chart's name in the names and labels of objects.
+nameOverride: ""
+# Replaces the prefix of all object names, written NAME below.
+fullnameOverride: ""
+
+image:
+  # Where you pushed the image built from the Dockerfile.
+  repository: allocgate
+  # Empty: the chart's `appVersion`.
+  tag: ""
+  # `sha256:...`; wins over the tag.
+  digest: ""
+  # `Always`, `IfNotPresent` or `Never`.
+  pullPolicy: IfNotPresent
+  # Names of Secrets with registry credentials.
+  pullSecrets: []
+
+## Service
+
+service:
+  # Empty: NAME.
+  name: ""
+  # `LoadBalancer`, `ClusterIP` or `NodePort`.
+  serviceType: LoadBalancer
+  # A fixed address, or with `ClusterIP`, `None` for a headless Service.
+  clusterIP: ""
+  # Only with `LoadBalancer`. It is added to a generated certificate.
+  loadBalancerIP: ""
+  # CIDRs that may connect. Only with `LoadBalancer`.
+  loadBalancerSourceRanges: []
+  # Only with `LoadBalancer`.
+  loadBalancerClass: ""
+  # `Cluster` or `Local`. Not used with `ClusterIP`.
+  externalTrafficPolicy: Cluster
+  # `SingleStack`, `PreferDualStack` or `RequireDualStack`.
+  ipFamilyPolicy: ""
+  # `IPv4`, `IPv6` or both, in order.
+  ipFamilies: []
+  # Annotations of the Service, such as your cloud's load balancer settings.
+  annotations: {}
+  http:
+    # Serve REST.
+    enabled: true
+    # Equal to `service.grpc.port`: one Service port, set up by the `http` values, serves both.
+    port: 443
+    # The name of the Service port.
+    portName: https
+    # The port that the process listens on.
+    targetPort: 8443
+    # Only with `NodePort`. 0: Kubernetes chooses.
+    nodePort: 0
+    # The Service port's `appProtocol`.
+    appProtocol: ""
+    # The status when the clusters have no server. The gRPC code follows from it.
+    unallocatedStatusCode: 429
+    # The status when no cluster could be reached.
+    unavailableStatusCode: 503
+  grpc:
+    # Serve gRPC.
+    enabled: true
+    # The Service port.
+    port: 443
+    # The name of the Service port.
+    portName: grpc
+    # The port that the process listens on.
+    targetPort: 8443
+    # Only with `NodePort`. 0: Kubernetes chooses.
+    nodePort: 0
+    # The Service port's `appProtocol`.
+    appProtocol: ""
+
+serviceMetrics:
+  # A second Service, always ClusterIP, for metrics and the status page. Empty: NAME-metrics.
+  name: ""
+  # Annotations of that Service.
+  annotations: {}
+  http:
+    # Create that Service.
+    enabled: true
+    # Its port.
+    port: 8080
+    # The name of its port.
+    portName: http
+    # The admin port of the process, which the probes use too.
+    targetPort: 8080
+
+## Policies and callers
+
+policies:
+  # `files`: a ConfigMap. `kubernetes`: the GameServerAllocationPolicy objects in this cluster.
+  source: files
+  # With `files`: file names and their text, or a policy written as YAML in place of the text.
+  files: {}
+  # With `files`: your own ConfigMap, in place of `policies.files`.
+  existingConfigMap: ""
+  # With `kubernetes`: the namespaces to watch, each with a Role. Empty: all, with a ClusterRole.
+  namespaces: []
+  # The Secrets that policies name. With `files` they are mounted from the release's namespace. With `kubernetes` RBAC is limited to them; empty allows any.
+  secretNames: []
+
+localAllocator:
+  # `host:port` of this cluster's own allocator: for policies with no endpoints, and requests with multi-cluster off.
+  address: ""
+  # The Secret, in the release's namespace, with the client certificate and CA for it.
+  secretName: ""
+
+clients:
+  # The entries of the clients file. Empty: every trusted caller may do everything.
+  rules: []
+  # Your own ConfigMap with the key `clients.yaml`, in place of `clients.rules`.
+  existingConfigMap: ""
+
+## Certificates
+
+tls:
+  # Your own Secret with the listener's `tls.crt` and `tls.key`.
+  existingSecret: ""
+  # Names for a generated or cert-manager certificate. A generated one also gets the Service's own.
+  dnsNames: []
+  # Addresses for a generated or cert-manager certificate.
+  ipAddresses: []
+  certManager:
+    # Have cert-manager issue the listener's certificate.
+    enabled: false
+    # The `issuerRef` of the Certificate: `name`, and optionally `kind` and `group`.
+    issuerRef: {}
+    # The certificate's lifetime. Empty: cert-manager's default.
+    duration: ""
+    # How long before its end it is renewed. Empty: cert-manager's default.
+    renewBefore: ""
+# The listener's certificate as PEM text.
+tlsCert: ""
+# Its key as PEM text.
+tlsKey: ""
+# When no other source is set, generate a CA and the listener's certificate, and keep them across upgrades.
+generateTLS: true
+
+clientCA:
+  # Your own Secret whose `*.crt` and `*.pem` keys are the trusted CAs, in place of `clientCAs` and a generated caller.
+  existingSecret: ""
+# File names (`*.crt`, `*.pem`) and the PEM text of CAs, or of callers' self-signed certificates, to trust.
+clientCAs: {}
+# Generate one trusted caller's certificate into the Secret NAME-client, and keep it across upgrades.
+generateClientTLS: true
+# Create no Secret. Where no other source is set, use Agones's `allocator-tls` and `allocator-client-ca`.
+disableSecretCreation: false
+# Ask callers for no certificate.
+disableMTLS: false
+# Listen in plaintext, as behind a service mesh. Calls to clusters still use TLS.
+disableTLS: false
+
+## Gateway
+
+# `error`, `warn`, `info` or `debug`.
+logLevel: info
+# Log one line for each call.
+accessLog: false
+# The limit on connecting to a cluster, with the handshake.
+connectTimeout: 2s
+# The limit on one attempt.
+remoteAllocationTimeout: 10s
+# The limit on a whole call.
+totalRemoteAllocationTimeout: 30s
+# After an attempt that may have allocated: `failover` to the next cluster, or `fail`.
+onUnknownOutcome: failover
+# Stamp attempts, so that a server whose answer was lost can be found.
+trackAttempts: true
+# How long a cluster that had no server goes last. `0s`: never.
+rememberEmpty: 1s
+# Calls in flight on one replica; more are refused at once.
+maxInFlight: 10000
+# Callers reconnect after about this long, so that new replicas get traffic. Empty: the program's default.
+maxConnectionAge: ""
+# How long a terminating pod keeps serving, while load balancers take it out.
+readinessShutdownDuration: 15s
+
+idempotency:
+  # How long a key is remembered.
+  ttl: 10m
+  # While Redis is down, serve keyed calls without the guarantee instead of refusing them.
+  failOpen: false
+  redis:
+    # Your Secret with a `redis://` or `rediss://` URL. Empty: each replica keeps its own keys in memory.
+    existingSecret: ""
+    # The key of the URL in that Secret.
+    key: url
+
+# More arguments for `allocgate serve`. They win over the values above.
+extraArgs: []
+# More environment variables, such as the `OTEL_` ones, written as in a container.
+extraEnv: []
+
+## Pods
+
+# Not used with autoscaling.
+replicas: 3
+# The Deployment's `strategy`, as given. Empty: a rolling update that stops no pod before its replacement is ready.
+updateStrategy: {}
+# Must be longer than the drain. 0: the drain plus 5 s.
+terminationGracePeriodSeconds: 0
+
+autoscaling:
+  # Create a HorizontalPodAutoscaler.
+  enabled: false
+  # The fewest replicas.
+  minReplicas: 3
+  # The most replicas.
+  maxReplicas: 10
+  # The CPU use to aim for, as a percentage of the request.
+  targetCPUUtilizationPercentage: 70
+  # The autoscaler's `behavior`.
+  behavior: {}
+
+pdb:
+  # Create a PodDisruptionBudget.
+  enabled: true
+  # A number or a percentage. Set this or `pdb.maxUnavailable`.
+  minAvailable: ""
+  # A number or a percentage. With neither set: 1.
+  maxUnavailable: ""
+
+# The container's `resources`.
+resources:
+  requests:
+    cpu: 250m
+    memory: 128Mi
+# Empty: spread over zones and nodes where possible.
+topologySpreadConstraints: []
+# The pods' `nodeSelector`.
+nodeSelector: {}
+# The pods' `tolerations`.
+tolerations: []
+# The pods' `affinity`.
+affinity: {}
+# The pods' `priorityClassName`.
+priorityClassName: ""
+# Annotations of the pods.
+annotations: {}
+# More labels for the pods.
+labels: {}
+
+healthCheck:
+  # Liveness probe: seconds before the first.
+  initialDelaySeconds: 3
+  # Seconds between probes.
+  periodSeconds: 3
+  # Failures before a restart.
+  failureThreshold: 3
+  # Seconds to wait for an answer.
+  timeoutSeconds: 1
+
+readiness:
+  # Readiness probe: seconds before the first.
+  initialDelaySeconds: 3
+  # Seconds between probes.
+  periodSeconds: 3
+  # Failures before the pod leaves the Service.
+  failureThreshold: 3
+  # Seconds to wait for an answer.
+  timeoutSeconds: 1
+
+## Security
+
+# The pods' `securityContext`.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+# The container's `securityContext`.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+serviceAccount:
+  # Create the ServiceAccount. Its token is mounted only with the `kubernetes` source.
+  create: true
+  # Empty: NAME.
+  name: ""
+  # Annotations of the ServiceAccount.
+  annotations: {}
+
+rbac:
+  # With the `kubernetes` source, create the roles and bindings that it needs.
+  create: true
+
+networkPolicy:
+  # Create a NetworkPolicy.
+  enabled: false
+  # Peers that may reach the allocation ports. Empty: anyone.
+  callers: []
+  # Peers that may reach the admin port, such as Prometheus. Empty: pods in the release's namespace.
+  admin: []
+  # Egress rules. Empty: no limit. Otherwise allow DNS, the clusters, Redis and the API server.
+  egress: []
+
+## Monitoring
+
+serviceMonitor:
+  # Create a ServiceMonitor for the Prometheus Operator.
+  enabled: false
+  # The time between scrapes.
+  interval: 30s
+  # Labels by which your Prometheus selects it.
+  labels: {}
+
+prometheusRule:
+  # Create a PrometheusRule with the recording rules and alerts.
+  enabled: false
+  # Labels by which your Prometheus selects it.
+  labels: {}
+  # Where you publish `docs/runbook.md`; each alert links to its entry.
+  runbookUrl: ""
+
+grafanaDashboard:
+  # Create a ConfigMap with the dashboard.
+  enabled: false
+  # Labels by which Grafana's sidecar finds it.
+  labels:
+    grafana_dashboard: "1"
