@@ -1,5 +1,23 @@
 //! Agones's allocation API as data: messages, JSON and statuses. No I/O.
 
+mod details;
+mod duration;
+pub mod grpc;
+pub mod headers;
+mod request;
+mod response;
+mod schema;
+mod stamp;
+mod status;
+pub mod wire;
+
+pub use details::ClusterReport;
+pub use duration::parse_duration;
+pub use request::{Forward, Lookup, Request};
+pub use response::Server;
+pub use stamp::Stamp;
+pub use status::{CODE_NAMES, Failure, Status, StatusTable, agones_code, parse_http_status};
+
 /// The messages, client and server generated from `proto/allocation.proto`.
 pub mod pb {
     include!(concat!(env!("OUT_DIR"), "/allocation.rs"));
@@ -21,3 +39,13 @@ pub const INVALID_REQUEST_STATUS: u32 = 422;
 /// The label that holds an attempt's stamp, or [`ORPHANED`].
 pub const ATTEMPT_LABEL: &str = "allocgate.dev/attempt";
 pub const ORPHANED: &str = "orphaned";
+
+pub const MAX_REQUEST_BYTES: usize = 1 << 20;
+
+/// Cuts someone else's text down to `limit` bytes and an ellipsis.
+pub fn clip(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    format!("{}...", &text[..text.floor_char_boundary(limit)])
+}

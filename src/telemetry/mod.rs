@@ -1,1 +1,43 @@
-//! telemetry
+//! What operators see: metrics, logs, and the state of the configuration.
+
+mod config_health;
+mod logging;
+mod metrics;
+
+pub use config_health::{CertificateRole, ConfigHealth, ConfigKind};
+pub use logging::{LogLimit, init_logging};
+pub use metrics::{AttemptResult, ClusterMetrics, Metrics, Protocol, UnknownResult};
+
+/// Adds a series to a registry. Names are constants, so a clash is a bug.
+pub fn register<C>(registry: &prometheus::Registry, series: prometheus::Result<C>) -> C
+where
+    C: prometheus::core::Collector + Clone + 'static,
+{
+    let series = series.expect("a valid metric name");
+    registry
+        .register(Box::new(series.clone()))
+        .expect("a metric name used once");
+    series
+}
+
+/// A closed set of label values.
+macro_rules! label_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $label:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+        pub enum $name {
+            $($(#[$variant_doc])* #[serde(rename = $label)] $variant,)+
+        }
+
+        impl $name {
+            pub const ALL: [Self; [$($label),+].len()] = [$(Self::$variant),+];
+
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $label,)+
+                }
+            }
+        }
+    };
+}
+pub(crate) use label_enum;

@@ -1,0 +1,19 @@
+//! The headers that allocgate adds to Agones's API.
+
+use http::HeaderName;
+
+pub static IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+pub static LATENCY: HeaderName = HeaderName::from_static("allocgate-latency");
+pub static MAX_LATENCY: HeaderName = HeaderName::from_static("allocgate-max-latency");
+pub static REGIONS: HeaderName = HeaderName::from_static("allocgate-regions");
+pub static WAIT: HeaderName = HeaderName::from_static("allocgate-wait");
+/// The gateways that a forwarded request has passed through.
+pub static VIA: HeaderName = HeaderName::from_static("allocgate-via");
+
+pub static REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+pub static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+
+pub static CLUSTER: HeaderName = HeaderName::from_static("allocgate-cluster");
+pub static ATTEMPTS: HeaderName = HeaderName::from_static("allocgate-attempts");
+pub static REPLAYED: HeaderName = HeaderName::from_static("allocgate-replayed");

@@ -1,0 +1,249 @@
+//! A caller's request, kept as bytes: we read and change only the fields we own.
+
+use std::{
+    borrow::Cow,
+    hash::BuildHasher,
+    sync::{LazyLock, OnceLock},
+};
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::{
+    ATTEMPT_LABEL, DEFAULT_NAMESPACE, ORPHANED, Stamp, grpc, pb, schema, stamp,
+    wire::{self, Malformed},
+};
+
+const NAMESPACE: u32 = 1;
+const MULTI_CLUSTER: u32 = 2;
+const REQUIRED_SELECTOR: u32 = 3;
+const PREFERRED_SELECTORS: u32 = 4;
+const META_PATCH: u32 = 6;
+const METADATA: u32 = 7;
+const SELECTORS: u32 = 8;
+
+const MULTI_CLUSTER_ENABLED: u32 = 1;
+const POLICY_SELECTOR: u32 = 2;
+const MATCH_LABELS: u32 = 1;
+const SELECTOR_STATE: u32 = 2;
+const ALLOCATED: u64 = pb::game_server_selector::GameServerState::Allocated as u64;
+
+/// An `AllocationRequest` that is known to decode.
+#[derive(Debug)]
+pub struct Request {
+    message: Bytes,
+    multi_cluster: bool,
+    backfill: bool,
+    has_selector_list: bool,
+    /// Where labels go: a `metadata` field, even an empty one, makes Agones drop `metaPatch`.
+    patch_field: u32,
+    selectors_hash: OnceLock<u64>,
+}
+
+/// How one attempt's request differs from the caller's.
+#[derive(Debug, Clone, Copy)]
+pub struct Forward<'a> {
+    pub namespace: &'a str,
+    pub stamp: Option<Stamp>,
+    /// For a drained cluster: keep only the selectors for running matches.
+    pub allocated_only: bool,
+}
+
+/// What a request for a stamped server does to the server it finds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lookup {
+    Find,
+    MarkOrphaned,
+}
+
+impl Request {
+    pub fn parse(message: Bytes) -> Result<Self, Malformed> {
+        schema::REQUEST.check(&message)?;
+        let mut multi_cluster = false;
+        let (mut has_selector_list, mut has_metadata, mut has_meta_patch) = (false, false, false);
+        for field in wire::valid_fields(&message) {
+            match field.number {
+                MULTI_CLUSTER => {
+                    let enabled = wire::number(field.bytes(), MULTI_CLUSTER_ENABLED);
+                    multi_cluster = enabled.map_or(multi_cluster, |value| value != 0);
+                }
+                SELECTORS => has_selector_list = true,
+                METADATA => has_metadata = true,
+                META_PATCH => has_meta_patch = true,
+                _ => {}
+            }
+        }
+        let only_meta_patch = has_meta_patch && !has_metadata;
+        let mut request = Self {
+            message,
+            multi_cluster,
+            backfill: false,
+            has_selector_list,
+            patch_field: if only_meta_patch {
+                META_PATCH
+            } else {
+                METADATA
+            },
+            selectors_hash: OnceLock::new(),
+        };
+        let backfill = request.selectors().any(|selector| is_allocated(&selector));
+        request.backfill = backfill;
+        Ok(request)
+    }
+
+    pub fn namespace(&self) -> &str {
+        match wire::text(&self.message, NAMESPACE) {
+            "" => DEFAULT_NAMESPACE,
+            namespace => namespace,
+        }
+    }
+
+    pub fn multi_cluster(&self) -> bool {
+        self.multi_cluster
+    }
+
+    /// Whether a selector asks for an Allocated server, which may be running a match.
+    pub fn is_backfill(&self) -> bool {
+        self.backfill
+    }
+
+    /// The encoded policy selector, in pieces. Agones ignores it while multi-cluster is off.
+    pub fn policy_selector_bytes(&self) -> impl Iterator<Item = &[u8]> {
+        let message = if self.multi_cluster {
+            &self.message[..]
+        } else {
+            &[]
+        };
+        wire::payloads(message, MULTI_CLUSTER)
+            .flat_map(|setting| wire::payloads(setting, POLICY_SELECTOR))
+    }
+
+    /// The policy selector's labels, sorted by key.
+    pub fn policy_selector(&self) -> Vec<(&str, &str)> {
+        let labels: std::collections::BTreeMap<_, _> = self
+            .policy_selector_bytes()
+            .flat_map(|selector| wire::payloads(selector, MATCH_LABELS))
+            .map(|entry| (wire::text(entry, 1), wire::text(entry, 2)))
+            .collect();
+        labels.into_iter().collect()
+    }
+
+    /// The selectors in the order Agones tries them.
+    fn selectors(&self) -> impl Iterator<Item = Cow<'_, [u8]>> {
+        let (list, required) = if self.has_selector_list {
+            (SELECTORS, None)
+        } else {
+            // Occurrences of a singular message merge, which is what joining their bytes does.
+            let pieces = wire::payloads(&self.message, REQUIRED_SELECTOR);
+            let required = pieces.flatten().copied().collect();
+            (PREFERRED_SELECTORS, Some(Cow::Owned(required)))
+        };
+        wire::payloads(&self.message, list)
+            .map(Cow::Borrowed)
+            .chain(required)
+    }
+
+    fn decoded_selectors(&self) -> impl Iterator<Item = pb::GameServerSelector> {
+        self.selectors()
+            .map(|selector| pb::GameServerSelector::decode(&*selector).unwrap_or_default())
+    }
+
+    /// Equal for requests that look for the same servers. Stable only within this process.
+    pub fn selectors_hash(&self) -> u64 {
+        static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
+        *self.selectors_hash.get_or_init(|| {
+            let mut canonical = Vec::new();
+            for selector in self.decoded_selectors() {
+                wire::put_message(&mut canonical, SELECTORS, |out| selector.encode(out))
+                    .expect("a vector grows");
+            }
+            HASHER.hash_one(canonical)
+        })
+    }
+
+    /// Equal for requests that mean the same, whatever their map order, protocol or spelling.
+    /// Stored idempotency records hold a hash of this, so it must not change.
+    pub fn canonical(&self) -> Vec<u8> {
+        let mut request = pb::AllocationRequest::decode(&self.message[..]).unwrap_or_default();
+        request.namespace = self.namespace().to_owned();
+        request.game_server_selectors = self.decoded_selectors().collect();
+        request.required_game_server_selector = None;
+        request.preferred_game_server_selectors.clear();
+        let deprecated_patch = request.meta_patch.take();
+        let metadata = request.metadata.take().or(deprecated_patch);
+        let metadata = request.metadata.insert(metadata.unwrap_or_default());
+        metadata.labels.remove(ATTEMPT_LABEL);
+        let setting = request.multi_cluster_setting.get_or_insert_default();
+        setting.policy_selector.get_or_insert_default();
+
+        let mut unknown = Vec::new();
+        let _ = schema::REQUEST.walk(&self.message, &mut |field| unknown.push(field));
+        unknown.sort_unstable();
+        let mut canonical = request.encode_to_vec();
+        canonical.extend(unknown.concat());
+        canonical
+    }
+
+    /// The gRPC frame to send to a cluster.
+    pub fn forward(&self, to: Forward<'_>) -> Bytes {
+        const STAMP_ROOM: usize = 80;
+        let room = self.message.len() + to.namespace.len() + STAMP_ROOM;
+        grpc::frame_with(room, |out| {
+            wire::put_bytes(out, NAMESPACE, to.namespace.as_bytes());
+            let mut stamp = to.stamp;
+            for field in wire::valid_fields(&self.message) {
+                match field.number {
+                    NAMESPACE => {}
+                    MULTI_CLUSTER => wire::put_message(out, MULTI_CLUSTER, |out| {
+                        wire::valid_fields(field.bytes())
+                            .filter(|inner| inner.number != MULTI_CLUSTER_ENABLED)
+                            .for_each(|inner| out.extend_from_slice(inner.raw));
+                    }),
+                    META_PATCH | METADATA => wire::put_message(out, field.number, |out| {
+                        stamp::copy_without_label(out, field.bytes());
+                        if let Some(stamp) = stamp.take_if(|_| field.number == self.patch_field) {
+                            stamp::put_label(out, &stamp.digits());
+                        }
+                    }),
+                    REQUIRED_SELECTOR | PREFERRED_SELECTORS | SELECTORS if to.allocated_only => {}
+                    _ => out.extend_from_slice(field.raw),
+                }
+            }
+            if let Some(stamp) = stamp {
+                wire::put_message(out, METADATA, |out| stamp::put_label(out, &stamp.digits()));
+            }
+            if to.allocated_only {
+                self.selectors()
+                    .filter(|selector| is_allocated(selector))
+                    .for_each(|selector| wire::put_bytes(out, SELECTORS, &selector));
+            }
+        })
+    }
+}
+
+/// Enums are 32 bits wide: decoders drop the rest of a longer varint, and so must we.
+fn is_allocated(selector: &[u8]) -> bool {
+    wire::number(selector, SELECTOR_STATE).is_some_and(|state| state & 0xffff_ffff == ALLOCATED)
+}
+
+impl Lookup {
+    /// The gRPC frame that asks for the server with this stamp. It carries no counter or
+    /// list actions: they would run a second time.
+    pub fn frame(self, namespace: &str, stamp: Stamp) -> Bytes {
+        grpc::frame_with(160, |out| {
+            wire::put_bytes(out, NAMESPACE, namespace.as_bytes());
+            wire::put_message(out, SELECTORS, |selector| {
+                stamp::put_label(selector, &stamp.digits());
+                wire::put_varint(selector, SELECTOR_STATE, ALLOCATED);
+            });
+            if self == Self::MarkOrphaned {
+                wire::put_message(out, METADATA, |out| {
+                    stamp::put_label(out, ORPHANED.as_bytes())
+                });
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,63 @@
+//! A cluster's answer, made ready for the caller without decoding it.
+
+use bytes::Bytes;
+
+use super::{
+    grpc, schema, stamp,
+    wire::{self, Malformed},
+};
+
+const NAME: u32 = 2;
+const SOURCE: u32 = 6;
+const METADATA: u32 = 7;
+
+/// An `AllocationResponse` as the caller gets it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Server {
+    frame: Bytes,
+}
+
+impl Server {
+    /// Sets `source` and takes the attempt label out. `None`: the answer names no server,
+    /// which is how a cluster configured with status 200 says "empty".
+    pub fn from_cluster(message: &[u8], source: &str) -> Result<Option<Self>, Malformed> {
+        schema::RESPONSE.check(message)?;
+        let mut named = false;
+        let frame = grpc::frame_with(message.len() + source.len() + 4, |out| {
+            for field in wire::valid_fields(message) {
+                match field.number {
+                    SOURCE => {}
+                    METADATA => wire::put_message(out, METADATA, |out| {
+                        stamp::copy_without_label(out, field.bytes());
+                    }),
+                    number => {
+                        if number == NAME {
+                            named = !field.bytes().is_empty();
+                        }
+                        out.extend_from_slice(field.raw);
+                    }
+                }
+            }
+            wire::put_bytes(out, SOURCE, source.as_bytes());
+        });
+        Ok(named.then_some(Self { frame }))
+    }
+
+    /// An answer that is already final, such as a stored one.
+    pub fn from_message(message: &[u8]) -> Self {
+        let frame = grpc::frame_with(message.len(), |out| out.extend_from_slice(message));
+        Self { frame }
+    }
+
+    pub fn message(&self) -> &[u8] {
+        &self.frame[grpc::PREFIX_LEN..]
+    }
+
+    pub fn frame(&self) -> Bytes {
+        self.frame.clone()
+    }
+
+    pub fn name(&self) -> &str {
+        wire::text(self.message(), NAME)
+    }
+}

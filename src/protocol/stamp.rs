@@ -1,0 +1,89 @@
+//! The label that lets us find the server of one attempt again.
+
+use std::{cell::RefCell, fmt, num::ParseIntError, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use super::{ATTEMPT_LABEL, wire};
+
+/// Field 1 of both `MetaPatch` and the answer's `GameServerMetadata`.
+const LABELS: u32 = 1;
+const ENTRY_KEY: u32 = 1;
+const ENTRY_VALUE: u32 = 2;
+
+/// Unique to one attempt, across replicas and restarts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Stamp(u128);
+
+thread_local! {
+    /// Each thread counts up from its own random 128-bit start, so that ranges never meet.
+    static NEXT: RefCell<u128> = RefCell::new({
+        let mut start = [0; 16];
+        aws_lc_rs::rand::fill(&mut start).expect("the system has a random source");
+        u128::from_be_bytes(start)
+    });
+}
+
+impl Stamp {
+    #[expect(clippy::new_without_default, reason = "no two are equal")]
+    pub fn new() -> Self {
+        NEXT.with_borrow_mut(|next| {
+            *next = next.wrapping_add(1);
+            Self(*next)
+        })
+    }
+
+    /// The label's value: 32 hexadecimal digits.
+    pub fn digits(self) -> [u8; 32] {
+        let mut digits = [0; 32];
+        hex::encode_to_slice(self.0.to_be_bytes(), &mut digits).expect("two digits a byte");
+        digits
+    }
+}
+
+impl fmt::Display for Stamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl FromStr for Stamp {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        u128::from_str_radix(text, 16).map(Self)
+    }
+}
+
+impl From<Stamp> for String {
+    fn from(stamp: Stamp) -> Self {
+        stamp.to_string()
+    }
+}
+
+impl TryFrom<String> for Stamp {
+    type Error = ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+/// Appends the attempt label to the labels of the message being written.
+pub(super) fn put_label(out: &mut Vec<u8>, value: &[u8]) {
+    wire::put_message(out, LABELS, |entry| {
+        wire::put_bytes(entry, ENTRY_KEY, ATTEMPT_LABEL.as_bytes());
+        wire::put_bytes(entry, ENTRY_VALUE, value);
+    });
+}
+
+/// Copies a metadata message, leaving the attempt label out.
+pub(super) fn copy_without_label(out: &mut Vec<u8>, metadata: &[u8]) {
+    for field in wire::valid_fields(metadata) {
+        let key = || wire::payloads(field.bytes(), ENTRY_KEY).last();
+        if field.number != LABELS || key() != Some(ATTEMPT_LABEL.as_bytes()) {
+            out.extend_from_slice(field.raw);
+        }
+    }
+}

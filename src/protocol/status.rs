@@ -1,0 +1,192 @@
+//! The one table from "why there is no server" to what the caller sees, in both protocols.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use tonic::Code;
+
+use super::{CONTENTION_MESSAGE, NO_POLICY_MESSAGE, NO_SERVER_MESSAGE, details::ClusterReport};
+
+/// Why a call ends without a server.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Failure {
+    /// The body or a header cannot be read.
+    BadRequest(String),
+    TooLarge,
+    /// The clients file does not allow this caller, or this namespace.
+    Forbidden(String),
+    /// The caller's rate or the gateway's capacity is used up.
+    Busy {
+        reason: String,
+        retry_after: Duration,
+    },
+    NoPolicy {
+        namespace: String,
+        selector: String,
+    },
+    /// Policies match, but regions, drain or weight 0 leave no cluster.
+    NoCluster(String),
+    /// The request has been through this gateway, or too many, already.
+    Loop,
+    /// The deadline passed, or an attempt may have allocated and failover is off.
+    Deadline(&'static str),
+    NoServer,
+    Contention,
+    /// A cluster called the request invalid, with this message.
+    Invalid(String),
+    /// No cluster gave an answer that counts.
+    Unreachable,
+    Unimplemented(String),
+    NotFound,
+    Internal(String),
+}
+
+/// One status in both protocols.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Codes {
+    pub http: StatusCode,
+    pub grpc: Code,
+}
+
+/// The statuses that operators configure.
+#[derive(Debug, Clone, Copy)]
+pub struct StatusTable {
+    pub unallocated: Codes,
+    pub unavailable: Codes,
+}
+
+/// A failure as the caller sees it.
+#[derive(Debug, Clone)]
+pub struct Status {
+    pub codes: Codes,
+    pub message: String,
+    pub clusters: Vec<ClusterReport>,
+    pub retry_after: Option<Duration>,
+}
+
+/// The gRPC code that Agones pairs with a configured HTTP status, if it knows that status.
+pub fn agones_code(http: StatusCode) -> Option<Code> {
+    Some(match http.as_u16() {
+        200 => Code::Ok,
+        400 => Code::InvalidArgument,
+        401 => Code::Unauthenticated,
+        403 => Code::PermissionDenied,
+        404 => Code::NotFound,
+        409 => Code::AlreadyExists,
+        429 => Code::ResourceExhausted,
+        499 => Code::Cancelled,
+        500 => Code::Internal,
+        501 => Code::Unimplemented,
+        503 => Code::Unavailable,
+        504 => Code::DeadlineExceeded,
+        _ => return None,
+    })
+}
+
+/// Reads a configured status: any that may carry a body.
+pub fn parse_http_status(text: &str) -> Result<StatusCode, String> {
+    match text.parse() {
+        Ok(204 | 205 | 304) => Err("this status cannot carry a body".into()),
+        Ok(number @ 200..=599) => StatusCode::from_u16(number).map_err(|error| error.to_string()),
+        _ => Err("expected an HTTP status from 200 to 599".into()),
+    }
+}
+
+impl StatusTable {
+    pub fn new(unallocated: StatusCode, unavailable: StatusCode) -> Self {
+        let codes = |http, otherwise| Codes {
+            http,
+            grpc: agones_code(http).unwrap_or(otherwise),
+        };
+        Self {
+            unallocated: codes(unallocated, Code::ResourceExhausted),
+            unavailable: codes(unavailable, Code::Unavailable),
+        }
+    }
+
+    pub fn status(&self, failure: Failure) -> Status {
+        use StatusCode as Http;
+        let codes = |http, grpc| Codes { http, grpc };
+        let invalid = codes(Http::BAD_REQUEST, Code::InvalidArgument);
+        let precondition = codes(Http::BAD_REQUEST, Code::FailedPrecondition);
+        let mut retry = None;
+        let (codes, message) = match failure {
+            Failure::BadRequest(message) | Failure::Invalid(message) => (invalid, message),
+            Failure::TooLarge => (
+                codes(Http::PAYLOAD_TOO_LARGE, Code::InvalidArgument),
+                "the request is larger than 1 MiB".into(),
+            ),
+            Failure::Forbidden(message) => {
+                (codes(Http::FORBIDDEN, Code::PermissionDenied), message)
+            }
+            Failure::Busy {
+                reason,
+                retry_after,
+            } => {
+                retry = Some(retry_after);
+                (codes(Http::SERVICE_UNAVAILABLE, Code::Unavailable), reason)
+            }
+            Failure::NoPolicy {
+                namespace,
+                selector,
+            } => (
+                precondition,
+                format!(
+                    "{NO_POLICY_MESSAGE} in namespace {namespace:?} for selector {{{selector}}}"
+                ),
+            ),
+            Failure::NoCluster(message) => (precondition, message),
+            Failure::Loop => (
+                precondition,
+                "routing loop: the policies lead this request back to a gateway".into(),
+            ),
+            Failure::Deadline(message) => (
+                codes(Http::GATEWAY_TIMEOUT, Code::DeadlineExceeded),
+                message.into(),
+            ),
+            Failure::NoServer => (self.unallocated, NO_SERVER_MESSAGE.into()),
+            Failure::Contention => (
+                codes(Http::CONFLICT, Code::Aborted),
+                CONTENTION_MESSAGE.into(),
+            ),
+            Failure::Unreachable => (self.unavailable, "no cluster could be reached".into()),
+            Failure::Unimplemented(message) => {
+                (codes(Http::NOT_IMPLEMENTED, Code::Unimplemented), message)
+            }
+            Failure::NotFound => (codes(Http::NOT_FOUND, Code::NotFound), "Not Found".into()),
+            Failure::Internal(message) => {
+                (codes(Http::INTERNAL_SERVER_ERROR, Code::Internal), message)
+            }
+        };
+        Status {
+            codes,
+            message: super::clip(&message, MAX_MESSAGE_BYTES),
+            clusters: Vec::new(),
+            retry_after: retry,
+        }
+    }
+}
+
+/// gRPC clients drop an answer whose headers pass 8 KiB, and the message travels there twice.
+const MAX_MESSAGE_BYTES: usize = 700;
+
+/// gRPC's names for its codes, by number, as Go prints them.
+pub const CODE_NAMES: [&str; 17] = [
+    "OK",
+    "Canceled",
+    "Unknown",
+    "InvalidArgument",
+    "DeadlineExceeded",
+    "NotFound",
+    "AlreadyExists",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "FailedPrecondition",
+    "Aborted",
+    "OutOfRange",
+    "Unimplemented",
+    "Internal",
+    "Unavailable",
+    "DataLoss",
+    "Unauthenticated",
+];

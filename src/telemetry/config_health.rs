@@ -1,0 +1,142 @@
+//! Whether each kind of configuration loaded, and when its certificates end.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use parking_lot::Mutex;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry};
+
+use super::{label_enum, register};
+
+label_enum! {
+    /// The parts of the configuration, each of which reloads on its own.
+    ConfigKind {
+        Policy = "policy",
+        Tls = "tls",
+        ClientCa = "client_ca",
+        Secrets = "secrets",
+        Clients = "clients",
+    }
+}
+
+label_enum! {
+    CertificateRole {
+        /// The listener's own.
+        Server = "server",
+        /// Trusted for callers.
+        ClientCa = "client_ca",
+        /// Shown to a cluster.
+        ClusterClient = "cluster_client",
+        /// Trusted for a cluster.
+        ClusterCa = "cluster_ca",
+    }
+}
+
+/// The version in use.
+#[derive(Debug, Clone)]
+pub struct Loaded {
+    pub at: SystemTime,
+    pub summary: String,
+    pub warnings: Vec<String>,
+}
+
+/// What is on disk now, if it cannot be used.
+#[derive(Debug, Clone)]
+pub struct Refused {
+    pub at: SystemTime,
+    pub errors: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct ConfigReport {
+    pub loaded: BTreeMap<ConfigKind, Loaded>,
+    pub refused: BTreeMap<ConfigKind, Refused>,
+    pub expiries: BTreeMap<CertificateRole, BTreeMap<String, SystemTime>>,
+}
+
+pub struct ConfigHealth {
+    reloads: IntCounterVec,
+    valid: IntGaugeVec,
+    expiry: IntGaugeVec,
+    report: Mutex<ConfigReport>,
+}
+
+impl ConfigHealth {
+    pub fn new(registry: &Registry) -> Arc<Self> {
+        let reloads = Opts::new("allocgate_reloads_total", "Configuration loads, by result.");
+        let valid = Opts::new(
+            "allocgate_config_valid",
+            "0 while what is on disk is refused.",
+        );
+        let expiry = Opts::new(
+            "allocgate_certificate_expiry_timestamp_seconds",
+            "When each certificate in use ends.",
+        );
+        let health = Self {
+            reloads: register(registry, IntCounterVec::new(reloads, &["kind", "result"])),
+            valid: register(registry, IntGaugeVec::new(valid, &["kind"])),
+            expiry: register(registry, IntGaugeVec::new(expiry, &["role", "name"])),
+            report: Mutex::default(),
+        };
+        for kind in ConfigKind::ALL.map(ConfigKind::as_str) {
+            health.valid.with_label_values(&[kind]).set(1);
+            for result in ["ok", "error"] {
+                health.reloads.with_label_values(&[kind, result]);
+            }
+        }
+        Arc::new(health)
+    }
+
+    pub fn loaded(&self, kind: ConfigKind, summary: String, warnings: Vec<String>) {
+        let mut report = self.report.lock();
+        let at = SystemTime::now();
+        report.loaded.insert(
+            kind,
+            Loaded {
+                at,
+                summary,
+                warnings,
+            },
+        );
+        report.refused.remove(&kind);
+        self.valid.with_label_values(&[kind.as_str()]).set(1);
+        self.reloads.with_label_values(&[kind.as_str(), "ok"]).inc();
+    }
+
+    pub fn refused(&self, kind: ConfigKind, errors: Vec<String>) {
+        let mut report = self.report.lock();
+        let at = SystemTime::now();
+        report.refused.insert(kind, Refused { at, errors });
+        self.valid.with_label_values(&[kind.as_str()]).set(0);
+        self.reloads
+            .with_label_values(&[kind.as_str(), "error"])
+            .inc();
+    }
+
+    /// Replaces a role's series. Of two certificates with one name, the earlier end counts.
+    pub fn set_expiries(&self, role: CertificateRole, certificates: Vec<(String, SystemTime)>) {
+        let mut ends = BTreeMap::new();
+        for (name, end) in certificates {
+            let earliest = ends.entry(name).or_insert(end);
+            *earliest = end.min(*earliest);
+        }
+        let mut report = self.report.lock();
+        let previous = report.expiries.entry(role).or_default();
+        for name in previous.keys().filter(|name| !ends.contains_key(*name)) {
+            let _ = self.expiry.remove_label_values(&[role.as_str(), name]);
+        }
+        for (name, end) in &ends {
+            let seconds = end.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            let series = self.expiry.with_label_values(&[role.as_str(), name]);
+            series.set(seconds as i64);
+        }
+        *previous = ends;
+    }
+
+    pub fn report(&self) -> ConfigReport {
+        self.report.lock().clone()
+    }
+}
