@@ -1,3 +1,4 @@
 //! reload
 
+pub mod listener;
 pub mod watch;

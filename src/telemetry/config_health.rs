@@ -106,6 +106,13 @@ impl ConfigHealth {
         self.reloads.with_label_values(&[kind.as_str(), "ok"]).inc();
     }
 
+    /// For warnings that time brings, with no reload.
+    pub fn set_warnings(&self, kind: ConfigKind, warnings: Vec<String>) {
+        if let Some(loaded) = self.report.lock().loaded.get_mut(&kind) {
+            loaded.warnings = warnings;
+        }
+    }
+
     pub fn refused(&self, kind: ConfigKind, errors: Vec<String>) {
         let mut report = self.report.lock();
         let at = SystemTime::now();

@@ -1,0 +1,225 @@
+//! Keeps the listener's certificate and its client trust in step with their folders.
+//!
+//! - The two load independently: a fault in one never holds up a change to the other.
+//! - A pair that cannot be used, or a folder that cannot be listed, keeps what was there before.
+//!   At the start there is nothing before, so it is an error.
+//! - A bad file among the client CAs trusts nobody, and the rest load.
+
+mod files;
+
+pub use files::{CaFiles, ClientCas, ListenerError, PairFiles};
+
+use super::watch::Watch;
+use crate::telemetry::{CertificateRole, ConfigHealth, ConfigKind};
+use crate::tls::{Identity, ServerTls};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use tokio::sync::watch;
+
+/// Two reads this far apart must agree. A CA file caught between its truncation and its rewrite
+/// would otherwise shut its callers out.
+const SETTLE: Duration = Duration::from_millis(50);
+const SETTLE_TRIES: usize = 3;
+
+/// Without `client_ca_dir`, callers are not asked for a certificate.
+pub fn start(
+    tls_dir: &Path,
+    client_ca_dir: Option<&Path>,
+    health: Arc<ConfigHealth>,
+) -> Result<(watch::Receiver<Arc<ServerTls>>, Watch), ListenerError> {
+    let pair = Live::<Identity>::load(tls_dir, &health)?;
+    let cas = client_ca_dir.map(|dir| Live::<ClientCas>::load(dir, &health));
+    let mut listener = Listener {
+        pair,
+        cas: cas.transpose()?,
+    };
+    listener.report(true, true);
+    let (publish, versions) = watch::channel(listener.server_tls());
+    let paths = [Some(tls_dir), client_ca_dir].into_iter().flatten();
+    let watch = Watch::start(paths.map(PathBuf::from).collect(), move || {
+        listener.refresh(&publish);
+    });
+    Ok((versions, watch))
+}
+
+struct Listener {
+    pair: Live<Identity>,
+    cas: Option<Live<ClientCas>>,
+}
+
+impl Listener {
+    fn server_tls(&self) -> Arc<ServerTls> {
+        let trust = self.cas.as_ref().map(|cas| cas.value.trust.clone());
+        Arc::new(ServerTls::new(&self.pair.value, trust))
+    }
+
+    /// Reports a load only once it is in use, so that whoever sees the report can rely on it.
+    fn refresh(&mut self, publish: &watch::Sender<Arc<ServerTls>>) {
+        let new_pair = self.pair.refresh();
+        let new_cas = self.cas.as_mut().is_some_and(Live::refresh);
+        if new_pair || new_cas {
+            publish.send_replace(self.server_tls());
+        }
+        self.report(new_pair, new_cas);
+    }
+
+    fn report(&mut self, new_pair: bool, new_cas: bool) {
+        self.pair.report(new_pair);
+        if let Some(cas) = &mut self.cas {
+            cas.report(new_cas);
+        }
+    }
+}
+
+/// What one of the two folders holds.
+trait Part: Sized {
+    const KIND: ConfigKind;
+    const ROLE: CertificateRole;
+    type Files: PartialEq;
+
+    fn read(dir: &Path) -> Result<Self::Files, ListenerError>;
+    fn parse(files: &Self::Files, in_use: Option<&Self>) -> Result<Self, ListenerError>;
+    fn summary(&self) -> String;
+    fn warnings(&self, now: SystemTime) -> Vec<String>;
+    fn expiries(&self) -> Vec<(String, SystemTime)>;
+}
+
+impl Part for Identity {
+    const KIND: ConfigKind = ConfigKind::Tls;
+    const ROLE: CertificateRole = CertificateRole::Server;
+    type Files = PairFiles;
+
+    fn read(dir: &Path) -> Result<PairFiles, ListenerError> {
+        PairFiles::read(dir)
+    }
+
+    fn parse(files: &PairFiles, in_use: Option<&Self>) -> Result<Self, ListenerError> {
+        let (new, now) = (files.parse()?, SystemTime::now());
+        if new.has_expired(now) && in_use.is_some_and(|old| !old.has_expired(now)) {
+            let dir = files.dir.clone();
+            return Err(ListenerError::PairExpired { dir });
+        }
+        Ok(new)
+    }
+
+    fn summary(&self) -> String {
+        format!("certificate {}", self.label())
+    }
+
+    fn warnings(&self, now: SystemTime) -> Vec<String> {
+        Identity::warnings(self, now)
+    }
+
+    fn expiries(&self) -> Vec<(String, SystemTime)> {
+        vec![("tls.crt".to_owned(), self.not_after())]
+    }
+}
+
+impl Part for ClientCas {
+    const KIND: ConfigKind = ConfigKind::ClientCa;
+    const ROLE: CertificateRole = CertificateRole::ClientCa;
+    type Files = CaFiles;
+
+    fn read(dir: &Path) -> Result<CaFiles, ListenerError> {
+        CaFiles::read(dir)
+    }
+
+    fn parse(files: &CaFiles, _: Option<&Self>) -> Result<Self, ListenerError> {
+        Ok(files.parse())
+    }
+
+    fn summary(&self) -> String {
+        let names: Vec<_> = self.expiries().into_iter().map(|(name, _)| name).collect();
+        match names.len() {
+            0 => "trusting nobody".to_owned(),
+            1..=10 => format!("trusting {}", names.join(", ")),
+            many => format!("trusting {many} files"),
+        }
+    }
+
+    fn warnings(&self, now: SystemTime) -> Vec<String> {
+        ClientCas::warnings(self, now)
+    }
+
+    fn expiries(&self) -> Vec<(String, SystemTime)> {
+        self.trust.expiries()
+    }
+}
+
+/// A part's version in use, beside what its folder held when last read.
+struct Live<P: Part> {
+    dir: PathBuf,
+    health: Arc<ConfigHealth>,
+    on_disk: Result<P::Files, ListenerError>,
+    value: P,
+    warnings: Vec<String>,
+}
+
+impl<P: Part> Live<P> {
+    fn load(dir: &Path, health: &Arc<ConfigHealth>) -> Result<Self, ListenerError> {
+        let files = P::read(dir)?;
+        Ok(Self {
+            dir: dir.to_owned(),
+            health: health.clone(),
+            value: P::parse(&files, None)?,
+            on_disk: Ok(files),
+            warnings: Vec::new(),
+        })
+    }
+
+    /// Whether there is a new version.
+    fn refresh(&mut self) -> bool {
+        let Some(files) = self.read_change() else {
+            return false;
+        };
+        self.on_disk = files;
+        let files = self.on_disk.as_ref().map_err(Clone::clone);
+        match files.and_then(|files| P::parse(files, Some(&self.value))) {
+            Ok(value) => {
+                self.value = value;
+                true
+            }
+            Err(error) => {
+                let kind = P::KIND.as_str();
+                tracing::error!(kind, %error, "configuration refused; the last good one stays in use");
+                self.health.refused(P::KIND, vec![error.to_string()]);
+                false
+            }
+        }
+    }
+
+    fn read_change(&self) -> Option<Result<P::Files, ListenerError>> {
+        let mut files = P::read(&self.dir);
+        for _ in 0..SETTLE_TRIES {
+            if files == self.on_disk {
+                break;
+            }
+            std::thread::sleep(SETTLE);
+            if std::mem::replace(&mut files, P::read(&self.dir)) == files {
+                break;
+            }
+        }
+        (files != self.on_disk).then_some(files)
+    }
+
+    /// Time alone brings warnings too, so this runs on every poll.
+    fn report(&mut self, new_version: bool) {
+        let kind = P::KIND.as_str();
+        let warnings = self.value.warnings(SystemTime::now());
+        for warning in &warnings {
+            if new_version || !self.warnings.contains(warning) {
+                tracing::warn!(kind, warning, "configuration warning");
+            }
+        }
+        if new_version {
+            let summary = self.value.summary();
+            tracing::info!(kind, summary, "configuration loaded");
+            self.health.set_expiries(P::ROLE, self.value.expiries());
+            self.health.loaded(P::KIND, summary, warnings.clone());
+        } else if warnings != self.warnings {
+            self.health.set_warnings(P::KIND, warnings.clone());
+        }
+        self.warnings = warnings;
+    }
+}
