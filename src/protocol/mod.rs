@@ -4,6 +4,7 @@ mod details;
 mod duration;
 pub mod grpc;
 pub mod headers;
+pub mod json;
 mod request;
 mod response;
 mod schema;
