@@ -1,0 +1,83 @@
+//! Which cluster a call tries next: the plan's order, with the doubtful ones moved back.
+
+use std::collections::VecDeque;
+
+use fastrand::Rng;
+use foldhash::HashSet;
+
+use crate::routing::{
+    order::Order,
+    plan::{Choice, Plan},
+};
+
+/// Clusters known to be down that one call still tries, when no other has answered.
+const LAST_RESORTS: usize = 8;
+
+/// What is known of a policy's cluster before trying it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Ready,
+    /// Recently empty, or at its in-flight limit: asked after the others.
+    Later,
+    Down,
+}
+
+#[derive(Debug)]
+pub(super) struct Candidates<'p> {
+    order: Order<'p>,
+    later: VecDeque<Choice>,
+    down: VecDeque<Choice>,
+    last_resorts: usize,
+    asked: HashSet<usize>,
+}
+
+impl<'p> Candidates<'p> {
+    pub fn new(plan: &'p Plan, rng: Rng) -> Self {
+        Self {
+            order: Order::new(plan, rng),
+            later: VecDeque::new(),
+            down: VecDeque::new(),
+            last_resorts: 0,
+            asked: HashSet::default(),
+        }
+    }
+
+    /// The request has reached this cluster, so its other policies are passed over.
+    pub fn mark_asked(&mut self, cluster: usize) {
+        self.asked.insert(cluster);
+    }
+
+    pub fn next(&mut self, mut standing: impl FnMut(usize) -> Standing) -> Option<Choice> {
+        let asked = &self.asked;
+        for choice in self
+            .order
+            .by_ref()
+            .filter(|choice| !asked.contains(&choice.cluster))
+        {
+            match standing(choice.policy) {
+                Standing::Ready => return Some(choice),
+                Standing::Later => self.later.push_back(choice),
+                Standing::Down => self.down.push_back(choice),
+            }
+        }
+        std::iter::from_fn(|| self.later.pop_front())
+            .find(|choice| !asked.contains(&choice.cluster))
+    }
+
+    pub fn last_resort(&mut self) -> Option<Choice> {
+        if self.last_resorts == LAST_RESORTS {
+            return None;
+        }
+        self.last_resorts += 1;
+        let asked = &self.asked;
+        std::iter::from_fn(|| self.down.pop_front()).find(|choice| !asked.contains(&choice.cluster))
+    }
+
+    pub fn skipped(&self) -> impl Iterator<Item = usize> {
+        let unasked = self
+            .down
+            .iter()
+            .filter(|choice| !self.asked.contains(&choice.cluster));
+        unasked.map(|choice| choice.policy)
+    }
+}

@@ -1,0 +1,158 @@
+//! The clusters that one kind of request may use, in tiers, with their weights.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::Placement;
+use crate::policy::Policy;
+
+/// Names in an error message, past which it would only be cut off.
+const MAX_REGIONS_NAMED: usize = 30;
+
+#[derive(Debug, Clone, Default)]
+pub struct Plan {
+    /// In the order they are tried. None is empty.
+    pub tiers: Vec<Tier>,
+    /// Matching policies that this request cannot use, by index.
+    pub left_out: Vec<(usize, LeftOut)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Tier {
+    pub priority: u32,
+    pub choices: Vec<Choice>,
+    /// Running totals of the weights, so that a draw is a binary search.
+    totals: Vec<f64>,
+}
+
+/// One policy in a tier.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Choice {
+    /// Index into the policies that the plan was made from.
+    pub policy: usize,
+    /// Equal for policies that share a `clusterName`.
+    pub cluster: usize,
+    /// A cluster's choices in a tier add up to the mean of its policies' weights.
+    pub weight: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum LeftOut {
+    #[error("weight 0")]
+    WeightZero,
+    #[error("drained, and the request has no ALLOCATED selector")]
+    Drained,
+    #[error("region not in allocgate-regions")]
+    NotInRegions,
+    #[error("region above allocgate-max-latency")]
+    TooFar,
+    #[error("region not measured for every player, which allocgate-max-latency requires")]
+    Unmeasured,
+}
+
+impl Plan {
+    /// `selected` indexes `policies`. `backfill`: the request has an ALLOCATED selector.
+    pub fn new(
+        policies: &[Policy],
+        selected: &[usize],
+        placement: &Placement,
+        backfill: bool,
+    ) -> Self {
+        let mut left_out = Vec::new();
+        let mut grouped: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+        for &index in selected {
+            let policy = &policies[index];
+            let rank = placement.rank(&policy.region);
+            match rank {
+                Err(reason) => left_out.push((index, reason)),
+                Ok(_) if policy.drain && !backfill => left_out.push((index, LeftOut::Drained)),
+                Ok(rank) => grouped
+                    .entry((rank, policy.priority))
+                    .or_default()
+                    .push(index),
+            }
+        }
+
+        let mut cluster_ids = HashMap::new();
+        let mut tiers = Vec::new();
+        for ((_, priority), members) in grouped {
+            let mut sharing: HashMap<&str, f64> = HashMap::new();
+            for &index in &members {
+                *sharing.entry(&policies[index].cluster_name).or_default() += 1.0;
+            }
+            let mut choices = Vec::new();
+            for index in members {
+                let Policy {
+                    cluster_name,
+                    weight,
+                    ..
+                } = &policies[index];
+                if *weight == 0 {
+                    left_out.push((index, LeftOut::WeightZero));
+                    continue;
+                }
+                choices.push(Choice {
+                    policy: index,
+                    cluster: *cluster_ids.entry(cluster_name).or_insert(index),
+                    weight: f64::from(*weight) / sharing[cluster_name.as_str()],
+                });
+            }
+            if !choices.is_empty() {
+                tiers.push(Tier::new(priority, choices));
+            }
+        }
+        Self { tiers, left_out }
+    }
+
+    pub fn choices(&self) -> impl Iterator<Item = &Choice> {
+        self.tiers.iter().flat_map(|tier| &tier.choices)
+    }
+
+    /// For a plan without tiers: what left each policy out, and which regions exist.
+    pub fn why_no_cluster(&self, policies: &[Policy]) -> String {
+        let mut reasons: BTreeMap<LeftOut, usize> = BTreeMap::new();
+        let mut regions = BTreeSet::new();
+        for &(index, reason) in &self.left_out {
+            *reasons.entry(reason).or_default() += 1;
+            regions.insert(policies[index].region.as_str());
+        }
+        let reasons = reasons
+            .iter()
+            .map(|(reason, count)| format!("{reason} ({count})"));
+        let regions: Vec<_> = regions.into_iter().take(MAX_REGIONS_NAMED).collect();
+        format!(
+            "the matching policies leave no cluster: {}; their regions are: {}",
+            reasons.collect::<Vec<_>>().join(", "),
+            regions.join(", "),
+        )
+    }
+}
+
+impl Tier {
+    fn new(priority: u32, choices: Vec<Choice>) -> Self {
+        let running = choices.iter().scan(0.0, |total, choice| {
+            *total += choice.weight;
+            Some(*total)
+        });
+        Self {
+            priority,
+            totals: running.collect(),
+            choices,
+        }
+    }
+
+    fn total(&self) -> f64 {
+        self.totals[self.totals.len() - 1]
+    }
+
+    /// The part of this tier's calls that go to `choice` first, from 0 to 1.
+    pub fn share(&self, choice: &Choice) -> f64 {
+        choice.weight / self.total()
+    }
+
+    /// The position of the choice that `fraction`, from 0 to 1, falls on.
+    pub(super) fn draw(&self, fraction: f64) -> usize {
+        let point = fraction * self.total();
+        let position = self.totals.partition_point(|&total| total <= point);
+        position.min(self.choices.len() - 1)
+    }
+}

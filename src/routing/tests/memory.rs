@@ -1,0 +1,69 @@
+use std::time::{Duration, Instant};
+
+use crate::routing::{Breaker, EmptyMemory, WaitingLine};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+#[test]
+fn a_breaker_opens_on_failures_in_a_row_and_admits_one_trial_at_a_time() {
+    let (breaker, start) = (Breaker::new(2), Instant::now());
+    breaker.failed(start);
+    breaker.succeeded();
+    assert!(!breaker.failed(start) && breaker.admit(start));
+    assert!(breaker.failed(start) && !breaker.admit(start + SECOND));
+    breaker.failed(start + 2 * SECOND);
+    assert!(breaker.admit(start + 3 * SECOND));
+    assert!(!breaker.admit(start + 4 * SECOND));
+    assert!(breaker.succeeded() && breaker.admit(start + 4 * SECOND));
+}
+
+#[test]
+fn one_call_probes_an_empty_cluster_while_the_rest_go_elsewhere() {
+    let (memory, start) = (EmptyMemory::default(), Instant::now());
+    memory.remember(1, start, SECOND);
+    assert!(memory.defers(|| 1, start) && !memory.defers(|| 2, start));
+    assert!(!memory.defers(|| 1, start + SECOND));
+    assert!(memory.defers(|| 1, start + SECOND));
+    memory.forget(|| 1);
+    assert!(!memory.defers(|| 1, start + SECOND));
+}
+
+#[test]
+fn the_memory_of_empty_is_bounded_and_fades() {
+    let (memory, start) = (EmptyMemory::default(), Instant::now());
+    memory.remember(0, start, Duration::ZERO);
+    assert!(!memory.defers(|| 0, start));
+    (0..1000).for_each(|key| memory.remember(key, start, SECOND));
+    assert_eq!(
+        (0..1000)
+            .filter(|&key| memory.defers(|| key, start))
+            .count(),
+        256
+    );
+    assert!(!memory.defers(|| 999, start + 9 * SECOND));
+    assert!(!memory.defers(|| unreachable!("nothing is remembered"), start + 9 * SECOND));
+}
+
+#[test]
+fn a_line_has_one_poller_and_drains_in_few_rounds() {
+    let mut line = WaitingLine::default();
+    let tickets: Vec<_> = (0..1000).map(|_| line.join(())).collect();
+    assert!(line.has_turn(tickets[999]));
+    line.found_empty();
+    assert_eq!(
+        tickets
+            .iter()
+            .filter(|&&ticket| line.has_turn(ticket))
+            .count(),
+        1
+    );
+    let (mut served, mut rounds) = (Vec::new(), 0);
+    while !line.is_empty() {
+        let front: Vec<_> = line.front().map(|(&ticket, _)| ticket).collect();
+        front.iter().for_each(|&ticket| line.leave(ticket, true));
+        served.extend(front);
+        rounds += 1;
+    }
+    assert_eq!(served, tickets);
+    assert!(rounds < 25, "{rounds}");
+}

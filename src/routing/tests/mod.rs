@@ -1,0 +1,25 @@
+mod memory;
+mod ordering;
+mod simulation;
+
+use super::{Placement, Plan};
+use crate::policy::Policy;
+
+fn policy(cluster: &str, priority: u32, weight: u32) -> Policy {
+    Policy {
+        cluster_name: cluster.into(),
+        region: cluster.into(),
+        priority,
+        weight,
+        ..Default::default()
+    }
+}
+
+fn plan(policies: &[Policy], placement: &Placement) -> Plan {
+    Plan::new(
+        policies,
+        &Vec::from_iter(0..policies.len()),
+        placement,
+        false,
+    )
+}
