@@ -1,9 +1,24 @@
 //! Policies and the clients file: parse, validate, select.
 //!
-//! Pure: bytes come in and values go out. Nothing here touches a file, socket or metric.
+//! Bytes come in and values go out: nothing here touches a file, socket or metric. A reader
+//! reports every problem it can find, each with its file, line and field.
 
+mod annotations;
+mod changes;
+mod document;
 mod endpoint;
+mod fields;
+mod findings;
+mod object;
+mod reader;
 mod set;
+mod yaml;
 
+pub use changes::Changes;
+pub use document::{Node, objects};
 pub use endpoint::Endpoint;
+pub use findings::Findings;
+pub use object::is_secret_name;
+pub use reader::{Reading, combine, read_file, read_object};
 pub use set::{DEFAULT_NAMESPACE, Policy, PolicySet};
+pub use yaml::{MAX_FILE_BYTES, SyntaxError, decode_text, read_documents};

@@ -1,0 +1,71 @@
+//! The `allocgate.dev/` annotations of a policy. Other tools' annotations are never read.
+
+use std::net::IpAddr;
+
+use super::Policy;
+use super::endpoint::is_dns_name;
+use super::fields::Field;
+use super::findings::{closest, quote};
+
+const DOMAIN: &str = "allocgate.dev";
+pub const NAMES: &[&str] = &["drain", "max-in-flight", "region", "server-name"];
+
+pub fn read(annotations: &Field<'_>, policy: &mut Policy) {
+    for field in annotations.members() {
+        match field.key().split_once('/') {
+            Some((DOMAIN, "drain")) => policy.drain = field.boolean().unwrap_or_default(),
+            Some((DOMAIN, "max-in-flight")) => {
+                policy.max_in_flight = field.whole_number(1..=u32::MAX)
+            }
+            Some((DOMAIN, "region")) => policy.region = region(&field).unwrap_or_default(),
+            Some((DOMAIN, "server-name")) => policy.server_name = server_name(&field),
+            Some((domain, name)) if domain.eq_ignore_ascii_case(DOMAIN) => {
+                match closest(name, NAMES) {
+                    Some(meant) => field.error(format_args!(
+                        "unknown annotation; did you mean {DOMAIN}/{meant}?"
+                    )),
+                    None => field.error(format_args!(
+                        "unknown annotation; {DOMAIN}/ has {}",
+                        NAMES.join(", ")
+                    )),
+                }
+            }
+            Some((domain, name)) if closest(domain, &[DOMAIN, "allocgate"]).is_some() => {
+                warn_of_prefix(&field, name)
+            }
+            None => warn_of_prefix(&field, field.key()),
+            Some(_) => {}
+        }
+    }
+}
+
+fn warn_of_prefix(field: &Field<'_>, name: &str) {
+    if NAMES.contains(&name) {
+        field.warn(format_args!("has no effect; did you mean {DOMAIN}/{name}?"));
+    }
+}
+
+pub fn is_ours(key: &str) -> bool {
+    key.split_once('/')
+        .is_some_and(|(domain, name)| domain == DOMAIN && NAMES.contains(&name))
+}
+
+/// Callers name regions in headers, where these characters separate things.
+fn region(field: &Field<'_>) -> Option<String> {
+    let region = field.name()?;
+    if region.contains(|c: char| !c.is_ascii_graphic() || ",;=".contains(c)) {
+        return field.refuse(format_args!("{} cannot be named in a header; use ASCII with no space, comma, semicolon or equals sign", quote(region)));
+    }
+    Some(region.to_owned())
+}
+
+fn server_name(field: &Field<'_>) -> Option<String> {
+    let name = field.name()?;
+    if name.parse::<IpAddr>().is_err() && !is_dns_name(name) {
+        return field.refuse(format_args!(
+            "{} is not a DNS name or an IP address; write it with no port, scheme or wildcard",
+            quote(name)
+        ));
+    }
+    Some(name.to_ascii_lowercase())
+}
