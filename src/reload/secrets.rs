@@ -1,0 +1,160 @@
+//! The clusters' client credentials, wherever they are stored.
+//!
+//! A secret that turns bad keeps its last good content; one that is gone is gone. Equal content is
+//! parsed once and shared.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+use crate::tls::{ClientTls, Identity};
+
+/// What a store has for a policy's `secretName`.
+#[derive(Clone, Debug)]
+pub struct Secret {
+    /// Tells this secret from every other in the store. It is used in messages and metrics.
+    pub name: String,
+    pub content: SecretContent,
+}
+
+#[derive(Clone, Debug)]
+pub enum SecretContent {
+    Files(SecretFiles),
+    /// With how to supply it. Its clusters are left out.
+    Missing(String),
+    /// With the cause. Its last good content stays in use.
+    Unreadable(String),
+}
+
+/// `tls.crt`, `tls.key` and `ca.crt`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct SecretFiles {
+    pub cert: Option<Bytes>,
+    pub key: Option<Bytes>,
+    pub ca: Option<Bytes>,
+}
+
+impl std::fmt::Debug for SecretFiles {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SecretFiles").finish_non_exhaustive()
+    }
+}
+
+/// A policy's namespace (`None` for `--local-allocator-secret`) and the secret's name.
+pub type SecretRef = (Option<String>, String);
+
+pub struct Credentials {
+    /// Never reused, so it stands for this content in other caches.
+    pub id: u64,
+    pub identity: Identity,
+    pub files: SecretFiles,
+    /// For policies that add no `serverCa`. `None` without a `ca.crt`.
+    pub tls: Option<Arc<ClientTls>>,
+}
+
+impl Credentials {
+    /// cert-manager writes an empty `ca.crt` when the issuer has none.
+    pub fn ca(&self) -> Option<&[u8]> {
+        self.files.ca.as_deref().filter(|ca| !ca.trim_ascii().is_empty())
+    }
+}
+
+#[derive(Clone)]
+pub struct Resolved {
+    pub name: String,
+    pub credentials: Option<Arc<Credentials>>,
+    pub problem: Option<String>,
+}
+
+impl Resolved {
+    fn state(&self) -> (&str, Option<u64>, Option<&str>) {
+        (&self.name, self.credentials.as_ref().map(|credentials| credentials.id), self.problem.as_deref())
+    }
+}
+
+#[derive(Default)]
+pub struct Secrets {
+    by_reference: HashMap<SecretRef, Resolved>,
+    by_name: BTreeMap<String, Resolved>,
+    by_content: HashMap<SecretFiles, Arc<Credentials>>,
+    last_id: u64,
+}
+
+impl Secrets {
+    pub fn get(&self, namespace: Option<&str>, name: &str) -> Option<&Resolved> {
+        self.by_reference.get(&(namespace.map(str::to_owned), name.to_owned()))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Resolved> {
+        self.by_name.values()
+    }
+
+    /// Returns the names of the secrets that are new, or differ from the last time.
+    pub fn refresh(&mut self, wanted: &BTreeSet<SecretRef>, mut lookup: impl FnMut(Option<&str>, &str) -> Secret) -> BTreeSet<String> {
+        let references_before = std::mem::take(&mut self.by_reference);
+        let names_before = std::mem::take(&mut self.by_name);
+        let mut changed = BTreeSet::new();
+        for reference in wanted {
+            let secret = lookup(reference.0.as_deref(), &reference.1);
+            let before = references_before.get(reference);
+            let resolved = match self.by_name.get(&secret.name) {
+                Some(resolved) => resolved.clone(),
+                None => {
+                    // A namespace's own secret, half-written, falls back on what the namespace used
+                    // before. The shared one never falls back on a single namespace's.
+                    let inherited = before.filter(|_| secret.name != reference.1);
+                    let last_good = names_before.get(&secret.name).or(inherited);
+                    let resolved = self.resolve(secret, last_good.and_then(|last| last.credentials.clone()));
+                    self.by_name.insert(resolved.name.clone(), resolved.clone());
+                    resolved
+                }
+            };
+            if before.or(names_before.get(&resolved.name)).map(Resolved::state) != Some(resolved.state()) {
+                changed.insert(resolved.name.clone());
+            }
+            self.by_reference.insert(reference.clone(), resolved);
+        }
+        drop((references_before, names_before));
+        self.by_content.retain(|_, credentials| Arc::strong_count(credentials) > 1);
+        changed
+    }
+
+    fn resolve(&mut self, Secret { name, content }: Secret, last_good: Option<Arc<Credentials>>) -> Resolved {
+        let loaded = match content {
+            SecretContent::Missing(fix) => {
+                let problem = Some(format!("secret {name} is missing: {fix}"));
+                return Resolved { name, credentials: None, problem };
+            }
+            SecretContent::Unreadable(cause) => Err(cause),
+            SecretContent::Files(files) => self.load(files, last_good.as_deref()),
+        };
+        match loaded {
+            Ok(credentials) => Resolved { name, credentials: Some(credentials), problem: None },
+            Err(cause) => {
+                let problem = Some(format!("secret {name} is refused: {cause}"));
+                Resolved { name, credentials: last_good, problem }
+            }
+        }
+    }
+
+    fn load(&mut self, files: SecretFiles, last_good: Option<&Credentials>) -> Result<Arc<Credentials>, String> {
+        if files.ca.as_ref().is_some_and(Bytes::is_empty) && last_good.is_some_and(|last| last.ca().is_some()) {
+            return Err("ca.crt is empty (zero bytes), so it is taken as half-written; fill it or delete it".to_owned());
+        }
+        if let Some(known) = self.by_content.get(&files) {
+            return Ok(Arc::clone(known));
+        }
+        let cert = files.cert.as_deref().ok_or("it has no tls.crt")?;
+        let key = files.key.as_deref().ok_or("it has no tls.key")?;
+        let identity = Identity::from_pem(cert, key).map_err(|error| error.to_string())?;
+        self.last_id += 1;
+        let mut credentials = Credentials { id: self.last_id, identity, files: files.clone(), tls: None };
+        if let Some(ca) = credentials.ca() {
+            let tls = ClientTls::new(Some(&credentials.identity), &[ca]).map_err(|error| format!("ca.crt: {error}"))?;
+            credentials.tls = Some(Arc::new(tls));
+        }
+        Ok(Arc::clone(self.by_content.entry(files).or_insert(Arc::new(credentials))))
+    }
+}
