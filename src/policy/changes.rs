@@ -1,74 +1,32 @@
 //! The difference between two policy sets, in words for the log. Moving a policy is no change.
 
-use std::fmt::{self, Debug};
+use std::fmt::Debug;
 
 use foldhash::HashMap;
 
-use super::Policy;
+use super::{Lines, Policy};
 
-const MAX_LISTED: usize = 20;
-
-#[derive(Debug, Default)]
-pub struct Changes {
-    pub added: usize,
-    pub removed: usize,
-    pub changed: usize,
-    listed: Vec<String>,
-}
-
-impl Changes {
-    pub fn between(old: &[Policy], new: &[Policy]) -> Self {
-        let mut changes = Changes::default();
-        let mut left: HashMap<_, _> = old
-            .iter()
-            .map(|policy| ((&policy.namespace, &policy.name), policy))
-            .collect();
-        for policy in new {
-            match left
-                .remove(&(&policy.namespace, &policy.name))
-                .map(|before| differences(before, policy))
-            {
-                None => {
-                    changes.added += 1;
-                    changes.list(|| format!("added {}", policy.id()));
-                }
-                Some(fields) if fields.is_empty() => {}
-                Some(fields) => {
-                    changes.changed += 1;
-                    changes.list(|| format!("changed {} ({})", policy.id(), fields.join(", ")));
-                }
-            }
-        }
-        for policy in old
-            .iter()
-            .filter(|policy| left.contains_key(&(&policy.namespace, &policy.name)))
+pub fn changes(old: &[Policy], new: &[Policy]) -> Lines {
+    let mut lines = Lines::default();
+    let mut left: HashMap<_, _> = old
+        .iter()
+        .map(|policy| ((&policy.namespace, &policy.name), policy))
+        .collect();
+    for policy in new {
+        match left
+            .remove(&(&policy.namespace, &policy.name))
+            .map(|before| differences(before, policy))
         {
-            changes.removed += 1;
-            changes.list(|| format!("removed {}", policy.id()));
-        }
-        changes
-    }
-
-    fn list(&mut self, describe: impl FnOnce() -> String) {
-        if self.listed.len() < MAX_LISTED {
-            self.listed.push(describe());
+            None => lines.push(format!("added {}", policy.id())),
+            Some(fields) if fields.is_empty() => {}
+            Some(fields) => lines.push(format!("changed {} ({})", policy.id(), fields.join(", "))),
         }
     }
-}
-
-impl fmt::Display for Changes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.added + self.removed + self.changed {
-            0 => f.write_str("none"),
-            1..=MAX_LISTED => f.write_str(&self.listed.join("; ")),
-            total => write!(
-                f,
-                "{}; and {} more",
-                self.listed.join("; "),
-                total - MAX_LISTED
-            ),
-        }
-    }
+    let removed = old
+        .iter()
+        .filter(|policy| left.contains_key(&(&policy.namespace, &policy.name)));
+    lines.extend(removed.map(|policy| format!("removed {}", policy.id())));
+    lines
 }
 
 fn differences(old: &Policy, new: &Policy) -> Vec<String> {

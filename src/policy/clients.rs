@@ -46,10 +46,17 @@ impl Matcher {
             return self.matches_everyone();
         };
         (self.common_name.is_none() || self.common_name == peer.common_name)
-            && self.dns_name.as_ref().is_none_or(|name| peer.dns_names.iter().any(|own| own.eq_ignore_ascii_case(name)))
+            && self.dns_name.as_ref().is_none_or(|name| {
+                peer.dns_names
+                    .iter()
+                    .any(|own| own.eq_ignore_ascii_case(name))
+            })
             && self.uri.as_ref().is_none_or(|uri| peer.uris.contains(uri))
             && self.sha256.is_none_or(|digest| digest == peer.sha256)
-            && self.trusted_by.as_ref().is_none_or(|file| peer.trusted_by.contains(file))
+            && self
+                .trusted_by
+                .as_ref()
+                .is_none_or(|file| peer.trusted_by.contains(file))
     }
 }
 
@@ -63,9 +70,17 @@ pub struct Client {
 
 impl Client {
     pub fn allows(&self, namespace: &str) -> bool {
-        let namespace = if namespace.is_empty() { DEFAULT_NAMESPACE } else { namespace };
+        let namespace = if namespace.is_empty() {
+            DEFAULT_NAMESPACE
+        } else {
+            namespace
+        };
         let allowed = self.rule.namespaces.as_ref();
-        allowed.is_none_or(|allowed| allowed.binary_search_by(|own| own.as_str().cmp(namespace)).is_ok())
+        allowed.is_none_or(|allowed| {
+            allowed
+                .binary_search_by(|own| own.as_str().cmp(namespace))
+                .is_ok()
+        })
     }
 
     /// Takes one call from the client's rate, or says how long until there is one.
@@ -73,7 +88,9 @@ impl Client {
         let Some(limiter) = &self.limiter else {
             return Ok(());
         };
-        limiter.check().map_err(|refusal| refusal.wait_time_from(limiter.clock().now()))
+        limiter
+            .check()
+            .map_err(|refusal| refusal.wait_time_from(limiter.clock().now()))
     }
 }
 
@@ -91,19 +108,41 @@ impl Clients {
                 Some(before) if before.rule.quota == rule.quota => before.limiter.clone(),
                 _ => rule.quota.map(|quota| Arc::new(RateLimiter::direct(quota))),
             };
-            let in_flight = before.map(|before| Arc::clone(&before.in_flight)).unwrap_or_default();
-            Arc::new(Client { name: rule.name.clone(), in_flight, rule: rule.clone(), limiter })
+            let in_flight = before
+                .map(|before| Arc::clone(&before.in_flight))
+                .unwrap_or_default();
+            Arc::new(Client {
+                name: rule.name.clone(),
+                in_flight,
+                rule: rule.clone(),
+                limiter,
+            })
         };
-        Clients { clients: rules.iter().map(build).collect() }
+        Clients {
+            clients: rules.iter().map(build).collect(),
+        }
     }
 
     /// The first client that matches. `peer` is `None` without mTLS.
     pub fn find(&self, peer: Option<&Peer>) -> Option<&Arc<Client>> {
-        self.clients.iter().find(|client| client.rule.matchers.iter().any(|matcher| matcher.matches(peer)))
+        self.clients.iter().find(|client| {
+            client
+                .rule
+                .matchers
+                .iter()
+                .any(|matcher| matcher.matches(peer))
+        })
     }
 
     pub fn all(&self) -> &[Arc<Client>] {
         &self.clients
+    }
+
+    pub fn summary(&self) -> String {
+        match self.clients.len() {
+            1 => "1 client".to_owned(),
+            count => format!("{count} clients"),
+        }
     }
 
     /// One phrase for each client that differs.
@@ -118,13 +157,28 @@ impl Clients {
                 (old.rule.namespaces != client.rule.namespaces, "namespaces"),
                 (old.rule.quota != client.rule.quota, "rate"),
             ];
-            let parts: Vec<_> = parts.iter().filter(|(differs, _)| *differs).map(|(_, part)| *part).collect();
+            let parts: Vec<_> = parts
+                .iter()
+                .filter(|(differs, _)| *differs)
+                .map(|(_, part)| *part)
+                .collect();
             (!parts.is_empty()).then(|| format!("changed {} ({})", client.name, parts.join(", ")))
         };
-        let removed = previous.names().filter(|name| !now.contains_key(name)).map(|name| format!("removed {name}"));
-        let kept_in_order = self.names().filter(|name| before.contains_key(name)).eq(previous.names().filter(|name| now.contains_key(name)));
+        let removed = previous
+            .names()
+            .filter(|name| !now.contains_key(name))
+            .map(|name| format!("removed {name}"));
+        let kept_in_order = self
+            .names()
+            .filter(|name| before.contains_key(name))
+            .eq(previous.names().filter(|name| now.contains_key(name)));
         let reordered = (!kept_in_order).then(|| "changed the order".to_owned());
-        self.clients.iter().filter_map(describe).chain(removed).chain(reordered).collect()
+        self.clients
+            .iter()
+            .filter_map(describe)
+            .chain(removed)
+            .chain(reordered)
+            .collect()
     }
 
     fn names(&self) -> impl Iterator<Item = &str> {
@@ -132,6 +186,9 @@ impl Clients {
     }
 
     fn by_name(&self) -> HashMap<&str, &Client> {
-        self.clients.iter().map(|client| (client.name.as_str(), &**client)).collect()
+        self.clients
+            .iter()
+            .map(|client| (client.name.as_str(), &**client))
+            .collect()
     }
 }

@@ -26,7 +26,7 @@ const MATCH: &[&str] = &["commonName", "dnsName", "uri", "sha256", "trustedBy"];
 const HOMES: &[(&str, &[&str])] = &[("match", MATCH), ("an item of clients", CLIENT)];
 
 /// The rules may be used only if `findings` has no errors.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct ClientsReading {
     pub rules: Vec<ClientRule>,
     pub findings: Findings,
@@ -36,18 +36,28 @@ pub struct ClientsReading {
 pub fn read_clients(file: &str, bytes: &[u8]) -> ClientsReading {
     let report = Report::new(file);
     let mut list = List::default();
-    for document in documents(&report, bytes).iter().filter(|document| !document.is_null()) {
-        let Some(root) = report.root(document).map() else { continue };
+    for document in documents(&report, bytes)
+        .iter()
+        .filter(|document| !document.is_null())
+    {
+        let Some(root) = report.root(document).map() else {
+            continue;
+        };
         for field in root.members() {
             match field.key() {
                 "clients" if field.node.is_null() => {}
                 "clients" => list.read(&field),
                 key if key.starts_with("x-") || key.starts_with('.') => {}
-                _ => field.error("unknown key; the file has one key, clients, with a list under it"),
+                _ => {
+                    field.error("unknown key; the file has one key, clients, with a list under it")
+                }
             }
         }
     }
-    ClientsReading { rules: list.rules, findings: report.finish() }
+    ClientsReading {
+        rules: list.rules,
+        findings: report.finish(),
+    }
 }
 
 #[derive(Default)]
@@ -63,13 +73,22 @@ impl List {
             if self.rules.len() == MAX_CLIENTS {
                 return clients.error(format_args!("too many; the limit is {MAX_CLIENTS}"));
             }
-            let Some(rule) = item.map_of(CLIENT, HOMES).and_then(|client| read_rule(&client)) else { continue };
+            let Some(rule) = item
+                .map_of(CLIENT, HOMES)
+                .and_then(|client| read_rule(&client))
+            else {
+                continue;
+            };
             if let Some(first) = self.places.insert(rule.name.clone(), item.place()) {
                 item.error(format_args!("the name {} is also used at {first}; to give one client several certificates, make its match a list", quote(&rule.name)));
             }
             match &self.catch_all {
-                Some(earlier) => item.warn(format_args!("never reached, because {earlier} matches every caller first")),
-                None if rule.matchers.iter().any(Matcher::matches_everyone) => self.catch_all = Some(rule.name.clone()),
+                Some(earlier) => item.warn(format_args!(
+                    "never reached, because {earlier} matches every caller first"
+                )),
+                None if rule.matchers.iter().any(Matcher::matches_everyone) => {
+                    self.catch_all = Some(rule.name.clone())
+                }
                 None => {}
             }
             self.rules.push(rule);
@@ -78,11 +97,26 @@ impl List {
 }
 
 fn read_rule(client: &Field<'_>) -> Option<ClientRule> {
-    let name = client.require("name", "eu-matchmaker").and_then(|field| field.name());
-    let matchers = client.require("match", "{commonName: matchmaker}, or match: {} for every caller").and_then(|field| read_matchers(&field));
-    let namespaces = client.members().find(|field| field.key() == "namespaces").and_then(|field| read_namespaces(&field));
+    let name = client
+        .require("name", "eu-matchmaker")
+        .and_then(|field| field.name());
+    let matchers = client
+        .require(
+            "match",
+            "{commonName: matchmaker}, or match: {} for every caller",
+        )
+        .and_then(|field| read_matchers(&field));
+    let namespaces = client
+        .members()
+        .find(|field| field.key() == "namespaces")
+        .and_then(|field| read_namespaces(&field));
     let quota = read_quota(client);
-    Some(ClientRule { name: name?.to_owned(), matchers: matchers?, namespaces, quota })
+    Some(ClientRule {
+        name: name?.to_owned(),
+        matchers: matchers?,
+        namespaces,
+        quota,
+    })
 }
 
 fn read_matchers(field: &Field<'_>) -> Option<Vec<Matcher>> {
@@ -107,8 +141,12 @@ fn read_matcher(field: Field<'_>) -> Option<Matcher> {
             _ => continue,
         }
         match condition.node.text() {
-            Some(path) if condition.key() == "trustedBy" && path.contains('/') => condition.error("is a path; give only the name of a file in --client-ca-dir"),
-            Some(pattern) if pattern.contains('*') => condition.warn("is compared as it stands: * is not a wildcard"),
+            Some(path) if condition.key() == "trustedBy" && path.contains('/') => {
+                condition.error("is a path; give only the name of a file in --client-ca-dir")
+            }
+            Some(pattern) if pattern.contains('*') => {
+                condition.warn("is compared as it stands: * is not a wildcard")
+            }
             _ => {}
         }
     }
@@ -118,8 +156,13 @@ fn read_matcher(field: Field<'_>) -> Option<Matcher> {
 /// Takes bare hex, `sha256:HEX`, and openssl's `sha256 Fingerprint=AB:CD:...`.
 fn read_fingerprint(field: &Field<'_>) -> Option<[u8; 32]> {
     let text = field.name()?.to_ascii_lowercase();
-    let digits = text.trim_start_matches("sha256").trim_start_matches(" fingerprint=").replace(':', "");
-    let digest = hex::decode(digits).ok().and_then(|bytes| bytes.try_into().ok());
+    let digits = text
+        .trim_start_matches("sha256")
+        .trim_start_matches(" fingerprint=")
+        .replace(':', "");
+    let digest = hex::decode(digits)
+        .ok()
+        .and_then(|bytes| bytes.try_into().ok());
     digest.or_else(|| field.refuse("must be 64 hex digits; use the output of: openssl x509 -noout -fingerprint -sha256 -in tls.crt"))
 }
 
@@ -128,7 +171,9 @@ fn read_namespaces(field: &Field<'_>) -> Option<Vec<String>> {
         return field.refuse("has no value; write [] for no namespace, or remove the key for all");
     }
     let read = |item: Field<'_>| match item.node.text() {
-        Some("*") => item.refuse("* is not a wildcard; to allow every namespace, remove the namespaces key"),
+        Some("*") => {
+            item.refuse("* is not a wildcard; to allow every namespace, remove the namespaces key")
+        }
         _ => object_name(&item),
     };
     let mut namespaces: Vec<_> = field.items()?.filter_map(read).collect();
@@ -138,7 +183,10 @@ fn read_namespaces(field: &Field<'_>) -> Option<Vec<String>> {
 
 fn read_quota(client: &Field<'_>) -> Option<Quota> {
     let burst = client.get("burst");
-    let Some(field) = client.members().find(|field| field.key() == "requestsPerSecond") else {
+    let Some(field) = client
+        .members()
+        .find(|field| field.key() == "requestsPerSecond")
+    else {
         return burst?.refuse("has no effect without requestsPerSecond; add that, or remove this");
     };
     let text = field.node.text().unwrap_or_default().trim();
@@ -150,5 +198,8 @@ fn read_quota(client: &Field<'_>) -> Option<Quota> {
         Some(field) => field.whole_number(1..=MAX_BURST)?,
         None => f64::ceil(rate) as u32,
     };
-    Some(Quota::with_period(Duration::from_secs_f64(1.0 / rate))?.allow_burst(NonZeroU32::new(burst)?))
+    Some(
+        Quota::with_period(Duration::from_secs_f64(1.0 / rate))?
+            .allow_burst(NonZeroU32::new(burst)?),
+    )
 }

@@ -48,10 +48,31 @@ impl Lines {
         self.listed.iter().cloned().chain(tail).collect()
     }
 
-    fn absorb(&mut self, other: &Lines) {
+    pub fn join(&self, separator: &str) -> String {
+        match self.total {
+            0 => "none".to_owned(),
+            _ => self.to_vec().join(separator),
+        }
+    }
+
+    pub fn absorb(&mut self, other: &Lines) {
         let room = MAX_LISTED - self.listed.len();
         self.listed.extend(other.listed.iter().take(room).cloned());
         self.total += other.total;
+    }
+}
+
+impl Extend<String> for Lines {
+    fn extend<I: IntoIterator<Item = String>>(&mut self, lines: I) {
+        lines.into_iter().for_each(|line| self.push(line));
+    }
+}
+
+impl FromIterator<String> for Lines {
+    fn from_iter<I: IntoIterator<Item = String>>(lines: I) -> Self {
+        let mut all = Lines::default();
+        all.extend(lines);
+        all
     }
 }
 

@@ -5,6 +5,8 @@
 
 mod annotations;
 mod changes;
+mod clients;
+mod clients_file;
 mod document;
 mod endpoint;
 mod fields;
@@ -14,10 +16,12 @@ mod reader;
 mod set;
 mod yaml;
 
-pub use changes::Changes;
+pub use changes::changes;
+pub use clients::{Client, Clients};
+pub use clients_file::{ClientsReading, read_clients};
 pub use document::{Node, objects};
 pub use endpoint::Endpoint;
-pub use findings::Findings;
+pub use findings::{Findings, Lines};
 pub use object::is_secret_name;
 pub use reader::{Reading, combine, read_file, read_object};
 pub use set::{DEFAULT_NAMESPACE, Policy, PolicySet};

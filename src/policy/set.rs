@@ -84,6 +84,17 @@ impl PolicySet {
         &self.policies
     }
 
+    pub fn summary(&self) -> String {
+        let (policies, namespaces) = (self.policies.len(), self.namespaces.len());
+        let policy_word = if policies == 1 { "policy" } else { "policies" };
+        let namespace_word = if namespaces == 1 {
+            "namespace"
+        } else {
+            "namespaces"
+        };
+        format!("{policies} {policy_word} in {namespaces} {namespace_word}")
+    }
+
     /// Ascending indexes into [`all`](Self::all) of the namespace's policies that carry every label.
     ///
     /// Only the policies with the rarest label are looked at, so a large set does not slow a narrow request.

@@ -42,7 +42,9 @@ impl FileVersion {
     }
 
     fn is_settled(&self) -> bool {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let now = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
         now.as_secs().abs_diff(self.changed.0.unsigned_abs()) > TIMESTAMP_GRAIN_SECONDS
     }
 }
@@ -62,10 +64,18 @@ struct Cached<T> {
 
 impl<T> FileCache<T> {
     pub fn new(max_bytes: u64) -> Self {
-        FileCache { max_bytes, files: HashMap::default() }
+        FileCache {
+            max_bytes,
+            files: HashMap::default(),
+        }
     }
 
-    pub fn read(&mut self, path: &Path, version: FileVersion, parse: impl FnOnce(Vec<u8>) -> T) -> io::Result<Arc<T>> {
+    pub fn read(
+        &mut self,
+        path: &Path,
+        version: FileVersion,
+        parse: impl FnOnce(Vec<u8>) -> T,
+    ) -> io::Result<Arc<T>> {
         if let Some(cached) = self.files.get_mut(path)
             && cached.version == Some(version)
         {
@@ -79,13 +89,22 @@ impl<T> FileCache<T> {
             Some(cached) if cached.digest.as_ref() == digest.as_ref() => Arc::clone(&cached.value),
             _ => Arc::new(parse(bytes)),
         };
-        self.files.insert(path.to_owned(), Cached { version: settled, digest, value: Arc::clone(&value), used: true });
+        self.files.insert(
+            path.to_owned(),
+            Cached {
+                version: settled,
+                digest,
+                value: Arc::clone(&value),
+                used: true,
+            },
+        );
         Ok(value)
     }
 
     /// Forgets the files that were not read since the last sweep.
     pub fn sweep(&mut self) {
-        self.files.retain(|_, cached| std::mem::take(&mut cached.used));
+        self.files
+            .retain(|_, cached| std::mem::take(&mut cached.used));
     }
 
     fn read_bounded(&self, path: &Path, version: FileVersion) -> io::Result<Vec<u8>> {
@@ -93,12 +112,19 @@ impl<T> FileCache<T> {
         if !version.is_regular {
             return Err(io::Error::other("not a regular file"));
         }
-        let too_large = || io::Error::other(format!("the file is too large; the limit is {} MiB", self.max_bytes >> 20));
+        let too_large = || {
+            io::Error::other(format!(
+                "the file is too large; the limit is {} MiB",
+                self.max_bytes >> 20
+            ))
+        };
         if version.len > self.max_bytes {
             return Err(too_large());
         }
         let mut bytes = Vec::with_capacity(version.len as usize + 1);
-        let read = File::open(path)?.take(self.max_bytes + 1).read_to_end(&mut bytes)?;
+        let read = File::open(path)?
+            .take(self.max_bytes + 1)
+            .read_to_end(&mut bytes)?;
         if read as u64 > self.max_bytes {
             return Err(too_large());
         }

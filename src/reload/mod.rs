@@ -1,4 +1,24 @@
-//! reload
+//! Watch, validate, publish: the only writer of configuration.
+//!
+//! A new version is built beside the live one and published whole. What cannot be used changes
+//! nothing, and is reported until it is fixed.
 
+mod access;
+pub mod clients;
+mod file_cache;
 pub mod listener;
+mod policy_folder;
+mod publisher;
+mod reporter;
+pub mod routing;
+mod secret_folder;
+mod secrets;
 pub mod watch;
+
+pub use access::{Access, Resolver, Routing};
+pub use policy_folder::PolicyFolder;
+pub use publisher::Publisher;
+pub use reporter::Invalid;
+pub use routing::{PolicySource, RoutingSources};
+pub use secret_folder::SecretFolder;
+pub use secrets::{Secret, SecretContent, SecretFiles};

@@ -29,7 +29,11 @@ pub struct PolicyFolder {
 
 impl PolicyFolder {
     pub fn new(root: &Path) -> Self {
-        PolicyFolder { root: root.to_owned(), cache: FileCache::new(policy::MAX_FILE_BYTES), last: None }
+        PolicyFolder {
+            root: root.to_owned(),
+            cache: FileCache::new(policy::MAX_FILE_BYTES),
+            last: None,
+        }
     }
 
     pub fn read(&mut self) -> Reading {
@@ -38,12 +42,16 @@ impl PolicyFolder {
     }
 
     pub fn read_if_changed(&mut self) -> Option<Reading> {
-        let files = self.read_files().unwrap_or_else(|error| vec![Arc::new(Reading::failed(error))]);
+        let files = self
+            .read_files()
+            .unwrap_or_else(|error| vec![Arc::new(Reading::failed(error))]);
         self.cache.sweep();
         if self.last.as_ref() == Some(&files) {
             return None;
         }
-        Some(policy::combine(self.last.insert(files).iter().map(|file| &**file)))
+        Some(policy::combine(
+            self.last.insert(files).iter().map(|file| &**file),
+        ))
     }
 
     fn read_files(&mut self) -> Result<Vec<Arc<Reading>>, String> {
@@ -59,13 +67,21 @@ impl PolicyFolder {
             }
             before = after;
         }
-        Err(format!("{}: the folder keeps changing while it is read", self.root.display()))
+        Err(format!(
+            "{}: the folder keeps changing while it is read",
+            self.root.display()
+        ))
     }
 
     fn read_file(&mut self, file: &Listed) -> Arc<Reading> {
         let parse = |bytes: Vec<u8>| policy::read_file(&file.shown.to_string_lossy(), &bytes);
         let read = self.cache.read(&file.path, file.version, parse);
-        read.unwrap_or_else(|error| Arc::new(Reading::failed(format!("{}: {error}", file.shown.display()))))
+        read.unwrap_or_else(|error| {
+            Arc::new(Reading::failed(format!(
+                "{}: {error}",
+                file.shown.display()
+            )))
+        })
     }
 }
 
@@ -82,8 +98,16 @@ fn list(root: &Path) -> Result<Vec<Listed>, String> {
     walk.folder(root, root, 0)?;
     let sizes = walk.files.iter().map(|file| file.version.len);
     // A file over its own limit is never read, and gets its own message.
-    if sizes.filter(|len| *len <= policy::MAX_FILE_BYTES).sum::<u64>() > MAX_TOTAL_BYTES {
-        return Err(format!("{}: the policy files are too large; the limit is {} MiB in all", root.display(), MAX_TOTAL_BYTES >> 20));
+    if sizes
+        .filter(|len| *len <= policy::MAX_FILE_BYTES)
+        .sum::<u64>()
+        > MAX_TOTAL_BYTES
+    {
+        return Err(format!(
+            "{}: the policy files are too large; the limit is {} MiB in all",
+            root.display(),
+            MAX_TOTAL_BYTES >> 20
+        ));
     }
     Ok(walk.files)
 }
@@ -98,20 +122,32 @@ struct Walk {
 
 impl Walk {
     fn folder(&mut self, folder: &Path, shown: &Path, depth: usize) -> Result<(), String> {
-        let unreadable = |error: io::Error| format!("{}: cannot read the policy folder: {error}", shown.display());
+        let unreadable = |error: io::Error| {
+            format!(
+                "{}: cannot read the policy folder: {error}",
+                shown.display()
+            )
+        };
         let metadata = folder.metadata().map_err(unreadable)?;
         if !self.visited.insert((metadata.dev(), metadata.ino())) {
             return Ok(());
         }
         if depth > MAX_DEPTH {
-            return Err(format!("{}: folders are nested too deeply; the limit is {MAX_DEPTH}", shown.display()));
+            return Err(format!(
+                "{}: folders are nested too deeply; the limit is {MAX_DEPTH}",
+                shown.display()
+            ));
         }
         for (name, path) in self.children(folder).map_err(unreadable)? {
             let shown = shown.join(name);
             match path.metadata() {
                 Ok(metadata) if metadata.is_dir() => self.folder(&path, &shown, depth + 1)?,
                 _ if !is_policy_file(&path) => {}
-                Ok(metadata) => self.files.push(Listed { path, shown, version: FileVersion::from(&metadata) }),
+                Ok(metadata) => self.files.push(Listed {
+                    path,
+                    shown,
+                    version: FileVersion::from(&metadata),
+                }),
                 Err(error) => return Err(format!("{}: {error}", shown.display())),
             }
         }
@@ -128,12 +164,17 @@ impl Walk {
             for entry in fs::read_dir(source)? {
                 self.entries += 1;
                 if self.entries > MAX_ENTRIES {
-                    return Err(io::Error::other(format!("too many files; the limit is {MAX_ENTRIES}")));
+                    return Err(io::Error::other(format!(
+                        "too many files; the limit is {MAX_ENTRIES}"
+                    )));
                 }
                 let entry = entry?;
                 let (name, path) = (entry.file_name(), entry.path());
                 let is_hidden = name.as_encoded_bytes().starts_with(b".") || name == "lost+found";
-                let is_mount_link = mounted.is_some() && path.read_link().is_ok_and(|target| target.starts_with(DATA_LINK));
+                let is_mount_link = mounted.is_some()
+                    && path
+                        .read_link()
+                        .is_ok_and(|target| target.starts_with(DATA_LINK));
                 if !is_hidden && !is_mount_link {
                     children.insert(name.into(), path);
                 }
@@ -144,5 +185,9 @@ impl Walk {
 }
 
 fn is_policy_file(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known)))
+    path.extension().is_some_and(|extension| {
+        ["yaml", "yml", "json"]
+            .iter()
+            .any(|known| extension.eq_ignore_ascii_case(known))
+    })
 }

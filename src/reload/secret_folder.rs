@@ -23,7 +23,11 @@ pub struct SecretFolder {
 
 impl SecretFolder {
     pub fn new(root: &Path) -> Self {
-        SecretFolder { root: root.to_owned(), cache: FileCache::new(MAX_FILE_BYTES), present: HashSet::default() }
+        SecretFolder {
+            root: root.to_owned(),
+            cache: FileCache::new(MAX_FILE_BYTES),
+            present: HashSet::default(),
+        }
     }
 
     /// A lookup for one reload. It reads each secret once, however many namespaces share it.
@@ -35,16 +39,26 @@ impl SecretFolder {
         move |namespace, name| {
             let own = namespace.map(|namespace| format!("{namespace}/{name}"));
             let was_present = |name: &str| were_present.contains(name);
-            let has_gone = |name: &str| was_present(name) && !self.root.join(name).join("tls.crt").exists();
-            if !has_waited && (own.as_deref().is_some_and(has_gone) || (!seen.contains_key(name) && has_gone(name))) {
+            let has_gone =
+                |name: &str| was_present(name) && !self.root.join(name).join("tls.crt").exists();
+            if !has_waited
+                && (own.as_deref().is_some_and(has_gone)
+                    || (!seen.contains_key(name) && has_gone(name)))
+            {
                 has_waited = true;
                 std::thread::sleep(REPLACEMENT_GAP);
             }
-            let found = own.filter(|own| self.root.join(own).is_dir()).unwrap_or_else(|| name.to_owned());
+            let found = own
+                .filter(|own| self.root.join(own).is_dir())
+                .unwrap_or_else(|| name.to_owned());
             let is_safe = is_secret_name(name) && namespace.is_none_or(is_secret_name);
             let read = |found: &String| Secret {
                 name: found.clone(),
-                content: if is_safe { self.read(found) } else { SecretContent::Missing("its name is not a plain folder name".to_owned()) },
+                content: if is_safe {
+                    self.read(found)
+                } else {
+                    SecretContent::Missing("its name is not a plain folder name".to_owned())
+                },
             };
             seen.entry(found).or_insert_with_key(read).clone()
         }
@@ -52,23 +66,35 @@ impl SecretFolder {
 
     fn read(&mut self, name: &str) -> SecretContent {
         let folder = self.root.join(name);
-        let mut file = |file: &str| self.read_file(&folder.join(file)).map_err(|error| format!("{}: {error}", folder.join(file).display()));
+        let mut file = |file: &str| {
+            self.read_file(&folder.join(file))
+                .map_err(|error| format!("{}: {error}", folder.join(file).display()))
+        };
         match (file("tls.crt"), file("tls.key"), file("ca.crt")) {
-            (Ok(None), Ok(None), Ok(None)) => SecretContent::Missing(format!("put tls.crt and tls.key in {}", folder.display())),
+            (Ok(None), Ok(None), Ok(None)) => {
+                SecretContent::Missing(format!("put tls.crt and tls.key in {}", folder.display()))
+            }
             (Ok(cert), Ok(key), Ok(ca)) => {
                 if cert.is_some() {
                     self.present.insert(name.to_owned());
                 }
                 SecretContent::Files(SecretFiles { cert, key, ca })
             }
-            (Err(error), _, _) | (_, Err(error), _) | (_, _, Err(error)) => SecretContent::Unreadable(error),
+            (Err(error), _, _) | (_, Err(error), _) | (_, _, Err(error)) => {
+                SecretContent::Unreadable(error)
+            }
         }
     }
 
     fn read_file(&mut self, path: &Path) -> io::Result<Option<Bytes>> {
-        match FileVersion::of(path).and_then(|version| self.cache.read(path, version, Bytes::from)) {
+        match FileVersion::of(path).and_then(|version| self.cache.read(path, version, Bytes::from))
+        {
             Ok(bytes) => Ok(Some(Bytes::clone(&bytes))),
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }

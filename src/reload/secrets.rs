@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -57,7 +58,10 @@ pub struct Credentials {
 impl Credentials {
     /// cert-manager writes an empty `ca.crt` when the issuer has none.
     pub fn ca(&self) -> Option<&[u8]> {
-        self.files.ca.as_deref().filter(|ca| !ca.trim_ascii().is_empty())
+        self.files
+            .ca
+            .as_deref()
+            .filter(|ca| !ca.trim_ascii().is_empty())
     }
 }
 
@@ -70,7 +74,11 @@ pub struct Resolved {
 
 impl Resolved {
     fn state(&self) -> (&str, Option<u64>, Option<&str>) {
-        (&self.name, self.credentials.as_ref().map(|credentials| credentials.id), self.problem.as_deref())
+        (
+            &self.name,
+            self.credentials.as_ref().map(|credentials| credentials.id),
+            self.problem.as_deref(),
+        )
     }
 }
 
@@ -84,7 +92,8 @@ pub struct Secrets {
 
 impl Secrets {
     pub fn get(&self, namespace: Option<&str>, name: &str) -> Option<&Resolved> {
-        self.by_reference.get(&(namespace.map(str::to_owned), name.to_owned()))
+        self.by_reference
+            .get(&(namespace.map(str::to_owned), name.to_owned()))
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Resolved> {
@@ -92,7 +101,11 @@ impl Secrets {
     }
 
     /// Returns the names of the secrets that are new, or differ from the last time.
-    pub fn refresh(&mut self, wanted: &BTreeSet<SecretRef>, mut lookup: impl FnMut(Option<&str>, &str) -> Secret) -> BTreeSet<String> {
+    pub fn refresh(
+        &mut self,
+        wanted: &BTreeSet<SecretRef>,
+        mut lookup: impl FnMut(Option<&str>, &str) -> Secret,
+    ) -> BTreeSet<String> {
         let references_before = std::mem::take(&mut self.by_reference);
         let names_before = std::mem::take(&mut self.by_name);
         let mut changed = BTreeSet::new();
@@ -106,55 +119,104 @@ impl Secrets {
                     // before. The shared one never falls back on a single namespace's.
                     let inherited = before.filter(|_| secret.name != reference.1);
                     let last_good = names_before.get(&secret.name).or(inherited);
-                    let resolved = self.resolve(secret, last_good.and_then(|last| last.credentials.clone()));
+                    let resolved =
+                        self.resolve(secret, last_good.and_then(|last| last.credentials.clone()));
                     self.by_name.insert(resolved.name.clone(), resolved.clone());
                     resolved
                 }
             };
-            if before.or(names_before.get(&resolved.name)).map(Resolved::state) != Some(resolved.state()) {
+            if before
+                .or(names_before.get(&resolved.name))
+                .map(Resolved::state)
+                != Some(resolved.state())
+            {
                 changed.insert(resolved.name.clone());
             }
             self.by_reference.insert(reference.clone(), resolved);
         }
         drop((references_before, names_before));
-        self.by_content.retain(|_, credentials| Arc::strong_count(credentials) > 1);
+        self.by_content
+            .retain(|_, credentials| Arc::strong_count(credentials) > 1);
         changed
     }
 
-    fn resolve(&mut self, Secret { name, content }: Secret, last_good: Option<Arc<Credentials>>) -> Resolved {
+    fn resolve(
+        &mut self,
+        Secret { name, content }: Secret,
+        last_good: Option<Arc<Credentials>>,
+    ) -> Resolved {
         let loaded = match content {
             SecretContent::Missing(fix) => {
                 let problem = Some(format!("secret {name} is missing: {fix}"));
-                return Resolved { name, credentials: None, problem };
+                return Resolved {
+                    name,
+                    credentials: None,
+                    problem,
+                };
             }
             SecretContent::Unreadable(cause) => Err(cause),
             SecretContent::Files(files) => self.load(files, last_good.as_deref()),
         };
         match loaded {
-            Ok(credentials) => Resolved { name, credentials: Some(credentials), problem: None },
+            Ok(credentials) => Resolved {
+                name,
+                credentials: Some(credentials),
+                problem: None,
+            },
             Err(cause) => {
                 let problem = Some(format!("secret {name} is refused: {cause}"));
-                Resolved { name, credentials: last_good, problem }
+                Resolved {
+                    name,
+                    credentials: last_good,
+                    problem,
+                }
             }
         }
     }
 
-    fn load(&mut self, files: SecretFiles, last_good: Option<&Credentials>) -> Result<Arc<Credentials>, String> {
-        if files.ca.as_ref().is_some_and(Bytes::is_empty) && last_good.is_some_and(|last| last.ca().is_some()) {
+    fn load(
+        &mut self,
+        files: SecretFiles,
+        last_good: Option<&Credentials>,
+    ) -> Result<Arc<Credentials>, String> {
+        if files.ca.as_ref().is_some_and(Bytes::is_empty)
+            && last_good.is_some_and(|last| last.ca().is_some())
+        {
             return Err("ca.crt is empty (zero bytes), so it is taken as half-written; fill it or delete it".to_owned());
         }
-        if let Some(known) = self.by_content.get(&files) {
-            return Ok(Arc::clone(known));
+        let credentials = match self.by_content.get(&files) {
+            Some(known) => Arc::clone(known),
+            None => self.parse(files)?,
+        };
+        let now = SystemTime::now();
+        if credentials.identity.has_expired(now)
+            && last_good.is_some_and(|last| !last.identity.has_expired(now))
+        {
+            return Err("its new certificate has already expired".to_owned());
         }
+        Ok(credentials)
+    }
+
+    fn parse(&mut self, files: SecretFiles) -> Result<Arc<Credentials>, String> {
         let cert = files.cert.as_deref().ok_or("it has no tls.crt")?;
         let key = files.key.as_deref().ok_or("it has no tls.key")?;
         let identity = Identity::from_pem(cert, key).map_err(|error| error.to_string())?;
         self.last_id += 1;
-        let mut credentials = Credentials { id: self.last_id, identity, files: files.clone(), tls: None };
+        let mut credentials = Credentials {
+            id: self.last_id,
+            identity,
+            files: files.clone(),
+            tls: None,
+        };
         if let Some(ca) = credentials.ca() {
-            let tls = ClientTls::new(Some(&credentials.identity), &[ca]).map_err(|error| format!("ca.crt: {error}"))?;
+            let tls = ClientTls::new(Some(&credentials.identity), &[ca])
+                .map_err(|error| format!("ca.crt: {error}"))?;
             credentials.tls = Some(Arc::new(tls));
         }
-        Ok(Arc::clone(self.by_content.entry(files).or_insert(Arc::new(credentials))))
+        Ok(Arc::clone(
+            self.by_content
+                .entry(files)
+                .or_insert(Arc::new(credentials)),
+        ))
     }
 }
