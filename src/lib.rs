@@ -16,3 +16,14 @@ mod simulator;
 mod telemetry;
 mod tls;
 mod upstream;
+
+/// What this project's own tests use.
+#[doc(hidden)]
+pub mod testing {
+    pub use crate::protocol::{DESCRIPTOR_SET, pb};
+    pub use crate::simulator::{
+        Fault, Fleet, GameServer, Health, Loss, Received, Simulator, SimulatorSettings, State,
+    };
+    pub use crate::tls::dev::{Authority, Issued};
+    pub use crate::tls::{Identity, ServerTls, Trust};
+}

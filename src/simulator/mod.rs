@@ -1,1 +1,214 @@
-//! simulator
+//! A simulated Agones cluster behind a real mTLS port, with faults.
+//!
+//! It runs on a thread of its own, so a caller may block. A control takes
+//! effect before it returns. Dropping the [`Simulator`] closes its port.
+
+mod allocator;
+mod faults;
+mod journal;
+mod listener;
+mod model;
+mod service;
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::sync::watch;
+
+use self::{
+    allocator::Allocator,
+    listener::{Command, Listener},
+};
+pub use self::{
+    faults::{Fault, Health, Loss},
+    journal::Received,
+    model::{ClusterSettings, Fleet, GameServer, State},
+};
+use crate::tls::ServerTls;
+
+#[derive(Clone, Debug)]
+pub struct SimulatorSettings {
+    pub address: SocketAddr,
+    pub cluster: ClusterSettings,
+    pub fleets: Vec<Fleet>,
+    /// Calls wait for the next batch, which runs this often. Zero: no wait.
+    pub batch_delay: Duration,
+    /// The HTTP status for "no server", as in Agones's own setting.
+    pub unallocated_status: u16,
+    pub max_streams: u32,
+    /// Keep every request, for [`Simulator::received`]. Memory grows with calls.
+    pub record: bool,
+}
+
+impl Default for SimulatorSettings {
+    fn default() -> Self {
+        Self {
+            address: ([127, 0, 0, 1], 0).into(),
+            cluster: ClusterSettings::default(),
+            fleets: Vec::new(),
+            batch_delay: Duration::ZERO,
+            unallocated_status: 429,
+            max_streams: 250,
+            record: false,
+        }
+    }
+}
+
+pub struct Simulator {
+    allocator: Arc<Allocator>,
+    listener: Listener,
+}
+
+impl Simulator {
+    pub fn start(
+        settings: SimulatorSettings,
+        tls: watch::Receiver<Arc<ServerTls>>,
+    ) -> io::Result<Self> {
+        let (address, max_streams) = (settings.address, settings.max_streams);
+        let allocator = Arc::new(Allocator::new(settings));
+        let listener = Listener::start(address, max_streams, tls, allocator.clone())?;
+        Ok(Self {
+            allocator,
+            listener,
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.listener.address()
+    }
+}
+
+/// The cluster's servers.
+impl Simulator {
+    pub fn set_fleets(&self, fleets: Vec<Fleet>) {
+        self.allocator
+            .with_cluster(|cluster, now| cluster.apply(fleets, now));
+    }
+
+    /// Allocates every Ready server, so that the cluster answers "no server".
+    pub fn fill(&self) {
+        self.allocator
+            .with_cluster(|cluster, now| cluster.fill(now));
+    }
+
+    /// Shuts down the Allocated servers that `ended` picks; their fleets replace them.
+    pub fn end_matches(&self, ended: impl Fn(&GameServer) -> bool) {
+        self.allocator
+            .with_cluster(|cluster, now| cluster.end_matches(ended, now));
+    }
+
+    /// The servers in this state, oldest first, with their current labels.
+    pub fn servers(&self, state: State) -> Vec<GameServer> {
+        self.allocator.with_cluster(|cluster, now| {
+            let servers = cluster.servers(now).filter(|server| server.state == state);
+            servers.cloned().collect()
+        })
+    }
+
+    pub fn allocated(&self) -> Vec<GameServer> {
+        self.servers(State::Allocated)
+    }
+
+    /// The servers as `kubectl get gameservers -o json` lists them.
+    pub fn listing(&self) -> serde_json::Value {
+        self.allocator
+            .with_cluster(|cluster, now| cluster.listing(now))
+    }
+}
+
+/// Faults. A lookup is a request that only seeks the server with a given stamp.
+impl Simulator {
+    /// Every call but lookups, until [`Self::heal`].
+    pub fn fail(&self, fault: Fault) {
+        self.allocator.faults.lock().allocations.always = Some(fault);
+    }
+
+    /// The next calls but lookups; queued behind earlier `fail_next`s.
+    pub fn fail_next(&self, calls: usize, fault: Fault) {
+        self.allocator.faults.lock().allocations.queue(calls, fault);
+    }
+
+    pub fn fail_lookups(&self, fault: Fault) {
+        self.allocator.faults.lock().lookups.always = Some(fault);
+    }
+
+    pub fn fail_next_lookups(&self, calls: usize, fault: Fault) {
+        self.allocator.faults.lock().lookups.queue(calls, fault);
+    }
+
+    /// Gives this share of all calls, lookups too, one of the faults.
+    pub fn fail_randomly(&self, seed: u64, share: f64, faults: Vec<Fault>) {
+        self.allocator.faults.lock().randomize(seed, share, faults);
+    }
+
+    /// Lets the calls that [`Fault::Hold`] and [`Fault::HoldAnswer`] keep now go on.
+    pub fn release(&self) {
+        self.allocator.release();
+    }
+
+    pub fn set_health(&self, health: Health) {
+        self.allocator.faults.lock().health = health;
+    }
+
+    /// Cuts the open connections and refuses new ones. The port stays reserved.
+    pub fn refuse(&self) {
+        self.listener.send(Command::Refuse);
+    }
+
+    /// Reads and writes nothing, on open and new connections, as a frozen
+    /// process would. What was sent meanwhile is served after [`Self::heal`].
+    pub fn silence(&self) {
+        self.listener.send(Command::Silence);
+    }
+
+    /// Cuts the open connections; new ones are served.
+    pub fn drop_connections(&self) {
+        self.listener.send(Command::DropConnections);
+    }
+
+    /// Starts a graceful close of the open connections; new ones are served.
+    pub fn go_away(&self) {
+        self.listener.send(Command::GoAway);
+    }
+
+    /// Ends every fault: the port answers, health is SERVING and held calls go on.
+    pub fn heal(&self) {
+        *self.allocator.faults.lock() = faults::Faults::default();
+        self.release();
+        self.listener.send(Command::Revive);
+    }
+}
+
+/// What the cluster has seen.
+impl Simulator {
+    /// Every request, in order of arrival.
+    pub fn received(&self) -> Vec<Received> {
+        self.allocator.journal.lock().received.clone()
+    }
+
+    /// The requests that were not lookups.
+    pub fn requests(&self) -> Vec<Received> {
+        let mut received = self.received();
+        received.retain(|request| request.lookup.is_none());
+        received
+    }
+
+    pub fn lookups(&self) -> Vec<Received> {
+        let mut received = self.received();
+        received.retain(|request| request.lookup.is_some());
+        received
+    }
+
+    /// TCP connections so far, whether or not their handshake succeeded.
+    pub fn connections_accepted(&self) -> usize {
+        self.allocator.journal.lock().connections_accepted
+    }
+
+    pub fn connections_open(&self) -> usize {
+        let journal = self.allocator.journal.lock();
+        journal.connections_accepted - journal.connections_closed
+    }
+
+    pub fn health_checks(&self) -> usize {
+        self.allocator.journal.lock().health_checks
+    }
+}

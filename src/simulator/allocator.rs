@@ -1,0 +1,224 @@
+//! One call, from its decoded request to its reply, whatever the protocol.
+//!
+//! As in Agones, a call that has arrived runs to its end even if its caller leaves.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::{sync::watch, time::sleep};
+use tonic::Code;
+
+use super::{
+    SimulatorSettings,
+    faults::{Fault, Faults, Loss},
+    journal::{Journal, Received},
+    model::{Cluster, Refused, looked_up_stamp},
+};
+use crate::{
+    protocol::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, pb},
+    tls::Peer,
+};
+
+/// HTTP statuses and gRPC codes as Agones pairs them. Kept apart from the
+/// gateway's table, so that each is a check on the other.
+pub const STATUSES: [(u16, u32); 12] = [
+    (200, 0),
+    (400, 3),
+    (401, 16),
+    (403, 7),
+    (404, 5),
+    (409, 6),
+    (429, 8),
+    (499, 1),
+    (500, 13),
+    (501, 12),
+    (503, 14),
+    (504, 4),
+];
+
+pub enum Reply {
+    Message(Bytes),
+    Status(u32, String),
+    Http(u16),
+    Reset(h2::Reason),
+    Disconnect,
+    Never,
+}
+
+impl Reply {
+    pub fn status(code: Code, message: impl Into<String>) -> Self {
+        Self::Status(code as u32, message.into())
+    }
+}
+
+impl From<Loss> for Reply {
+    fn from(loss: Loss) -> Self {
+        match loss {
+            Loss::Reset => Self::Reset(h2::Reason::INTERNAL_ERROR),
+            Loss::Disconnect => Self::Disconnect,
+            Loss::Unavailable => Self::status(Code::Unavailable, "the answer was lost"),
+            Loss::Silence => Self::Never,
+            // A field that claims more bytes than follow.
+            Loss::Malformed => Self::Message(Bytes::from_static(b"\x12\x7fcut")),
+        }
+    }
+}
+
+pub struct Caller {
+    pub connection: usize,
+    pub peer: Option<Peer>,
+}
+
+struct Call {
+    request: pb::AllocationRequest,
+    journal_entry: Option<usize>,
+}
+
+pub struct Allocator {
+    pub faults: Mutex<Faults>,
+    pub journal: Mutex<Journal>,
+    cluster: Mutex<Cluster>,
+    started: Instant,
+    releases: watch::Sender<()>,
+    batch_delay: Duration,
+    unallocated_code: u32,
+    record: bool,
+}
+
+impl Allocator {
+    pub fn new(settings: SimulatorSettings) -> Self {
+        let paired = STATUSES
+            .iter()
+            .find(|(http, _)| *http == settings.unallocated_status);
+        let cluster = Cluster::new(settings.cluster, settings.fleets, jiff::Timestamp::now());
+        Self {
+            faults: Mutex::default(),
+            journal: Mutex::default(),
+            cluster: Mutex::new(cluster),
+            started: Instant::now(),
+            releases: watch::Sender::new(()),
+            batch_delay: settings.batch_delay,
+            unallocated_code: paired.map_or(Code::ResourceExhausted as u32, |(_, code)| *code),
+            record: settings.record,
+        }
+    }
+
+    pub fn with_cluster<T>(&self, act: impl FnOnce(&mut Cluster, Duration) -> T) -> T {
+        let mut cluster = self.cluster.lock();
+        act(&mut cluster, self.started.elapsed())
+    }
+
+    pub fn release(&self) {
+        self.releases.send_replace(());
+    }
+
+    pub async fn call(
+        self: &Arc<Self>,
+        bytes: Bytes,
+        headers: HeaderMap,
+        caller: &Caller,
+    ) -> Reply {
+        let request = match pb::AllocationRequest::decode(&*bytes) {
+            Ok(request) => request,
+            Err(error) => return Reply::status(Code::Internal, error.to_string()),
+        };
+        // Both come before the journal: a test that sees the request may release or heal at once.
+        let released = self.releases.subscribe();
+        let lookup = looked_up_stamp(&request);
+        let fault = self.faults.lock().draw(lookup.is_some());
+        let journal_entry = self.record.then(|| {
+            let received = &mut self.journal.lock().received;
+            received.push(Received {
+                bytes,
+                request: request.clone(),
+                headers,
+                lookup,
+                server: None,
+                connection: caller.connection,
+                peer: caller.peer.clone(),
+                at: Instant::now(),
+            });
+            received.len() - 1
+        });
+        let call = Call {
+            request,
+            journal_entry,
+        };
+        let task = tokio::spawn(self.clone().run(call, fault, released));
+        task.await.unwrap_or(Reply::Disconnect)
+    }
+
+    async fn run(
+        self: Arc<Self>,
+        call: Call,
+        fault: Option<Fault>,
+        mut released: watch::Receiver<()>,
+    ) -> Reply {
+        let Some(fault) = fault else {
+            return self.allocate(call).await;
+        };
+        match fault {
+            Fault::Hang => Reply::Never,
+            Fault::Late(delay) => {
+                sleep(delay).await;
+                self.allocate(call).await
+            }
+            Fault::Hold => {
+                released.changed().await.ok();
+                self.allocate(call).await
+            }
+            Fault::HoldAnswer => {
+                let reply = self.allocate(call).await;
+                released.changed().await.ok();
+                reply
+            }
+            Fault::Lose(loss) => {
+                self.allocate(call).await;
+                loss.into()
+            }
+            Fault::LoseThenAllocate(loss, delay) => {
+                tokio::spawn(async move {
+                    sleep(delay).await;
+                    self.allocate(call).await
+                });
+                loss.into()
+            }
+            Fault::Drop(loss) => loss.into(),
+            Fault::RefuseStream => Reply::Reset(h2::Reason::REFUSED_STREAM),
+            Fault::Status(code, message) => Reply::Status(code, message),
+            Fault::Http(status) => Reply::Http(status),
+            Fault::Answer(bytes) => Reply::Message(bytes),
+        }
+    }
+
+    async fn allocate(&self, call: Call) -> Reply {
+        let period = self.batch_delay.as_nanos();
+        if let Some(elapsed) = self.started.elapsed().as_nanos().checked_rem(period) {
+            sleep(self.batch_delay - Duration::from_nanos_u128(elapsed)).await;
+        }
+        // Held across the allocation, so that the journal never lags behind the servers.
+        let mut journal = self.journal.lock();
+        match self.with_cluster(|cluster, now| cluster.allocate(&call.request, now)) {
+            Ok(answer) => {
+                if let Some(entry) = call.journal_entry {
+                    journal.received[entry].server = Some(answer.game_server_name.clone());
+                }
+                Reply::Message(answer.encode_to_vec().into())
+            }
+            Err(Refused::NoServer) if self.unallocated_code == 0 => Reply::Message(Bytes::new()),
+            Err(Refused::NoServer) => {
+                Reply::Status(self.unallocated_code, NO_SERVER_MESSAGE.into())
+            }
+            Err(Refused::Invalid(fault)) => Reply::Status(
+                INVALID_REQUEST_STATUS,
+                format!("GameServerAllocation.allocation.agones.dev \"\" is invalid: {fault}"),
+            ),
+        }
+    }
+}

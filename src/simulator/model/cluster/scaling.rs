@@ -1,0 +1,187 @@
+//! Keeps each fleet at its size, as Agones's fleet and server set controllers do.
+//!
+//! A fleet has one set for each template that still has servers. The current
+//! set wants the fleet's replicas less the old sets' Allocated servers; an old
+//! set wants none. Scaling never deletes an Allocated server.
+
+use std::time::Duration;
+
+use super::{Cluster, Timer};
+use crate::{
+    protocol::pb,
+    simulator::model::{Fleet, GameServer, Labels, State, Template, inventory::Id, order},
+};
+
+const FLEET_LABEL: &str = "agones.dev/fleet";
+const SET_LABEL: &str = "agones.dev/gameserverset";
+
+pub struct ServerSet {
+    name: String,
+    /// An index into the cluster's fleets.
+    fleet: usize,
+    template: Template,
+    current: bool,
+    desired: usize,
+}
+
+impl Cluster {
+    /// Replaces the fleets. One that is left out goes with all its servers,
+    /// Allocated ones too, as on `kubectl delete fleet`.
+    pub fn apply(&mut self, fleets: Vec<Fleet>, now: Duration) {
+        self.advance(now);
+        let before = std::mem::replace(&mut self.fleets, fleets);
+        for (id, mut set) in std::mem::take(&mut self.sets) {
+            let old = &before[set.fleet];
+            let same = |new: &Fleet| new.namespace == old.namespace && new.name == old.name;
+            if let Some(index) = self.fleets.iter().position(same) {
+                set.fleet = index;
+                set.current = set.template == self.fleets[index].template;
+                self.sets.insert(id, set);
+                continue;
+            }
+            for server in self.ids(id, &[State::Starting, State::Ready, State::Allocated]) {
+                self.inventory.remove(server);
+            }
+        }
+        for fleet in 0..self.fleets.len() {
+            if !self
+                .sets
+                .values()
+                .any(|set| set.fleet == fleet && set.current)
+            {
+                self.add_set(fleet);
+            }
+            self.scale(fleet, now);
+        }
+        for set in self.sets.keys().copied().collect::<Vec<_>>() {
+            self.mark_overflow(set);
+        }
+    }
+
+    pub(super) fn shut_down(&mut self, id: Id, now: Duration) {
+        if let Some(server) = self.inventory.remove(id) {
+            self.scale(self.sets[&server.set].fleet, now);
+        }
+    }
+
+    /// An allocation's patch can overwrite an overflow mark; the count is then made up again.
+    pub(super) fn restore_overflow(&mut self, set: usize, patch: &pb::MetaPatch) {
+        let marks = &self.fleets[self.sets[&set].fleet].overflow;
+        let touches =
+            |marks: &Labels, patch: &Labels| marks.keys().any(|key| patch.contains_key(key));
+        if touches(&marks.labels, &patch.labels) || touches(&marks.annotations, &patch.annotations)
+        {
+            self.mark_overflow(set);
+        }
+    }
+
+    fn add_set(&mut self, fleet: usize) {
+        let suffix: String = (0..5).map(|_| self.names.digit(36)).collect();
+        let set = ServerSet {
+            name: format!("{}-{suffix}", self.fleets[fleet].name),
+            fleet,
+            template: self.fleets[fleet].template.clone(),
+            current: true,
+            desired: 0,
+        };
+        self.sets.insert(self.sets_made, set);
+        self.sets_made += 1;
+    }
+
+    fn scale(&mut self, fleet: usize, now: Duration) {
+        let sets = self.sets.iter().filter(|(_, set)| set.fleet == fleet);
+        let mut sets: Vec<_> = sets.map(|(id, set)| (set.current, *id)).collect();
+        // Old sets go first: what they still hold comes out of the current one.
+        sets.sort_unstable();
+        let mut room = self.fleets[fleet].replicas;
+        for (current, id) in sets {
+            self.resize(id, if current { room } else { 0 }, now);
+            let allocated = self.inventory.count(id, State::Allocated);
+            room = room.saturating_sub(allocated);
+            if !current && allocated == 0 {
+                self.sets.remove(&id);
+            }
+        }
+    }
+
+    fn resize(&mut self, set: usize, desired: usize, now: Duration) {
+        self.sets.entry(set).and_modify(|set| set.desired = desired);
+        let states = [State::Starting, State::Ready, State::Allocated];
+        let size: usize = states
+            .iter()
+            .map(|state| self.inventory.count(set, *state))
+            .sum();
+        for _ in size..desired {
+            self.start_server(set, now);
+        }
+        if size > desired {
+            let idle = self.ids(set, &[State::Starting, State::Ready]);
+            for id in self.first_to_go(set, idle, size - desired) {
+                self.inventory.remove(id);
+            }
+        }
+    }
+
+    fn mark_overflow(&mut self, set: usize) {
+        let marks = self.fleets[self.sets[&set].fleet].overflow.clone();
+        let allocated = self.inventory.members(set, State::Allocated);
+        let unmarked = allocated.filter(|(_, server)| !server.carries(&marks));
+        let unmarked: Vec<_> = unmarked.map(|(id, _)| id).collect();
+        // Allocated less desired, less those that already carry the marks.
+        let missing = unmarked.len().saturating_sub(self.sets[&set].desired);
+        for id in self.first_to_go(set, unmarked, missing) {
+            self.inventory
+                .update(id, |server| server.patch(&marks.labels, &marks.annotations));
+        }
+    }
+
+    fn ids(&self, set: usize, states: &[State]) -> Vec<Id> {
+        let members = states
+            .iter()
+            .flat_map(|state| self.inventory.members(set, *state));
+        members.map(|(id, _)| id).collect()
+    }
+
+    fn first_to_go(&self, set: usize, ids: Vec<Id>, count: usize) -> Vec<Id> {
+        let fleet = &self.fleets[self.sets[&set].fleet];
+        let with_server = |id| Some((id, self.inventory.get(id)?));
+        let mut servers: Vec<_> = ids.into_iter().filter_map(with_server).collect();
+        servers.sort_by(|a, b| order::for_scale_down(fleet, &self.inventory, a.1, b.1));
+        servers.iter().take(count).map(|(id, _)| *id).collect()
+    }
+
+    fn start_server(&mut self, set_id: usize, now: Duration) {
+        self.servers_made += 1;
+        let (id, set) = (self.servers_made, &self.sets[&set_id]);
+        let (fleet, template) = (&self.fleets[set.fleet], &set.template);
+        let node = self.inventory.place(fleet.scheduling);
+        let mut labels = template.metadata.labels.clone();
+        labels.insert(FLEET_LABEL.into(), fleet.name.clone());
+        labels.insert(SET_LABEL.into(), set.name.clone());
+        let ports = template.ports.iter().map(|port| {
+            let number = port.fixed.unwrap_or_else(|| self.inventory.take_port(node));
+            (port.name.clone(), number)
+        });
+        let server = GameServer {
+            namespace: fleet.namespace.clone(),
+            // Padded, so that names sort as ids do.
+            name: format!("{}-{id:06x}", set.name),
+            state: State::Starting,
+            labels,
+            annotations: template.metadata.annotations.clone(),
+            node_name: format!("{}-node-{:03}", self.settings.name, node + 1),
+            // A range reserved for documentation: nobody's machine answers there.
+            address: format!("192.0.2.{}", node % 254 + 1),
+            ports: ports.collect(),
+            counters: template.counters.clone(),
+            lists: template.lists.clone(),
+            created: now,
+            orphaned_at: None,
+            set: set_id,
+            node,
+        };
+        self.inventory.insert(id, server);
+        let ready_at = now.saturating_add(self.settings.startup_delay);
+        self.timers.insert((ready_at, id, Timer::Started));
+    }
+}

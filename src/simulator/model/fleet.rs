@@ -1,0 +1,117 @@
+//! The parts of an Agones `Fleet` that the simulator acts on.
+
+use std::collections::BTreeMap;
+
+use crate::protocol::{
+    DEFAULT_NAMESPACE,
+    pb::{Priority, allocation_request::SchedulingStrategy},
+};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fleet {
+    pub namespace: String,
+    pub name: String,
+    /// Allocated servers count towards it, so an allocation starts no replacement.
+    pub replicas: usize,
+    pub scheduling: SchedulingStrategy,
+    pub priorities: Vec<Priority>,
+    pub overflow: Metadata,
+    pub template: Template,
+}
+
+/// What a new server looks like. Any change to it starts a new server set.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Template {
+    pub metadata: Metadata,
+    pub ports: Vec<Port>,
+    pub counters: BTreeMap<String, Counter>,
+    pub lists: BTreeMap<String, List>,
+    /// The pod and whatever else is not modelled; only compared.
+    pub rest: serde_json::Value,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metadata {
+    pub labels: Labels,
+    pub annotations: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    /// `None`: a free port of the node.
+    pub fixed: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct Counter {
+    pub count: i64,
+    pub capacity: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+pub struct List {
+    pub values: Vec<String>,
+    pub capacity: i64,
+}
+
+impl Counter {
+    pub fn available(&self) -> i64 {
+        self.capacity - self.count
+    }
+}
+
+impl List {
+    pub const MAX_CAPACITY: i64 = 1000;
+
+    pub fn available(&self) -> i64 {
+        self.capacity - self.values.len() as i64
+    }
+}
+
+impl Fleet {
+    /// A Packed fleet in the default namespace, whose servers have one port.
+    pub fn new(name: &str, replicas: usize) -> Self {
+        Self {
+            namespace: DEFAULT_NAMESPACE.into(),
+            name: name.into(),
+            replicas,
+            scheduling: SchedulingStrategy::Packed,
+            priorities: Vec::new(),
+            overflow: Metadata::default(),
+            template: Template {
+                ports: vec![Port {
+                    name: "default".into(),
+                    fixed: None,
+                }],
+                ..Template::default()
+            },
+        }
+    }
+
+    pub fn namespace(mut self, namespace: &str) -> Self {
+        self.namespace = namespace.into();
+        self
+    }
+
+    pub fn label(mut self, key: &str, value: &str) -> Self {
+        let labels = &mut self.template.metadata.labels;
+        labels.insert(key.into(), value.into());
+        self
+    }
+
+    pub fn counter(mut self, name: &str, count: i64, capacity: i64) -> Self {
+        let counter = Counter { count, capacity };
+        self.template.counters.insert(name.into(), counter);
+        self
+    }
+
+    pub fn list(mut self, name: &str, capacity: i64) -> Self {
+        let values = Vec::new();
+        let lists = &mut self.template.lists;
+        lists.insert(name.into(), List { values, capacity });
+        self
+    }
+}

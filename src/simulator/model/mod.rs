@@ -1,0 +1,16 @@
+//! An Agones cluster as data. Time is an argument: the span since the cluster
+//! was made. Nothing here touches a socket, a file or a clock.
+
+mod cluster;
+mod fleet;
+mod game_server;
+mod inventory;
+mod order;
+mod selector;
+mod validate;
+
+pub use cluster::{Cluster, ClusterSettings, Refused};
+pub use fleet::{Counter, Fleet, Labels, List, Metadata, Port, Template};
+pub use game_server::{GameServer, State};
+pub use selector::looked_up_stamp;
+pub use validate::{check_key, check_label};

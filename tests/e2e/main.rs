@@ -1,0 +1,4 @@
+//! The real binary, real sockets and real TLS, against simulated clusters.
+
+mod simulated_cluster;
+pub mod support;

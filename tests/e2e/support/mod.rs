@@ -1,0 +1,79 @@
+//! What end-to-end tests are made of. `use crate::support::*`, then:
+//!
+//! ```ignore
+//! let (eu, us) = (Cluster::start("eu", 5), Cluster::start("us", 5));
+//! let gateway = Gateway::start(&[eu.policy(), us.policy().priority(2)]).await;
+//! eu.fail_next(1, Fault::Lose(Loss::Reset));
+//! let reply = gateway.call().header("idempotency-key", "a").grpc().await;
+//! assert_eq!(reply.server(), eu.allocated()[0].name);
+//! eventually("a lookup", async || !eu.lookups().is_empty()).await;
+//! ```
+//!
+//! Everything listens on loopback, on ports the system picks, and stops when dropped.
+//! Waits are for a condition, with a limit that only a fault reaches.
+
+mod call;
+mod cluster;
+mod gateway;
+mod grpc;
+mod pki;
+mod policy;
+mod process;
+mod programs;
+mod reply;
+
+pub use std::time::Duration;
+use std::{fs, path::Path, time::Instant};
+
+pub use allocgate::testing::{
+    Authority, Fault, Fleet, GameServer, Health, Issued, Loss, Received, SimulatorSettings, State,
+    pb,
+};
+pub use serde_json::{Value, json};
+pub use tonic::Code;
+
+pub use self::{
+    call::{Call, Via},
+    cluster::Cluster,
+    gateway::{Gateway, GatewayBuilder, http_get},
+    pki::{LOOPBACK, PKI, write_identity},
+    policy::{Policy, policy_file},
+    process::{Finished, Process, ReservedPort, allocgate, finish, program},
+    reply::Reply,
+};
+
+pub const ATTEMPT_LABEL: &str = "allocgate.dev/attempt";
+pub const NO_SERVER: &str = "there is no available GameServer to allocate";
+
+/// How long any one wait may take.
+pub const LIMIT: Duration = Duration::from_secs(60);
+
+pub fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+/// Waits until `holds`; panics, naming `what`, at the limit.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually_some(what, async || holds().await.then_some(())).await;
+}
+
+pub async fn eventually_some<T>(what: &str, mut find: impl AsyncFnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = find().await {
+            return found;
+        }
+        assert!(started.elapsed() < LIMIT, "gave up waiting for {what}");
+        tokio::time::sleep(ms(20)).await;
+    }
+}
+
+/// Creates or replaces a file in one step, making its folders.
+pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
+    let folder = path.as_ref().parent().unwrap();
+    fs::create_dir_all(folder).unwrap();
+    // Its name starts with a dot, so no watcher reads it half-written.
+    let draft = tempfile::NamedTempFile::new_in(folder).unwrap();
+    fs::write(&draft, content).unwrap();
+    draft.persist(path).unwrap();
+}
