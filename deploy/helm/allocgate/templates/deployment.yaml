@@ -13,9 +13,17 @@ spec:
   {{- if not $v.autoscaling.enabled }}
   replicas: {{ int $v.replicas }}
   {{- end }}
-  {{- if $v.updateStrategy }}
+  {{- if eq ($v.updateStrategy.type | default "") "Recreate" }}
   strategy:
-    {{- toYaml $v.updateStrategy | nindent 4 }}
+    type: Recreate
+  {{- else if $v.updateStrategy }}
+  {{- /* Kubernetes's own defaults are spelt out: Helm cannot remove a field it never set, and Recreate forbids these. */}}
+  {{- $given := $v.updateStrategy.rollingUpdate | default dict }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ dig "maxSurge" "25%" $given }}
+      maxUnavailable: {{ dig "maxUnavailable" "25%" $given }}
   {{- else }}
   strategy:
     type: RollingUpdate
