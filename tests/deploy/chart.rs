@@ -1,0 +1,74 @@
+//! Calls helm on the chart.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::programs::{in_repository, run};
+
+pub const CHART: &str = "deploy/helm/allocgate";
+
+/// `helm VERB allocgate CHART`, reading values from standard input.
+pub fn helm(verb: &str) -> Command {
+    let mut helm = Command::new("helm");
+    helm.args([verb, "allocgate", "--values", "-"]);
+    helm.arg(in_repository(CHART));
+    helm
+}
+
+pub fn try_render(values: &Value) -> Result<Objects, String> {
+    let mut helm = helm("template");
+    let text = run(helm.env("KUBECONFIG", "/dev/null"), &values.to_string())?;
+    Ok(Objects(serde_saphyr::from_multiple(&text).unwrap()))
+}
+
+pub fn render(values: Value) -> Objects {
+    try_render(&values).unwrap()
+}
+
+pub struct Objects(pub Vec<Value>);
+
+impl Objects {
+    pub fn names(&self, kind: &str) -> Vec<&str> {
+        let of_kind = self.0.iter().filter(|object| object["kind"] == kind);
+        of_kind
+            .map(|object| text(&object["metadata"]["name"]))
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn get(&self, kind: &str, name: &str) -> &Value {
+        let matches =
+            |object: &&Value| object["kind"] == kind && object["metadata"]["name"] == name;
+        self.0.iter().find(matches).expect("no such object")
+    }
+
+    #[track_caller]
+    pub fn spec(&self, kind: &str) -> &Value {
+        &self.get(kind, "allocgate")["spec"]
+    }
+
+    pub fn pod(&self) -> &Value {
+        &self.spec("Deployment")["template"]["spec"]
+    }
+
+    pub fn container(&self) -> &Value {
+        &self.pod()["containers"][0]
+    }
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> &str {
+    value.as_str().expect("a string")
+}
+
+/// Nothing for an absent list.
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The entry with this name in a list such as `env` or `volumes`, or null.
+pub fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
+    let found = items(list).iter().find(|entry| entry["name"] == name);
+    found.unwrap_or(&Value::Null)
+}

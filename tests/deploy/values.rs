@@ -1,0 +1,127 @@
+//! The values file, its schema and its docs page agree, and wrong values are refused by name.
+
+use serde_json::{Value, json};
+
+use crate::{
+    chart::{CHART, render, try_render},
+    programs::read,
+};
+
+/// Every value with its default. A commented key is a value; any other must only group values.
+fn defaults() -> Vec<(String, Value)> {
+    let mut found = Vec::new();
+    let text = read(&format!("{CHART}/values.yaml"));
+    let values: Value = serde_saphyr::from_str(&text).unwrap();
+    let (mut path, mut commented, mut inside) = (Vec::new(), false, None);
+    for line in text.lines() {
+        let content = line.trim_start();
+        if content.is_empty() || content.starts_with('#') {
+            commented = content.starts_with("# ");
+            continue;
+        }
+        let depth = (line.len() - content.len()) / 2;
+        if inside.is_some_and(|value_depth| depth > value_depth) {
+            continue;
+        }
+        let (key, rest) = content.split_once(':').unwrap();
+        path.truncate(depth);
+        path.push(key);
+        inside = commented.then_some(depth);
+        if std::mem::take(&mut commented) {
+            let default = path.iter().fold(&values, |value, key| &value[key]);
+            found.push((path.join("."), default.clone()));
+        } else {
+            assert!(rest.is_empty(), "{} has no comment", path.join("."));
+        }
+    }
+    found
+}
+
+/// `{"a": {"b": value}}` for the path `a.b`.
+fn at(path: &str, value: Value) -> Value {
+    path.rsplit('.')
+        .fold(value, |inner, key| json!({key: inner}))
+}
+
+#[test]
+fn the_docs_list_exactly_the_commented_values_with_their_defaults() {
+    let page = read("docs/helm-values.md");
+    let rows = page.lines().filter(|line| line.starts_with("| `"));
+    let documented: Vec<(String, Value)> = rows
+        .map(|row| row.split('`').collect::<Vec<_>>())
+        .map(|cells| (cells[1].into(), serde_json::from_str(cells[3]).unwrap()))
+        .collect();
+    let defaults = defaults();
+    assert!(defaults.contains(&("service.http.unallocatedStatusCode".into(), json!(429))));
+    for value in &defaults {
+        assert!(documented.contains(value), "the docs lack {value:?}");
+    }
+    for row in &documented {
+        assert!(defaults.contains(row), "values.yaml lacks {row:?}");
+    }
+}
+
+#[test]
+fn the_schema_checks_every_value() {
+    let mut values = json!({});
+    let paths: Vec<_> = defaults().into_iter().map(|(path, _)| path).collect();
+    for path in &paths {
+        // No value takes a fraction.
+        *path.split('.').fold(&mut values, |map, key| &mut map[key]) = json!(0.5);
+    }
+    let refusal = try_render(&values).err().unwrap();
+    for path in paths {
+        let pointer = format!("'/{}'", path.replace('.', "/"));
+        assert!(refusal.contains(&pointer), "{path} may be anything");
+    }
+}
+
+#[test]
+fn a_wrong_value_is_refused_by_name() {
+    for (path, value) in [
+        ("replica", json!(2)),
+        ("service.type", json!("NodePort")),
+        ("service.serviceType", json!("ExternalName")),
+        ("service.http.nodePort", json!(70000)),
+        ("service.http.unallocatedStatusCode", json!(204)),
+        ("service.http.unallocatedStatusCode", json!(600)),
+        ("service.http.targetPort", json!(8080)),
+        ("service.clusterIP", json!("None")),
+        ("updateStrategy.type", json!("Rolling")),
+        ("remoteAllocationTimeout", json!("10")),
+        ("remoteAllocationTimeout", json!("0s")),
+        ("terminationGracePeriodSeconds", json!(60)),
+        ("autoscaling", json!({"enabled": true, "maxReplicas": 2})),
+        ("pdb", json!({"minAvailable": 1, "maxUnavailable": 0})),
+        ("generateTLS", json!(false)),
+        ("generateClientTLS", json!(false)),
+        ("tlsCert", json!("without its key")),
+        ("tls.certManager", json!({"enabled": true})),
+        ("policies.namespaces", json!(["with-the-files-source"])),
+    ] {
+        let Err(refusal) = try_render(&at(path, value.clone())) else {
+            panic!("{path}: {value} was accepted");
+        };
+        let name = path.rsplit('.').next().unwrap();
+        assert!(refusal.contains(name), "{path}: {refusal}");
+    }
+}
+
+#[test]
+fn values_written_for_agones_are_accepted() {
+    let objects = render(json!({
+        "install": true,
+        "apiServerQPS": 400,
+        "apiServerQPSBurst": 500,
+        "allocationBatchWaitTime": "500ms",
+        "topologySpreadConstraints": {},
+        "pdb": {"enabled": true, "minAvailable": 1},
+        "disableSecretCreation": true,
+        "service": {"name": "agones-allocator"},
+    }));
+    assert!(objects.names("Service").contains(&"agones-allocator"));
+    assert_eq!(objects.spec("PodDisruptionBudget")["minAvailable"], 1);
+    assert!(objects.names("Secret").is_empty());
+    let volumes = objects.pod()["volumes"].to_string();
+    assert!(volumes.contains("\"allocator-tls\"") && volumes.contains("\"allocator-client-ca\""));
+}
