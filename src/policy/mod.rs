@@ -26,3 +26,6 @@ pub use object::is_secret_name;
 pub use reader::{Reading, combine, read_file, read_object};
 pub use set::{DEFAULT_NAMESPACE, Policy, PolicySet};
 pub use yaml::{MAX_FILE_BYTES, SyntaxError, decode_text, read_documents};
+
+#[cfg(test)]
+mod tests;
