@@ -60,6 +60,7 @@ pub struct Metrics {
     attempt_duration: HistogramVec,
     cluster_up: IntGaugeVec,
     unknown_outcomes: IntCounterVec,
+    tls_refusals: IntCounterVec,
     clusters: Mutex<HashMap<String, Arc<ClusterMetrics>>>,
 }
 
@@ -131,6 +132,11 @@ impl Metrics {
                 "Attempts that may have allocated a server that no caller got, by what became of it.",
                 &["cluster", "result"],
             ),
+            tls_refusals: counters(
+                "allocgate_tls_refusals_total",
+                "Failed TLS handshakes with callers and with clusters, by cause.",
+                &["side", "cause"],
+            ),
             clusters: Mutex::default(),
             registry,
         })
@@ -138,6 +144,10 @@ impl Metrics {
 
     pub fn registry(&self) -> &Registry {
         &self.registry
+    }
+
+    pub fn tls_refusals(&self) -> &IntCounterVec {
+        &self.tls_refusals
     }
 
     pub fn request(&self, protocol: Protocol, code: Code, took: Duration) {

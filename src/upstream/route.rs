@@ -1,0 +1,302 @@
+//! One policy's way into a cluster: getting a stream, and sending once.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::select_ok};
+use h2::client::SendRequest;
+use http::{HeaderMap, HeaderValue};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AddressReport, Cluster, Exchange, Found, Lookup, Outcome, Seat, address::Address,
+    endpoint::Endpoint, exchange::Fault, link::Slot,
+};
+use crate::{
+    protocol::{Stamp, headers},
+    routing::Standing,
+};
+
+/// Enough to find a cluster again, on any replica and after a reload. Stored in Redis records.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Place {
+    pub cluster: String,
+    /// The namespace in that cluster.
+    pub namespace: String,
+    pub endpoints: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Route {
+    pub cluster: Arc<Cluster>,
+    pub place: Place,
+    pub drain: bool,
+    pub(super) max_in_flight: Option<u32>,
+    pub(super) local: bool,
+    /// `Err`: why the policy cannot be used, such as a missing secret.
+    pub(super) endpoints: Result<Vec<Arc<Endpoint>>, String>,
+    pub(super) via: HeaderValue,
+}
+
+/// A stream that is ready for one request.
+pub struct Lease {
+    sender: SendRequest<Bytes>,
+    trail: Trail,
+}
+
+/// Where a request went. Holds the stream's place in the counts until it is dropped.
+pub struct Trail {
+    address: Arc<Address>,
+    slot: Slot,
+    _seat: Option<Seat>,
+}
+
+impl Route {
+    pub fn in_namespace(&self, namespace: &str) -> Arc<Self> {
+        let mut route = self.clone();
+        namespace.clone_into(&mut route.place.namespace);
+        Arc::new(route)
+    }
+
+    pub fn unusable(&self) -> Option<&str> {
+        self.endpoints.as_ref().err().map(String::as_str)
+    }
+
+    pub(super) fn endpoints(&self) -> &[Arc<Endpoint>] {
+        self.endpoints.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_up(&self) -> bool {
+        !self.cluster.breaker.is_open() && self.endpoints().iter().any(|endpoint| endpoint.is_up())
+    }
+
+    pub fn report(&self) -> Vec<AddressReport> {
+        self.endpoints()
+            .iter()
+            .flat_map(|endpoint| endpoint.report())
+            .collect()
+    }
+
+    /// Why [`standing`](Self::standing) is `Down`.
+    pub fn why_down(&self) -> String {
+        let from_check = || {
+            self.report()
+                .into_iter()
+                .filter(|report| report.down)
+                .find_map(|report| report.last_error)
+        };
+        let from_call = || self.cluster.last_error().map(|(_, error)| error);
+        let why = self
+            .unusable()
+            .map(str::to_owned)
+            .or_else(from_check)
+            .or_else(from_call);
+        why.unwrap_or_default()
+    }
+
+    /// `Ready` may use up a breaker's trial, so the caller must go on to try the route.
+    pub fn standing(&self, now: Instant, recently_empty: impl FnOnce() -> bool) -> Standing {
+        let any = |usable: &dyn Fn(&Address) -> bool| {
+            self.endpoints()
+                .iter()
+                .any(|endpoint| endpoint.has_address(usable))
+        };
+        let admits = any(&|address| address.breaker.would_admit(now));
+        if !admits && !any(&|_| true) {
+            return Standing::Down;
+        }
+        if !admits || !self.cluster.breaker.would_admit(now) {
+            // A quick failure costs little, so that cluster still gets the last word.
+            return if self.cluster.is_hanging() {
+                Standing::Down
+            } else {
+                Standing::Later
+            };
+        }
+        let crowded = self
+            .max_in_flight
+            .is_some_and(|limit| !self.cluster.has_seat(limit));
+        if crowded || recently_empty() || !self.cluster.breaker.admit(now) {
+            return Standing::Later;
+        }
+        Standing::Ready
+    }
+
+    /// A stream on an open link to a healthy address, if that takes no waiting.
+    pub fn lease_now(&self, now: Instant) -> Option<Lease> {
+        let seat = match self.max_in_flight {
+            Some(limit) => Some(self.cluster.take_seat(limit)?),
+            None => None,
+        };
+        self.reserve_healthy(now).map(|lease| lease.seated(seat))
+    }
+
+    /// A stream, after waiting for a seat and connecting if need be. Sends nothing, so it is
+    /// safe to drop.
+    pub async fn lease(&self) -> Result<Lease, String> {
+        let seat = match self.max_in_flight {
+            Some(limit) => Some(self.cluster.wait_for_seat(limit).await),
+            None => None,
+        };
+        Ok(self.connect().await?.seated(seat))
+    }
+
+    fn reserve_healthy(&self, now: Instant) -> Option<Lease> {
+        let endpoints = self.endpoints();
+        endpoints.iter().for_each(Endpoint::touch);
+        from_a_random_start(endpoints).find_map(|endpoint| {
+            from_a_random_start(&endpoint.addresses.load())
+                .filter(|address| !address.is_down() && address.breaker.admit(now))
+                .find_map(|address| Some(Lease::new(address, address.reserve()?)))
+        })
+    }
+
+    /// Races the addresses, so that a silent one holds nothing up.
+    async fn connect(&self) -> Result<Lease, String> {
+        let endpoints = self.endpoints.as_ref().map_err(String::clone)?;
+        if let Some(lease) = self.reserve_healthy(Instant::now()) {
+            return Ok(lease);
+        }
+        let by_preference: [fn(&Address) -> bool; 2] = [
+            |address| !address.is_down() && !address.breaker.is_open(),
+            |address| !address.is_down(),
+        ];
+        let wanted = by_preference
+            .into_iter()
+            .find(|wanted| {
+                endpoints
+                    .iter()
+                    .any(|endpoint| endpoint.has_address(wanted))
+            })
+            .unwrap_or(|_| true);
+        let connect = async |endpoint: &Arc<Endpoint>| {
+            let addresses = endpoint.resolve().await?;
+            let addresses = from_a_random_start(&addresses).filter(|address| wanted(address));
+            first_to_connect(
+                addresses
+                    .map(|address| async move {
+                        let label = &address.dialer.label;
+                        let reserved = address
+                            .connect()
+                            .await
+                            .map_err(|error| format!("{label}: {error}"))?;
+                        Ok(Lease::new(address, reserved))
+                    })
+                    .collect(),
+            )
+            .await
+        };
+        first_to_connect(from_a_random_start(endpoints).map(connect).collect()).await
+    }
+
+    /// Sends the request, or hands back why it was not sent.
+    pub fn send(
+        &self,
+        lease: Lease,
+        headers: HeaderMap,
+        frame: Bytes,
+    ) -> Result<(Exchange, Trail), Outcome> {
+        let Lease { mut sender, trail } = lease;
+        match Exchange::start(
+            &mut sender,
+            &trail.address.dialer.allocate_uri,
+            headers,
+            frame,
+        ) {
+            Ok(exchange) => Ok((exchange, trail)),
+            Err(fault) => Err(Outcome::Returned(fault.to_string())),
+        }
+    }
+
+    /// Waits for an attempt's outcome and lets the breakers learn from it.
+    pub async fn outcome(&self, exchange: Exchange, trail: &Trail) -> Outcome {
+        let reply = exchange.reply().await;
+        let at_fault = match &reply {
+            // A GOAWAY is routine, and a lost connection is one failure however many calls it held.
+            Err(Fault::Returned(error)) => error.is_reset(),
+            Err(Fault::Lost(error)) if !error.is_reset() => {
+                !trail.slot.link.blamed.swap(true, Relaxed)
+            }
+            _ => true,
+        };
+        let outcome = Outcome::of(reply, self.source(trail));
+        match &outcome {
+            Outcome::Allocated(_) | Outcome::Empty | Outcome::Contention | Outcome::Invalid(_) => {
+                trail.address.breaker.succeeded();
+                self.cluster.succeeded();
+            }
+            failure if at_fault => self.blame(trail, failure.message(), false),
+            _ => {}
+        }
+        outcome
+    }
+
+    /// Counts a failed call against the address and the cluster.
+    pub fn blame(&self, trail: &Trail, error: &str, hanging: bool) {
+        let now = Instant::now();
+        trail.address.breaker.failed(now);
+        self.cluster.failed(now, hanging);
+        self.cluster.note_error(error);
+    }
+
+    fn source<'t>(&self, trail: &'t Trail) -> &'t str {
+        if self.local {
+            "local"
+        } else {
+            &trail.address.dialer.label
+        }
+    }
+
+    /// Asks for the server that carries `stamp`. It is no attempt: no breaker or metric sees it.
+    pub async fn look_up(&self, stamp: Stamp, lookup: Lookup, timeout: Duration) -> Found {
+        let ask = async {
+            let lease = self.connect().await.map_err(Outcome::Unreachable)?;
+            let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
+            let (exchange, trail) =
+                self.send(lease, headers, lookup.frame(&self.place.namespace, stamp))?;
+            Ok(Outcome::of(exchange.reply().await, self.source(&trail)))
+        };
+        match tokio::time::timeout(timeout, ask).await {
+            Ok(Ok(outcome) | Err(outcome)) => outcome.into(),
+            Err(_) => Found::Failed("no answer in time".into()),
+        }
+    }
+}
+
+impl Lease {
+    fn new(address: &Arc<Address>, (slot, sender): (Slot, SendRequest<Bytes>)) -> Self {
+        let trail = Trail {
+            address: address.clone(),
+            slot,
+            _seat: None,
+        };
+        Self { sender, trail }
+    }
+
+    fn seated(mut self, seat: Option<Seat>) -> Self {
+        self.trail._seat = seat;
+        self
+    }
+}
+
+/// Spreads load without a counter that every core would have to share.
+fn from_a_random_start<T>(items: &[T]) -> impl Iterator<Item = &T> {
+    let start = if items.len() > 1 {
+        fastrand::usize(..items.len())
+    } else {
+        0
+    };
+    items[start..].iter().chain(&items[..start])
+}
+
+async fn first_to_connect(
+    tries: Vec<impl Future<Output = Result<Lease, String>> + Send>,
+) -> Result<Lease, String> {
+    if tries.is_empty() {
+        return Err("every address is down".into());
+    }
+    Ok(select_ok(tries.into_iter().map(FutureExt::boxed)).await?.0)
+}
