@@ -13,6 +13,7 @@ mod recovery;
 mod reload;
 mod routing;
 mod simulator;
+mod store;
 mod telemetry;
 mod tls;
 mod upstream;

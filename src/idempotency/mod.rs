@@ -1,1 +1,110 @@
-//! idempotency
+//! Idempotency keys: the same caller, key and request get the same server.
+//!
+//! - One call at a time owns a key, under a lease that it renews. Duplicates wait.
+//! - An attempt is in the key's record before it is sent, and a hand-over before the caller is
+//!   answered. So whoever reads the record next knows every server that may exist.
+//! - An answer is replayed only from a record with no owner. A dead owner is first removed by
+//!   compare-and-swap, so one that was merely slow cannot undo a hand-over.
+//! - Nothing is labelled while its key could still hand it over.
+//! - The store sees only hashes of callers, keys and requests.
+
+mod claim;
+mod keys;
+mod ledger;
+mod record;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus::IntGauge;
+
+pub use self::claim::{Claim, Ending};
+pub use self::keys::{Begin, Keys};
+pub use self::record::Answer;
+use crate::recovery::{RealClusters, Recovery};
+use crate::store::{BadUrl, Store, StoreError};
+use crate::telemetry::Metrics;
+use crate::upstream::Upstreams;
+
+const MAX_TTL: Duration = Duration::from_secs(7 * 24 * 3600);
+
+#[derive(Clone)]
+pub struct Settings {
+    /// `memory`, or a URL that may hold a password.
+    pub store: String,
+    pub ttl: Duration,
+    /// While the store is down, serve keyed calls as if they had no key.
+    pub fail_open: bool,
+}
+
+impl std::fmt::Debug for Settings {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = formatter.debug_struct("Settings");
+        fields
+            .field("ttl", &self.ttl)
+            .field("fail_open", &self.fail_open)
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Store(#[from] BadUrl),
+    #[error("--idempotency-ttl must be more than 0 and at most 168h")]
+    Ttl,
+    #[error(transparent)]
+    Metrics(#[from] prometheus::Error),
+}
+
+/// Why a keyed call cannot go on. The text is for the caller.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum KeyError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("this idempotency-key was already used with a different request")]
+    OtherRequest,
+    #[error("an earlier call with this idempotency-key is still running; retry with the same key")]
+    StillRunning,
+    #[error("the idempotency store is full; retry later with the same key")]
+    Full,
+    /// Also when the call lost its key, or the key's record is of a newer format.
+    #[error("the idempotency store is unavailable; retry with the same key")]
+    StoreDown,
+}
+
+impl From<StoreError> for KeyError {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Down => Self::StoreDown,
+            StoreError::Full => Self::Full,
+        }
+    }
+}
+
+/// Spawns the background tasks on the current runtime. Does not wait for Redis.
+pub fn start(
+    settings: Settings,
+    upstreams: Arc<Upstreams>,
+    metrics: Arc<Metrics>,
+) -> Result<(Arc<Keys>, Arc<Recovery>), StartError> {
+    if settings.ttl.is_zero() || settings.ttl > MAX_TTL {
+        return Err(StartError::Ttl);
+    }
+    let store = Arc::new(Store::open(&settings.store)?);
+    let pending = IntGauge::new(
+        "allocgate_recoveries_pending",
+        "Attempts whose server this replica is looking for, to label it orphaned.",
+    )?;
+    metrics.registry().register(Box::new(pending.clone()))?;
+    let clusters = Arc::new(RealClusters {
+        upstreams,
+        metrics: metrics.clone(),
+    });
+    let shared = store.is_shared().then(|| store.clone());
+    let recovery = Arc::new(Recovery::start(clusters, shared, pending));
+    let keys = Keys::start(store, recovery.clone(), &settings, metrics.registry())?;
+    Ok((Arc::new(keys), recovery))
+}

@@ -1,1 +1,265 @@
-//! recovery
+//! Finds the servers of attempts that nobody will be handed, and labels them orphaned.
+//!
+//! - A submitted attempt is never handed over. Whatever might still be, through its idempotency
+//!   key, stays in that key's record until it no longer can. So a recovery is never withdrawn, and
+//!   running one twice, here or on another replica, is harmless.
+//! - An attempt with an ALLOCATED selector may have landed on a live match and is never labelled.
+//! - Every submitted attempt ends counted, or in the shared store for another replica.
+//! - One task looks for one stamp, so its lookups never overlap.
+
+mod clusters;
+mod mirror;
+mod queue;
+mod search;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use prometheus::IntGauge;
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::clusters::{Clusters, RealClusters};
+use self::mirror::Mirror;
+use self::queue::{Queue, Refused, Ticket};
+use self::search::End;
+use crate::protocol::Stamp;
+use crate::store::{Put, Store, Stored, Sweep, Table};
+use crate::telemetry::UnknownResult;
+use crate::upstream::Place;
+
+/// An attempt that may have allocated a server.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Doubt {
+    pub stamp: Stamp,
+    pub place: Place,
+    /// The request had an ALLOCATED selector.
+    pub backfill: bool,
+    pub sent_at: SystemTime,
+}
+
+/// What this replica is looking for.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Pending {
+    pub total: usize,
+    pub by_cluster: BTreeMap<String, usize>,
+}
+
+pub struct Recovery {
+    inner: Arc<Inner>,
+}
+
+struct Inner {
+    clusters: Arc<dyn Clusters>,
+    queue: Arc<Queue>,
+    mirror: Option<Mirror>,
+    runtime: Handle,
+    tasks: TaskTracker,
+    /// Shutdown has begun: make a last effort.
+    closing: CancellationToken,
+    /// The time for that has run out.
+    closed: CancellationToken,
+}
+
+impl Recovery {
+    /// Recoveries are mirrored to `shared`, and overdue ones are taken from it.
+    pub fn start(
+        clusters: Arc<dyn Clusters>,
+        shared: Option<Arc<Store>>,
+        pending: IntGauge,
+    ) -> Self {
+        let inner = Arc::new(Inner {
+            clusters,
+            queue: Arc::new(Queue::new(pending)),
+            mirror: shared.clone().map(Mirror::new),
+            runtime: Handle::current(),
+            tasks: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            closed: CancellationToken::new(),
+        });
+        if let Some(store) = shared {
+            // Ends when shutdown begins.
+            let sweep = inner.clone().sweep(store);
+            tokio::spawn(inner.closing.clone().run_until_cancelled_owned(sweep));
+        }
+        Self { inner }
+    }
+
+    /// The caller promises that this attempt's server has not been and will never be handed over.
+    pub fn submit(&self, doubt: Doubt) {
+        if doubt.backfill {
+            return self.abandon(&doubt, "");
+        }
+        match self.inner.queue.admit(&doubt) {
+            Ok(ticket) => self.inner.spawn(doubt, ticket),
+            Err(Refused::Duplicate) => {}
+            Err(Refused::Full) => self.abandon(&doubt, "the recovery queue is full"),
+        }
+    }
+
+    /// Counts and logs an attempt whose server, if there is one, stays unlabelled.
+    pub fn abandon(&self, doubt: &Doubt, why: &str) {
+        if doubt.backfill {
+            let why = "its ALLOCATED selector may have matched a live match";
+            self.inner.report(doubt, UnknownResult::Exempt, why);
+        } else {
+            self.inner.report(doubt, UnknownResult::Abandoned, why);
+        }
+    }
+
+    /// The shared records for `doubts`, to be written in the step that takes them from their key.
+    pub fn records_for(&self, doubts: &[Doubt]) -> Vec<(String, Put)> {
+        let Some(mirror) = &self.inner.mirror else {
+            return Vec::new();
+        };
+        doubts
+            .iter()
+            .filter(|doubt| !doubt.backfill)
+            .map(|doubt| mirror.record(doubt))
+            .collect()
+    }
+
+    /// [`Self::submit`], once [`Self::records_for`] is written: what this replica has no route or
+    /// no room for is left to the others.
+    pub fn submit_recorded(&self, doubt: Doubt) {
+        if doubt.backfill || self.inner.mirror.is_none() {
+            self.submit(doubt);
+        } else if self.inner.clusters.knows(&doubt.place)
+            && let Ok(ticket) = self.inner.queue.admit(&doubt)
+        {
+            self.inner.spawn(doubt, ticket);
+        }
+    }
+
+    pub fn pending(&self) -> Pending {
+        self.inner.queue.pending()
+    }
+
+    /// Looks once more for everything pending, for at most `limit`. What is not found is left in
+    /// the shared store, or else counted and logged.
+    pub async fn shut_down(&self, limit: Duration) {
+        let inner = &self.inner;
+        inner.closing.cancel();
+        inner.tasks.close();
+        let _ = tokio::time::timeout(limit, inner.tasks.wait()).await;
+        inner.closed.cancel();
+        inner.tasks.wait().await;
+    }
+}
+
+impl Inner {
+    fn spawn(self: &Arc<Self>, doubt: Doubt, ticket: Ticket) {
+        self.tasks
+            .spawn_on(self.clone().recover(doubt, ticket), &self.runtime);
+    }
+
+    async fn recover(self: Arc<Self>, doubt: Doubt, ticket: Ticket) {
+        let mut shared = self.mirror.as_ref().map(|mirror| mirror.job(&doubt));
+        let taken_over = async {
+            match &mut shared {
+                Some(job) => job.hold().await,
+                None => std::future::pending().await,
+            }
+        };
+        let end = tokio::select! {
+            biased;
+            () = self.closed.cancelled() => End::Interrupted,
+            () = taken_over => return,
+            end = search::run(&*self.clusters, &doubt, &ticket, &self.closing) => end,
+        };
+        if self.closing.is_cancelled()
+            && !matches!(end, End::Labelled)
+            && let Some(job) = &mut shared
+            && job.leave().await
+        {
+            return;
+        }
+        match &end {
+            End::Labelled => self.report(&doubt, UnknownResult::Orphaned, ""),
+            End::NotFound => self.report(&doubt, UnknownResult::NotFound, ""),
+            End::Unanswered(cause) => self.report(&doubt, UnknownResult::Abandoned, cause),
+            End::Interrupted => {
+                self.report(
+                    &doubt,
+                    UnknownResult::Abandoned,
+                    "the gateway is shutting down",
+                );
+                // The store may just have failed, and shutdown does not wait for it twice.
+                return;
+            }
+        }
+        if let Some(job) = &mut shared {
+            job.remove().await;
+        }
+    }
+
+    async fn sweep(self: Arc<Self>, store: Arc<Store>) {
+        let mut sweep = Sweep::new(Table::Recoveries);
+        loop {
+            // The store logs its own failures.
+            let _ = sweep.round(&store, |stored| self.take_over(stored)).await;
+            tokio::time::sleep(Sweep::INTERVAL).await;
+        }
+    }
+
+    /// Takes a recovery whose holder has stopped renewing it.
+    async fn take_over(self: &Arc<Self>, stored: Stored) -> bool {
+        let (Some(mirror), Some(doubt)) = (&self.mirror, Mirror::doubt_in(&stored)) else {
+            return false;
+        };
+        if doubt.backfill || !self.clusters.knows(&doubt.place) {
+            let given_up = stored.overdue > Some(search::PATIENCE) && mirror.delete(&stored).await;
+            if given_up {
+                self.report(
+                    &doubt,
+                    UnknownResult::Abandoned,
+                    "no replica has a route to the cluster",
+                );
+            }
+            return given_up;
+        }
+        let Ok(ticket) = self.queue.admit(&doubt) else {
+            return false;
+        };
+        let taken = mirror.take(&stored, &doubt).await;
+        if taken {
+            self.spawn(doubt, ticket);
+        }
+        taken
+    }
+
+    /// Not rate-limited: the stamp in this line is the only way left to find the server.
+    fn report(&self, doubt: &Doubt, result: UnknownResult, why: &str) {
+        let (cluster, namespace) = (&doubt.place.cluster, &doubt.place.namespace);
+        let stamp = doubt.stamp.to_string();
+        match result {
+            UnknownResult::Orphaned => {
+                tracing::info!(stamp, cluster, namespace, "labelled a server orphaned");
+            }
+            UnknownResult::NotFound => {
+                tracing::info!(
+                    stamp,
+                    cluster,
+                    namespace,
+                    "gave up on an attempt: no server has its stamp"
+                );
+            }
+            UnknownResult::Exempt => {
+                tracing::info!(stamp, cluster, namespace, why, "left an attempt unlabelled");
+            }
+            _ => tracing::warn!(
+                stamp,
+                cluster,
+                namespace,
+                why,
+                "gave up on an attempt: a server may have leaked"
+            ),
+        }
+        self.clusters.count(cluster, result);
+    }
+}

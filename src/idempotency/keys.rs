@@ -1,0 +1,197 @@
+//! How a keyed call begins: replay, wait, or take the key.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{Context, SHA256};
+use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::claim::Claim;
+use super::ledger::Ledger;
+use super::record::{Answer, GivenUp, Record};
+use super::{KeyError, Settings};
+use crate::recovery::Recovery;
+use crate::store::{self, Store, Sweep, Table, Written, format};
+
+pub const MAX_KEY_BYTES: usize = 255;
+/// A duplicate hears at once of an owner in this process, and asks about one on another replica.
+const FIRST_POLL: Duration = Duration::from_millis(20);
+const SLOWEST_POLL: Duration = Duration::from_millis(200);
+
+pub enum Begin {
+    /// This answer was handed over before.
+    Replay(Answer),
+    Claimed(Claim),
+    /// The store is down, and the settings say to go on as if there were no key.
+    Unguarded,
+}
+
+pub struct Keys {
+    ledger: Arc<Ledger>,
+    fail_open: bool,
+    claimed: IntCounter,
+    replayed: IntCounter,
+    unguarded: IntCounter,
+    refused: IntCounter,
+    stop: CancellationToken,
+}
+
+impl Keys {
+    pub(super) fn start(
+        store: Arc<Store>,
+        recovery: Arc<Recovery>,
+        settings: &Settings,
+        registry: &Registry,
+    ) -> Result<Self, prometheus::Error> {
+        let calls = IntCounterVec::new(
+            Opts::new(
+                "allocgate_keyed_calls_total",
+                "Calls with an idempotency key, by how they began.",
+            ),
+            &["result"],
+        )?;
+        let up = IntGauge::new(
+            "allocgate_idempotency_store_up",
+            "1 if the idempotency store answered the last sweep for expired keys.",
+        )?;
+        registry.register(Box::new(calls.clone()))?;
+        registry.register(Box::new(up.clone()))?;
+        let ledger = Arc::new(Ledger::new(store, recovery, settings.ttl));
+        let stop = CancellationToken::new();
+        tokio::spawn(
+            stop.clone()
+                .run_until_cancelled_owned(sweep(ledger.clone(), up)),
+        );
+        Ok(Self {
+            ledger,
+            fail_open: settings.fail_open,
+            claimed: calls.with_label_values(&["claimed"]),
+            replayed: calls.with_label_values(&["replayed"]),
+            unguarded: calls.with_label_values(&["unguarded"]),
+            refused: calls.with_label_values(&["refused"]),
+            stop,
+        })
+    }
+
+    /// `request` is in canonical form. Waits until `deadline` for a call that owns the key.
+    pub async fn begin(
+        &self,
+        caller: &str,
+        key: &[u8],
+        request: &[u8],
+        deadline: Instant,
+    ) -> Result<Begin, KeyError> {
+        let result = if (1..=MAX_KEY_BYTES).contains(&key.len()) {
+            self.acquire(hash(&[caller.as_bytes(), key]), &hash(&[request]), deadline)
+                .await
+        } else {
+            Err(KeyError::Invalid(format!(
+                "idempotency-key must be 1 to {MAX_KEY_BYTES} bytes long, not {}",
+                key.len()
+            )))
+        };
+        let result = match result {
+            Err(KeyError::StoreDown) if self.fail_open => Ok(Begin::Unguarded),
+            result => result,
+        };
+        match &result {
+            Ok(Begin::Claimed(_)) => self.claimed.inc(),
+            Ok(Begin::Replay(_)) => self.replayed.inc(),
+            Ok(Begin::Unguarded) => self.unguarded.inc(),
+            Err(_) => self.refused.inc(),
+        }
+        result
+    }
+
+    /// Call after the last call has ended and before recovery shuts down. Keys in memory end with
+    /// the process, so what they never handed over is given to recovery.
+    pub fn shut_down(&self) {
+        self.stop.cancel();
+        if let Store::Memory(memory) = &*self.ledger.store {
+            let records = memory
+                .take_all(Table::Keys)
+                .filter_map(|body| format::decode::<Record>(&body));
+            // A call that still owns one finds it gone, cannot hand over, and gives it up itself.
+            records.for_each(|record| self.ledger.discard(record));
+        }
+    }
+
+    async fn acquire(
+        &self,
+        id: String,
+        request: &str,
+        deadline: Instant,
+    ) -> Result<Begin, KeyError> {
+        let ledger = &self.ledger;
+        let mut poll = FIRST_POLL;
+        let mut out_of_time = KeyError::StoreDown;
+        loop {
+            let released = ledger.releases(&id).notified();
+            let Ok(stored) = timeout_at(deadline, ledger.store.read(Table::Keys, &id)).await else {
+                return Err(out_of_time);
+            };
+            let stored = stored?;
+            let expected = stored.as_ref().map(|stored| &stored.revision);
+            let mut record = match &stored {
+                Some(stored) => Record::read(stored).ok_or(KeyError::StoreDown)?,
+                None => Record::new(request),
+            };
+            if stored
+                .as_ref()
+                .is_some_and(|stored| stored.overdue.is_some())
+            {
+                let given_up = record.lapse();
+                ledger.write(&id, expected, &record, given_up).await?;
+            } else if record.request != request {
+                return Err(KeyError::OtherRequest);
+            } else if record.owner.is_some() {
+                let _ = timeout_at(deadline.min(Instant::now() + poll), released).await;
+                poll = SLOWEST_POLL.min(poll * 2);
+            } else if let (Some(answer), Some(_)) = (&record.answer, &record.handed_over_by) {
+                return Ok(Begin::Replay(answer.clone()));
+            } else {
+                record.owner = Some(store::token());
+                let asked_at = Instant::now();
+                let written = ledger
+                    .write(&id, expected, &record, GivenUp::default())
+                    .await?;
+                if let Written::Done(revision) = written {
+                    return Ok(Begin::Claimed(Claim::new(
+                        ledger.clone(),
+                        id,
+                        record,
+                        revision,
+                        asked_at,
+                    )));
+                }
+            }
+            out_of_time = KeyError::StillRunning;
+            if Instant::now() >= deadline {
+                return Err(out_of_time);
+            }
+        }
+    }
+}
+
+async fn sweep(ledger: Arc<Ledger>, up: IntGauge) {
+    let mut sweep = Sweep::new(Table::Keys);
+    loop {
+        let round = sweep
+            .round(&ledger.store, |stored| ledger.lapse(stored))
+            .await;
+        up.set(round.is_ok().into());
+        sleep(Sweep::INTERVAL).await;
+    }
+}
+
+/// Each part goes in with its length, so that no two lists of parts give the same bytes.
+pub(super) fn hash(parts: &[&[u8]]) -> String {
+    let mut context = Context::new(&SHA256);
+    for part in parts {
+        context.update(&(part.len() as u64).to_be_bytes());
+        context.update(part);
+    }
+    hex::encode(context.finish())
+}

@@ -1,0 +1,111 @@
+//! The one way a key's record is written. An attempt leaves the record and becomes a recovery in
+//! a single step, so it is never both replayable and on its way to being labelled.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use super::record::{GivenUp, Record};
+use crate::recovery::Recovery;
+use crate::store::{Put, Revision, Store, StoreError, Stored, Table, Write, Written, format};
+
+/// How long a key stays with a call that has stopped renewing it.
+pub const LEASE: Duration = Duration::from_secs(5);
+
+pub struct Ledger {
+    pub store: Arc<Store>,
+    pub recovery: Arc<Recovery>,
+    ttl: Duration,
+    /// Wakes this process's duplicates. Keys share these; a needless wake costs one read.
+    releases: Vec<Notify>,
+    hasher: RandomState,
+}
+
+impl Ledger {
+    pub fn new(store: Arc<Store>, recovery: Arc<Recovery>, ttl: Duration) -> Self {
+        let releases = (0..4096).map(|_| Notify::new()).collect();
+        Self {
+            store,
+            recovery,
+            ttl,
+            releases,
+            hasher: RandomState::new(),
+        }
+    }
+
+    pub fn releases(&self, id: &str) -> &Notify {
+        &self.releases[self.hasher.hash_one(id) as usize % self.releases.len()]
+    }
+
+    /// A record with no owner and nothing in it is deleted, which frees the key.
+    pub async fn write(
+        &self,
+        id: &str,
+        expected: Option<&Revision>,
+        record: &Record,
+        given_up: GivenUp,
+    ) -> Result<Written, StoreError> {
+        let due_in = match record.owner {
+            Some(_) => Some(LEASE),
+            None => (!record.is_empty()).then_some(self.ttl),
+        };
+        let put = due_in.map(|due_in| Put {
+            body: format::encode(record),
+            due_in,
+        });
+        let recoveries = self.recovery.records_for(&given_up.to_label);
+        let written = self
+            .store
+            .write(Write {
+                table: Table::Keys,
+                id,
+                expected,
+                put,
+                recoveries,
+            })
+            .await?;
+        if let Written::Done(_) = written {
+            self.leak(&given_up);
+            given_up
+                .to_label
+                .into_iter()
+                .for_each(|doubt| self.recovery.submit_recorded(doubt));
+            if record.owner.is_none() {
+                self.releases(id).notify_waiters();
+            }
+        }
+        Ok(written)
+    }
+
+    /// Frees an overdue record from its dead owner, or expires it. Returns whether it changed.
+    pub async fn lapse(&self, stored: Stored) -> bool {
+        let Some(mut record) = Record::read(&stored) else {
+            return false;
+        };
+        let given_up = record.lapse();
+        self.write(&stored.id, Some(&stored.revision), &record, given_up)
+            .await
+            .is_ok()
+    }
+
+    /// Gives up all of a record that no store holds any longer.
+    pub fn discard(&self, mut record: Record) {
+        let given_up = record.expire();
+        self.leak(&given_up);
+        given_up
+            .to_label
+            .into_iter()
+            .for_each(|doubt| self.recovery.submit(doubt));
+    }
+
+    fn leak(&self, given_up: &GivenUp) {
+        for doubt in &given_up.to_leak {
+            self.recovery.abandon(
+                doubt,
+                "the idempotency store cannot say whether it was handed over",
+            );
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What recovery needs from the clusters, as a trait so that minutes of backoff can be tested on
+//! a paused clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+use super::Doubt;
+use crate::telemetry::{Metrics, UnknownResult};
+use crate::upstream::{Found, Lookup, Place, Upstreams};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub enum Look {
+    Labelled,
+    Miss,
+    Failed(String),
+}
+
+pub trait Clusters: Send + Sync {
+    fn knows(&self, place: &Place) -> bool;
+    fn label<'a>(&'a self, doubt: &'a Doubt) -> BoxFuture<'a, Look>;
+    fn count(&self, cluster: &str, result: UnknownResult);
+}
+
+pub struct RealClusters {
+    pub upstreams: Arc<Upstreams>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Clusters for RealClusters {
+    fn knows(&self, place: &Place) -> bool {
+        !self.upstreams.routes_to(place).is_empty()
+    }
+
+    fn label<'a>(&'a self, doubt: &'a Doubt) -> BoxFuture<'a, Look> {
+        Box::pin(async move {
+            let mut first_cause = None;
+            // Always from the best: the others may lead to a different cluster of the same name.
+            for route in self.upstreams.routes_to(&doubt.place) {
+                match route
+                    .look_up(doubt.stamp, Lookup::MarkOrphaned, LOOKUP_TIMEOUT)
+                    .await
+                {
+                    Found::Server(..) => return Look::Labelled,
+                    Found::Miss => return Look::Miss,
+                    Found::Failed(cause) => first_cause = first_cause.or(Some(cause)),
+                }
+            }
+            Look::Failed(first_cause.unwrap_or_else(|| "no route to the cluster".to_owned()))
+        })
+    }
+
+    fn count(&self, cluster: &str, result: UnknownResult) {
+        self.metrics.unknown_outcome(cluster, result);
+    }
+}

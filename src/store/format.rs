@@ -1,0 +1,54 @@
+//! Records are JSON objects with a `format` number. During an upgrade two versions share one
+//! store, so a record that this version cannot read is never changed or deleted.
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::telemetry::LogLimit;
+
+/// Raise this when an older version would misread a record, or harm it by writing it back.
+const FORMAT: u32 = 1;
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    format: u32,
+    #[serde(flatten)]
+    record: &'a T,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+pub fn encode<T: Serialize>(record: &T) -> Bytes {
+    let versioned = Versioned {
+        format: FORMAT,
+        record,
+    };
+    let json = serde_json::to_vec(&versioned).expect("records hold only strings and numbers");
+    json.into_boxed_slice().into()
+}
+
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> Option<T> {
+    static LOG: LogLimit = LogLimit::new();
+    let format = serde_json::from_slice::<Version>(body)
+        .ok()
+        .map(|version| version.format);
+    let record = match format {
+        Some(FORMAT) => serde_json::from_slice(body).ok(),
+        _ => None,
+    };
+    if record.is_none()
+        && let Some(suppressed) = LOG.allow()
+    {
+        tracing::warn!(
+            format,
+            known_format = FORMAT,
+            suppressed,
+            "left alone a record in the idempotency store that this version cannot read"
+        );
+    }
+    record
+}

@@ -1,0 +1,242 @@
+//! One connection to Redis, made when needed and replaced after any failure.
+//!
+//! The URL holds the password, so it is never printed, and nothing here implements `Debug`.
+//! The `redis` crate's connection manager would hide a reconnect, and we must ask each new
+//! connection which run of Redis it reached.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::{
+    AsyncConnectionConfig, Client, FromRedisValue, InfoDict, RedisError, Script, ToRedisArgs,
+};
+use tokio::runtime::Handle;
+use tokio::time::timeout;
+
+use super::StoreError;
+use crate::telemetry::LogLimit;
+
+/// For connecting, and for each command.
+const TIMEOUT: Duration = Duration::from_millis(1500);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "--idempotency-store must be `memory` or a URL such as redis://:PASSWORD@HOST:6379/0 \
+     (rediss:// for TLS); percent-encode any of / ? # @ % in the password"
+)]
+pub struct BadUrl;
+
+pub struct Link {
+    client: Client,
+    script: Script,
+    runtime: Handle,
+    state: Mutex<State>,
+    log: LogLimit,
+}
+
+#[derive(Default)]
+struct State {
+    current: Option<Arc<Connecting>>,
+    /// The last connect timed out. Until one ends otherwise, nobody waits for the next.
+    silent: bool,
+    failing: bool,
+}
+
+type Connecting = Shared<BoxFuture<'static, Result<Session, Failure>>>;
+
+#[derive(Clone)]
+struct Session {
+    connection: MultiplexedConnection,
+    /// Redis's `run_id`, which changes with a restart or a failover. Empty if it would not say.
+    run: Arc<str>,
+}
+
+#[derive(Clone)]
+enum Failure {
+    Timeout,
+    Redis(RedisError),
+}
+
+impl Link {
+    pub fn new(url: &str, script: &str) -> Result<Self, BadUrl> {
+        // The `redis` crate takes the process's default provider; an error means there is one.
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        Ok(Self {
+            client: Client::open(url).map_err(|_| BadUrl)?,
+            script: Script::new(script),
+            runtime: Handle::current(),
+            state: Mutex::default(),
+            log: LogLimit::new(),
+        })
+    }
+
+    /// Runs an operation that is safe to repeat, again if the connection turns out to be closed.
+    pub async fn query<T: FromRedisValue>(
+        &self,
+        operation: &str,
+        arguments: impl ToRedisArgs,
+    ) -> Result<T, StoreError> {
+        let result = match self.run(operation, &arguments).await {
+            Err(Failure::Redis(error)) if error.is_connection_dropped() => {
+                self.run(operation, &arguments).await
+            }
+            result => result,
+        };
+        self.report(result)
+    }
+
+    /// Runs an operation once.
+    pub async fn change<T: FromRedisValue>(
+        &self,
+        operation: &str,
+        arguments: impl ToRedisArgs,
+    ) -> Result<T, StoreError> {
+        self.report(self.run(operation, &arguments).await)
+    }
+
+    async fn run<T: FromRedisValue>(
+        &self,
+        operation: &str,
+        arguments: &impl ToRedisArgs,
+    ) -> Result<T, Failure> {
+        let (connecting, silent) = {
+            let mut state = self.state.lock();
+            (
+                state.current.get_or_insert_with(|| self.connect()).clone(),
+                state.silent,
+            )
+        };
+        let session = if silent {
+            Connecting::clone(&connecting)
+                .now_or_never()
+                .ok_or(Failure::Timeout)?
+        } else {
+            Connecting::clone(&connecting).await
+        };
+        let silent = matches!(session, Err(Failure::Timeout));
+        let result = async {
+            let Session {
+                mut connection,
+                run,
+            } = session?;
+            let mut call = self.script.arg(operation);
+            call.arg(&*run).arg(arguments);
+            within_timeout(call.invoke_async(&mut connection)).await
+        }
+        .await;
+
+        let mut state = self.state.lock();
+        if state
+            .current
+            .as_ref()
+            .is_some_and(|current| Arc::ptr_eq(current, &connecting))
+        {
+            state.silent = silent;
+            // Errors such as READONLY after a failover are also cured by a new connection.
+            if result
+                .as_ref()
+                .is_err_and(|failure| !failure.is_out_of_memory())
+            {
+                state.current = None;
+            }
+        }
+        result
+    }
+
+    fn connect(&self) -> Arc<Connecting> {
+        let client = self.client.clone();
+        let task = self.runtime.spawn(within_timeout(async move {
+            let config = AsyncConnectionConfig::new()
+                .set_connection_timeout(None)
+                .set_response_timeout(None);
+            let mut connection = client
+                .get_multiplexed_async_connection_with_config(&config)
+                .await?;
+            let info = redis::cmd("INFO")
+                .arg("server")
+                .query_async::<InfoDict>(&mut connection)
+                .await;
+            let run: Option<String> = match info {
+                Ok(info) => info.get("run_id"),
+                Err(error) if matches!(error.code(), Some("NOPERM" | "ERR")) => None,
+                Err(error) => return Err(error),
+            };
+            if run.is_none() {
+                tracing::warn!(
+                    "Redis does not give its run_id, so a restart from an old snapshot or a \
+                     failover would go unnoticed and could label a live match; allow INFO"
+                );
+            }
+            Ok(Session {
+                connection,
+                run: run.unwrap_or_default().into(),
+            })
+        }));
+        Arc::new(
+            task.map(|joined| joined.unwrap_or(Err(Failure::Timeout)))
+                .boxed()
+                .shared(),
+        )
+    }
+
+    fn report<T>(&self, result: Result<T, Failure>) -> Result<T, StoreError> {
+        let error = result
+            .as_ref()
+            .err()
+            .map(|failure| match failure.is_out_of_memory() {
+                true => StoreError::Full,
+                false => StoreError::Down,
+            });
+        let failing = error == Some(StoreError::Down);
+        if std::mem::replace(&mut self.state.lock().failing, failing) && !failing {
+            tracing::info!("the idempotency store answers again");
+        }
+        result.map_err(|failure| {
+            if let Some(suppressed) = self.log.allow() {
+                let cause = self.describe(&failure);
+                tracing::warn!(cause, suppressed, "the idempotency store failed");
+            }
+            error.unwrap_or(StoreError::Down)
+        })
+    }
+
+    fn describe(&self, failure: &Failure) -> String {
+        let Failure::Redis(error) = failure else {
+            return format!("no answer within {TIMEOUT:?}");
+        };
+        // A server that does not know a command quotes its arguments back.
+        let text = error.to_string();
+        let text = text
+            .split(", with args beginning with")
+            .next()
+            .unwrap_or_default();
+        match self
+            .client
+            .get_connection_info()
+            .redis_settings()
+            .password()
+        {
+            Some(password) if !password.is_empty() => text.replace(password, "***"),
+            _ => text.to_owned(),
+        }
+    }
+}
+
+impl Failure {
+    fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Redis(error) if error.code() == Some("OOM"))
+    }
+}
+
+async fn within_timeout<T>(
+    work: impl Future<Output = Result<T, RedisError>>,
+) -> Result<T, Failure> {
+    timeout(TIMEOUT, work)
+        .await
+        .map_err(|_| Failure::Timeout)?
+        .map_err(Failure::Redis)
+}

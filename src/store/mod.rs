@@ -1,0 +1,175 @@
+//! Where idempotency keys and shared recoveries are kept: in memory, or in Redis.
+//!
+//! A store knows nothing of either. It holds opaque records, each with a revision and a due
+//! time, and changes a record only if the writer names its current revision.
+//!
+//! - Revisions are random, so a record that was deleted and made again never matches an old one.
+//! - Only the store's own clock says what is due: replicas' clocks need not agree.
+//! - A write that returns [`StoreError::Down`] may have happened, or may yet happen.
+
+pub mod format;
+mod link;
+mod memory;
+mod redis;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+pub use self::link::BadUrl;
+pub use self::memory::Memory;
+pub use self::redis::Redis;
+
+/// The most records in one table.
+pub const MAX_RECORDS: usize = 500_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    Keys,
+    Recoveries,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Revision(String);
+
+impl Revision {
+    fn new() -> Self {
+        Self(token())
+    }
+}
+
+/// 128 random bits as text. Not from `fastrand`: replicas must never draw the same one.
+pub fn token() -> String {
+    let mut bytes = [0; 16];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has a source of randomness");
+    hex::encode(bytes)
+}
+
+/// A record as it was read.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub id: String,
+    pub revision: Revision,
+    pub body: Bytes,
+    /// How long ago its due time passed, if it has.
+    pub overdue: Option<Duration>,
+    /// It came through a restart or failover of the store, which may have lost later writes.
+    pub restored: bool,
+}
+
+pub struct Put {
+    pub body: Bytes,
+    pub due_in: Duration,
+}
+
+pub struct Write<'a> {
+    pub table: Table,
+    pub id: &'a str,
+    /// `None`: the record must not exist.
+    pub expected: Option<&'a Revision>,
+    /// `None` deletes the record.
+    pub put: Option<Put>,
+    /// Records that a shared store adds to [`Table::Recoveries`] in the same atomic step.
+    pub recoveries: Vec<(String, Put)>,
+}
+
+#[derive(Debug)]
+pub enum Written {
+    Done(Revision),
+    /// Nothing changed; this is what is there.
+    Conflict(Option<Stored>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreError {
+    /// No answer, or an error. The cause has been logged.
+    Down,
+    /// No room for the record. Nothing changed.
+    Full,
+}
+
+pub enum Store {
+    Memory(Memory),
+    Redis(Redis),
+}
+
+impl Store {
+    /// `setting` is `memory` or a URL. Does not wait for Redis. Must be called on the runtime
+    /// that is to drive the connection.
+    pub fn open(setting: &str) -> Result<Self, BadUrl> {
+        let setting = setting.trim();
+        if setting.eq_ignore_ascii_case("memory") {
+            Ok(Self::Memory(Memory::default()))
+        } else {
+            Redis::new(setting).map(Self::Redis)
+        }
+    }
+
+    /// Do other replicas see it, and does it outlive this process?
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Redis(_))
+    }
+
+    pub async fn read(&self, table: Table, id: &str) -> Result<Option<Stored>, StoreError> {
+        match self {
+            Self::Memory(memory) => Ok(memory.read(table, id)),
+            Self::Redis(redis) => redis.read(table, id).await,
+        }
+    }
+
+    pub async fn write(&self, write: Write<'_>) -> Result<Written, StoreError> {
+        match self {
+            Self::Memory(memory) => memory.write(write),
+            Self::Redis(redis) => redis.write(write).await,
+        }
+    }
+
+    async fn due(&self, table: Table, skip: usize, most: usize) -> Result<Vec<Stored>, StoreError> {
+        match self {
+            Self::Memory(memory) => Ok(memory.due(table, skip, most)),
+            Self::Redis(redis) => redis.due(table, skip, most).await,
+        }
+    }
+}
+
+/// Goes through a table's overdue records, oldest first. It remembers how many it had to leave
+/// where they are, so that those never hide the ones behind them.
+pub struct Sweep {
+    table: Table,
+    left: usize,
+}
+
+impl Sweep {
+    /// How often a table should be swept.
+    pub const INTERVAL: Duration = Duration::from_millis(500);
+    const PAGE: usize = 128;
+    /// One round ends once it has left this many records; the next goes on from there.
+    const MOST_LEFT: usize = 1024;
+
+    pub fn new(table: Table) -> Self {
+        Self { table, left: 0 }
+    }
+
+    /// `visit` returns whether the record is no longer overdue.
+    pub async fn round<F>(
+        &mut self,
+        store: &Store,
+        visit: impl Fn(Stored) -> F,
+    ) -> Result<(), StoreError>
+    where
+        F: Future<Output = bool>,
+    {
+        let stop = self.left + Self::MOST_LEFT;
+        while self.left < stop {
+            let page = store.due(self.table, self.left, Self::PAGE).await?;
+            let visited = futures_util::future::join_all(page.into_iter().map(&visit)).await;
+            if visited.len() < Self::PAGE {
+                self.left = 0;
+                break;
+            }
+            self.left += visited.iter().filter(|moved| !**moved).count();
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+}
