@@ -5,7 +5,10 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo:rerun-if-changed=proto");
+    // The demo embeds policies/ and fleets/, where a new file is no source change.
+    for folder in ["proto", "policies", "fleets"] {
+        println!("cargo:rerun-if-changed={folder}");
+    }
     let descriptors = protox::compile(["allocation.proto"], ["proto"])?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out_dir.join("allocation.bin"), descriptors.encode_to_vec())?;

@@ -66,7 +66,7 @@ pub fn read_object(origin: &str, json: &serde_json::Value) -> Reading {
     }
 }
 
-pub(super) fn documents(report: &Report<'_>, bytes: &[u8]) -> Vec<Node> {
+pub fn documents(report: &Report<'_>, bytes: &[u8]) -> Vec<Node> {
     if bytes.is_empty() {
         report.error(
             0,

@@ -6,6 +6,7 @@
 mod access;
 pub mod clients;
 mod file_cache;
+pub mod fleets;
 pub mod listener;
 mod policy_folder;
 mod publisher;

@@ -55,13 +55,13 @@ impl PolicyFolder {
     }
 
     fn read_files(&mut self) -> Result<Vec<Arc<Reading>>, String> {
-        let mut before = list(&self.root);
+        let mut before = list(&self.root, "policy");
         for _ in 0..MAX_TRIES {
             let files = match &before {
                 Ok(listing) => Ok(listing.iter().map(|file| self.read_file(file)).collect()),
                 Err(error) => Err(error.clone()),
             };
-            let after = list(&self.root);
+            let after = list(&self.root, "policy");
             if after == before {
                 return files;
             }
@@ -86,15 +86,19 @@ impl PolicyFolder {
 }
 
 #[derive(PartialEq)]
-struct Listed {
-    path: PathBuf,
+pub struct Listed {
+    pub path: PathBuf,
     /// The path without `..data`.
-    shown: PathBuf,
-    version: FileVersion,
+    pub shown: PathBuf,
+    pub version: FileVersion,
 }
 
-fn list(root: &Path) -> Result<Vec<Listed>, String> {
-    let mut walk = Walk::default();
+/// The YAML and JSON files under `root`. `kind` says what they hold, for messages.
+pub fn list(root: &Path, kind: &'static str) -> Result<Vec<Listed>, String> {
+    let mut walk = Walk {
+        kind,
+        ..Walk::default()
+    };
     walk.folder(root, root, 0)?;
     let sizes = walk.files.iter().map(|file| file.version.len);
     // A file over its own limit is never read, and gets its own message.
@@ -104,7 +108,7 @@ fn list(root: &Path) -> Result<Vec<Listed>, String> {
         > MAX_TOTAL_BYTES
     {
         return Err(format!(
-            "{}: the policy files are too large; the limit is {} MiB in all",
+            "{}: the {kind} files are too large; the limit is {} MiB in all",
             root.display(),
             MAX_TOTAL_BYTES >> 20
         ));
@@ -114,6 +118,7 @@ fn list(root: &Path) -> Result<Vec<Listed>, String> {
 
 #[derive(Default)]
 struct Walk {
+    kind: &'static str,
     files: Vec<Listed>,
     /// Links are followed, so a folder can be reached twice, or from inside itself.
     visited: HashSet<(u64, u64)>,
@@ -122,9 +127,10 @@ struct Walk {
 
 impl Walk {
     fn folder(&mut self, folder: &Path, shown: &Path, depth: usize) -> Result<(), String> {
+        let kind = self.kind;
         let unreadable = |error: io::Error| {
             format!(
-                "{}: cannot read the policy folder: {error}",
+                "{}: cannot read the {kind} folder: {error}",
                 shown.display()
             )
         };

@@ -85,6 +85,7 @@ pub struct Allocator {
     pub journal: Mutex<Journal>,
     cluster: Mutex<Cluster>,
     started: Instant,
+    paused_at: Mutex<Option<Duration>>,
     releases: watch::Sender<()>,
     batch_delay: Duration,
     unallocated_code: u32,
@@ -102,6 +103,7 @@ impl Allocator {
             journal: Mutex::default(),
             cluster: Mutex::new(cluster),
             started: Instant::now(),
+            paused_at: Mutex::default(),
             releases: watch::Sender::new(()),
             batch_delay: settings.batch_delay,
             unallocated_code: paired.map_or(Code::ResourceExhausted as u32, |(_, code)| *code),
@@ -111,7 +113,16 @@ impl Allocator {
 
     pub fn with_cluster<T>(&self, act: impl FnOnce(&mut Cluster, Duration) -> T) -> T {
         let mut cluster = self.cluster.lock();
-        act(&mut cluster, self.started.elapsed())
+        act(&mut cluster, self.now())
+    }
+
+    pub fn set_paused(&self, paused: bool) {
+        *self.paused_at.lock() = paused.then(|| self.now());
+    }
+
+    fn now(&self) -> Duration {
+        let paused_at = *self.paused_at.lock();
+        paused_at.unwrap_or_else(|| self.started.elapsed())
     }
 
     pub fn release(&self) {

@@ -5,9 +5,11 @@
 
 mod allocator;
 mod faults;
+mod fleet_file;
 mod journal;
 mod listener;
 mod model;
+mod pages;
 mod service;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
@@ -20,8 +22,10 @@ use self::{
 };
 pub use self::{
     faults::{Fault, Health, Loss},
+    fleet_file::FleetReading,
     journal::Received,
     model::{ClusterSettings, Fleet, GameServer, State},
+    pages::{Page, serve_pages},
 };
 use crate::tls::ServerTls;
 
@@ -88,6 +92,11 @@ impl Simulator {
     pub fn fill(&self) {
         self.allocator
             .with_cluster(|cluster, now| cluster.fill(now));
+    }
+
+    /// Stops the cluster's clock until [`Self::heal`]: no match ends and no server starts.
+    pub fn pause(&self) {
+        self.allocator.set_paused(true);
     }
 
     /// Shuts down the Allocated servers that `ended` picks; their fleets replace them.
@@ -173,6 +182,7 @@ impl Simulator {
     /// Ends every fault: the port answers, health is SERVING and held calls go on.
     pub fn heal(&self) {
         *self.allocator.faults.lock() = faults::Faults::default();
+        self.allocator.set_paused(false);
         self.release();
         self.listener.send(Command::Revive);
     }

@@ -28,8 +28,8 @@ pub struct Template {
     pub ports: Vec<Port>,
     pub counters: BTreeMap<String, Counter>,
     pub lists: BTreeMap<String, List>,
-    /// The pod and whatever else is not modelled; only compared.
-    pub rest: serde_json::Value,
+    /// As written, with the pod and whatever else is not modelled; only compared.
+    pub source: serde_json::Value,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -89,6 +89,21 @@ impl Fleet {
                 ..Template::default()
             },
         }
+    }
+
+    /// Roughly the memory that each server needs for its copy of the template.
+    pub fn bytes_per_server(&self) -> usize {
+        const ENTRY_BYTES: usize = 64;
+        let template = &self.template;
+        let maps = [&template.metadata, &self.overflow].into_iter();
+        let maps = maps.flat_map(|metadata| [&metadata.labels, &metadata.annotations]);
+        let texts = maps.flatten().flat_map(|(key, value)| [key, value]);
+        let texts = texts
+            .chain(template.ports.iter().map(|port| &port.name))
+            .chain(template.counters.keys())
+            .chain(template.lists.keys())
+            .chain(template.lists.values().flat_map(|list| &list.values));
+        texts.map(|text| text.len() + ENTRY_BYTES).sum()
     }
 
     pub fn namespace(mut self, namespace: &str) -> Self {

@@ -32,6 +32,8 @@ pub struct Inventory {
     servers: BTreeMap<Id, GameServer>,
     nodes: Vec<Node>,
     node_capacity: usize,
+    /// Each node, after its number of servers.
+    by_load: BTreeSet<(usize, usize)>,
     by_set: HashMap<(usize, State), BTreeSet<Id>>,
     /// Keyed by set and node; holds no empty group.
     ready: BTreeMap<(usize, usize), BTreeSet<Id>>,
@@ -44,6 +46,7 @@ impl Inventory {
             servers: BTreeMap::new(),
             nodes: (0..nodes).map(|_| Node::default()).collect(),
             node_capacity,
+            by_load: (0..nodes).map(|node| (0, node)).collect(),
             by_set: HashMap::new(),
             ready: BTreeMap::new(),
             allocated_by_label: HashMap::new(),
@@ -100,16 +103,24 @@ impl Inventory {
     /// The node for a new server. When all are full a node is added, as a
     /// cluster autoscaler would.
     pub fn place(&mut self, scheduling: SchedulingStrategy) -> usize {
-        let totals = self.nodes.iter().map(Node::total).enumerate();
-        let open = totals.filter(|(_, total)| *total < self.node_capacity);
-        let chosen = open.min_by_key(|(_, total)| match scheduling {
-            SchedulingStrategy::Packed => self.node_capacity - total,
-            SchedulingStrategy::Distributed => *total,
-        });
-        chosen.map(|(index, _)| index).unwrap_or_else(|| {
+        let open = || self.by_load.range(..(self.node_capacity, 0));
+        let wanted = match scheduling {
+            SchedulingStrategy::Packed => open().next_back(),
+            SchedulingStrategy::Distributed => open().next(),
+        };
+        let first_alike = wanted.and_then(|(load, _)| self.by_load.range((*load, 0)..).next());
+        first_alike.map(|(_, node)| *node).unwrap_or_else(|| {
+            self.by_load.insert((0, self.nodes.len()));
             self.nodes.push(Node::default());
             self.nodes.len() - 1
         })
+    }
+
+    fn recount(&mut self, server: &GameServer, change: fn(usize) -> usize) {
+        let node = &mut self.nodes[server.node];
+        self.by_load.remove(&(node.total(), server.node));
+        node.by_state[server.state as usize] = change(node.count(server.state));
+        self.by_load.insert((node.total(), server.node));
     }
 
     /// Reserves a port of the node until its server is removed.
@@ -122,7 +133,7 @@ impl Inventory {
     }
 
     pub fn insert(&mut self, id: Id, server: GameServer) {
-        self.nodes[server.node].by_state[server.state as usize] += 1;
+        self.recount(&server, |count| count + 1);
         let members = self.by_set.entry((server.set, server.state));
         members.or_default().insert(id);
         match server.state {
@@ -159,7 +170,7 @@ impl Inventory {
     fn unindex(&mut self, id: Id) -> Option<GameServer> {
         let server = self.servers.remove(&id)?;
         let emptied = |ids: &mut BTreeSet<Id>| ids.remove(&id) && ids.is_empty();
-        self.nodes[server.node].by_state[server.state as usize] -= 1;
+        self.recount(&server, |count| count - 1);
         let members = (server.set, server.state);
         if self.by_set.get_mut(&members).is_some_and(emptied) {
             self.by_set.remove(&members);

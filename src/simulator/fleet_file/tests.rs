@@ -1,0 +1,133 @@
+use super::*;
+
+const EXAMPLE: &str = include_str!("../../../fleets/arena.yaml");
+
+fn read(text: &str) -> Result<Vec<Fleet>, Vec<String>> {
+    FleetReading::of_file("f.yaml", text.as_bytes()).into_fleets()
+}
+
+fn edited(from: &str, to: &str) -> String {
+    assert!(EXAMPLE.contains(from), "{from}");
+    EXAMPLE.replacen(from, to, 1)
+}
+
+#[test]
+fn the_example_reads_as_written() {
+    let fleet = read(EXAMPLE).unwrap().remove(0);
+    let mut expected = Fleet::new("arena", 200)
+        .namespace("games")
+        .label("backfill", "open")
+        .label("version", "1.0")
+        .counter("rooms", 0, 4)
+        .list("players", 8);
+    expected
+        .overflow
+        .labels
+        .insert("backfill".into(), "closed".into());
+    expected.priorities = vec![Priority {
+        r#type: Type::List.into(),
+        key: "players".into(),
+        order: Order::Descending.into(),
+    }];
+    expected.template.source = fleet.template.source.clone();
+    assert_eq!(fleet, expected);
+}
+
+#[test]
+fn files_as_people_save_them_read_the_same() {
+    let autoscaler = "apiVersion: autoscaling.agones.dev/v1\nkind: FleetAutoscaler\n";
+    for text in [
+        format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n")),
+        format!("---\n---\n{EXAMPLE}---\n{autoscaler}---\n"),
+        edited("replicas: 200", "replicas: \"200\""),
+        edited("Descending", "descending"),
+        edited(
+            "  name: arena\n",
+            "  name: arena\n  uid: x\n  generation: 3\n",
+        ) + "status: {replicas: 1}\n",
+    ] {
+        assert_eq!(read(&text), read(EXAMPLE), "{text}");
+    }
+}
+
+#[test]
+fn only_an_edit_under_template_is_a_new_template() {
+    let template = |text: &str| read(text).unwrap().remove(0).template;
+    assert_eq!(
+        template(&edited("replicas: 200", "replicas: 1")),
+        template(EXAMPLE)
+    );
+    assert_ne!(
+        template(&edited("arena:1.0", "arena:1.1")),
+        template(EXAMPLE)
+    );
+}
+
+#[test]
+fn defaults_and_port_policies_are_agones_s() {
+    let text = "kind: Fleet\nmetadata: {name: a}\nspec:\n  template:\n    spec:
+      ports: [{portPolicy: Static, hostPort: 1, containerPort: 2}, {portPolicy: None, containerPort: 3}, {containerPort: 4}]
+      counters: {rooms: null, huge: {capacity: 9223372036854775807}}
+      lists: {players: {values: [a, a]}}";
+    let fleet = read(text).unwrap().remove(0);
+    assert_eq!(
+        (&*fleet.namespace, fleet.replicas, fleet.scheduling),
+        ("default", 0, Packed)
+    );
+    let Template {
+        ports,
+        counters,
+        lists,
+        ..
+    } = fleet.template;
+    assert_eq!(
+        ports.iter().map(|port| port.fixed).collect::<Vec<_>>(),
+        [Some(1), Some(3), None]
+    );
+    assert_eq!(
+        (counters["rooms"].capacity, counters["huge"].capacity),
+        (1000, i64::MAX)
+    );
+    assert_eq!(
+        (lists["players"].available(), lists["players"].capacity),
+        (999, 1000)
+    );
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line() {
+    let heavy = format!(
+        "      annotations: {{a: {}}}\n      labels:",
+        "x".repeat(2 << 20)
+    );
+    for (text, expected) in [
+        (
+            edited("replicas:", "replica:"),
+            "f.yaml:9: spec.replica: unknown key; did you mean replicas?",
+        ),
+        (
+            edited("replicas: 200", "replicas: 100001"),
+            "from 0 to 100000",
+        ),
+        (edited("Packed", "Pack"), "not one of Packed, Distributed"),
+        (edited("kind: Fleet", "kind: fleet"), "did you mean Fleet?"),
+        (
+            edited("namespace:", "Namespace:"),
+            "did you mean namespace?",
+        ),
+        (
+            edited("backfill: open", "backfill: wide open"),
+            "Invalid value: \"wide open\"",
+        ),
+        (edited("count: 0", "count: 5"), "above the capacity 4"),
+        (edited("      labels:", &heavy), "256 MiB"),
+        (
+            format!("{EXAMPLE}---\n{EXAMPLE}"),
+            "games/arena is defined twice",
+        ),
+        (String::new(), "empty"),
+    ] {
+        let errors = read(&text).unwrap_err().join("\n");
+        assert!(errors.contains(expected), "{errors}");
+    }
+}
