@@ -1,0 +1,147 @@
+//! CPU per call under the main load.
+
+use super::Bench;
+use crate::{
+    bench::{
+        chart::{Bar, Chart},
+        peers::Peer,
+        procfs,
+        report::{
+            Cell::{Median, Spread},
+            Limit, Section,
+        },
+        rig::MAIN_SHAPE,
+        samples::Samples,
+        subject::{Proxy, Subject},
+    },
+    error::Result,
+    generator::Protocol,
+};
+
+struct Costs {
+    microseconds: Samples,
+    peak_mib: Samples,
+}
+
+pub async fn proxies(bench: &Bench) -> Result<Section> {
+    let rig = &bench.rig;
+    let mut subjects = vec![
+        Subject::peer(Peer::Haproxy),
+        Subject::allocgate(rig, Protocol::Grpc),
+        Subject::allocgate(rig, Protocol::Rest),
+        Subject::allocgate(rig, Protocol::RestHttp1),
+        Subject::peer(Peer::Nginx),
+    ];
+    if let Some(baseline) = &bench.baseline {
+        for (name, protocol) in [
+            ("baseline gRPC", Protocol::Grpc),
+            ("baseline REST", Protocol::Rest),
+        ] {
+            let mut subject = Subject::allocgate(rig, protocol);
+            subject.name = name.into();
+            if let Proxy::Allocgate { program, .. } = &mut subject.proxy {
+                program.clone_from(baseline);
+            }
+            subjects.push(subject);
+        }
+    }
+    let note = "A closed loop on 8 connections of 16 streams; HTTP/1.1 has 128 connections.";
+    let (mut section, costs) = table(bench, "CPU per call", note, "× HAProxy", &subjects).await?;
+
+    let [haproxy, grpc, rest] = [0, 1, 2].map(|index| &costs[index].microseconds);
+    let what = "CPU per gRPC call, over HAProxy's";
+    section.target(what, grpc.over(haproxy).median(), Limit::AtMost(1.0), "×");
+    let what = "CPU per REST call, over gRPC's";
+    section.target(what, rest.over(grpc).median(), Limit::AtMost(1.5), "×");
+    let peak = costs[1].peak_mib.max().max(costs[2].peak_mib.max());
+    let what = "Peak memory under the main load";
+    section.target(what, peak, Limit::Under(32.0), "MiB");
+
+    let bar = |(subject, costs): (&Subject, &Costs)| Bar {
+        label: subject.name.clone(),
+        value: costs.microseconds.median(),
+        ours: matches!(subject.proxy, Proxy::Allocgate { .. }),
+    };
+    let mut bars: Vec<_> = subjects.iter().zip(&costs).map(bar).collect();
+    bars.sort_by(|a, b| a.value.total_cmp(&b.value));
+    let title = "CPU per call in µs (less is better)";
+    section.chart = Some(Chart { title, bars });
+    Ok(section)
+}
+
+pub async fn policies(bench: &Bench) -> Result<Section> {
+    let subjects = [
+        ("3 policies", 3, 3),
+        ("1,000 policies, 3 selected", 1000, 3),
+        ("1,000 policies, all selected", 1000, 1000),
+    ]
+    .map(|(name, policies, selected)| {
+        let proxy = Proxy::Allocgate {
+            program: bench.rig.gateway.clone(),
+            cores: bench.rig.proxy_cores.clone(),
+            policies,
+            selected,
+        };
+        Subject::grpc(name, proxy)
+    });
+    let note = "The main gRPC load. Each policy is a cluster of its own, in one namespace.";
+    let (mut section, costs) =
+        table(bench, "Many policies", note, "× 3 policies", &subjects).await?;
+    for (subject, many) in subjects.iter().zip(&costs).skip(1) {
+        let what = format!("CPU per call with {}, over 3", subject.name);
+        let ratio = many.microseconds.over(&costs[0].microseconds);
+        section.target(&what, ratio.median(), Limit::AtMost(1.2), "×");
+    }
+    Ok(section)
+}
+
+/// The ratios are to the first subject.
+async fn table(
+    bench: &Bench,
+    title: &str,
+    note: &str,
+    ratio: &str,
+    subjects: &[Subject],
+) -> Result<(Section, Vec<Costs>)> {
+    let run = async |subject: &Subject| {
+        let running = subject.start(&bench.rig).await?;
+        let mut generator = running.warmed_up(MAIN_SHAPE).await?;
+        let measured = running.measure(&mut generator, bench.closed_loop()).await?;
+        Ok((measured, procfs::peak_resident_mib(running.pid())?))
+    };
+    let results = bench.interleave(subjects, run).await?;
+
+    let columns = [
+        "",
+        "µs a call",
+        ratio,
+        "Calls/s",
+        "Core busy, %",
+        "In kernel, %",
+        "Peak MiB",
+    ];
+    let mut section = Section::new(title, note, &columns);
+    let mut costs: Vec<Costs> = Vec::new();
+    for (subject, rounds) in subjects.iter().zip(&results) {
+        let microseconds = Samples::of(rounds, |(run, _)| run.microseconds_per_call());
+        let peak_mib = Samples::of(rounds, |(_, mib)| *mib);
+        let reference = costs
+            .first()
+            .map_or(&microseconds, |first| &first.microseconds);
+        let rate = Samples::of(rounds, |(run, _)| run.summary.calls_per_second);
+        let cells = [
+            Spread(&microseconds, 1),
+            Spread(&microseconds.over(reference), 2),
+            Median(&rate, 0),
+            Median(&Samples::of(rounds, |(run, _)| run.busy_percent()), 0),
+            Median(&Samples::of(rounds, |(run, _)| run.kernel_percent()), 0),
+            Median(&peak_mib, 1),
+        ];
+        section.row(&subject.name, &cells);
+        costs.push(Costs {
+            microseconds,
+            peak_mib,
+        });
+    }
+    Ok((section, costs))
+}

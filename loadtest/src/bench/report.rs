@@ -1,0 +1,230 @@
+//! Results, as Markdown and as JSON.
+
+use std::{collections::BTreeMap, fmt, fs, path::PathBuf, process::ExitCode};
+
+use serde::Serialize;
+
+use super::{chart::Chart, samples::Samples};
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct OutputArgs {
+    /// Also write the results, with every round's figures, as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Also write the first chart as SVG
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    /// Exit with 1 if a target is missed
+    #[arg(long)]
+    strict: bool,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    setup: Vec<String>,
+    sections: Vec<Section>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Section {
+    title: String,
+    note: String,
+    /// The first row names the columns.
+    table: Vec<Vec<String>>,
+    samples: BTreeMap<String, Samples>,
+    targets: Vec<Goal>,
+    /// Why the section has no figures.
+    error: Option<String>,
+    #[serde(skip)]
+    pub chart: Option<Chart>,
+}
+
+#[derive(Serialize)]
+pub struct Goal {
+    what: String,
+    limit: Limit,
+    measured: f64,
+    unit: &'static str,
+    met: bool,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    AtMost(f64),
+    Under(f64),
+    AtLeast(f64),
+}
+
+impl Section {
+    pub fn new(title: &str, note: impl Into<String>, columns: &[&str]) -> Self {
+        Self {
+            title: title.into(),
+            note: note.into(),
+            table: vec![columns.iter().map(|name| name.to_string()).collect()],
+            ..Self::default()
+        }
+    }
+
+    pub fn failed(title: &str, error: &Error) -> Self {
+        Self {
+            title: title.into(),
+            error: Some(error.to_string()),
+            ..Self::default()
+        }
+    }
+
+    pub fn text_row(&mut self, cells: Vec<String>) {
+        self.table.push(cells);
+    }
+
+    /// A row of figures, one for each column after the first.
+    pub fn row(&mut self, name: &str, cells: &[Cell]) {
+        let mut row = vec![name.to_owned()];
+        for (cell, column) in cells.iter().zip(&self.table[0][1..]) {
+            let (Cell::Spread(samples, _) | Cell::Median(samples, _)) = *cell;
+            let key = format!("{name}: {column}");
+            self.samples.insert(key, samples.clone());
+            row.push(match *cell {
+                Cell::Spread(_, decimals) => samples.spread(decimals),
+                Cell::Median(_, decimals) => format!("{:.decimals$}", samples.median()),
+            });
+        }
+        self.table.push(row);
+    }
+
+    /// Figures for the JSON alone.
+    pub fn keep(&mut self, name: &str, samples: Samples) {
+        self.samples.insert(name.into(), samples);
+    }
+
+    pub fn target(&mut self, what: &str, measured: f64, limit: Limit, unit: &'static str) {
+        let met = match limit {
+            Limit::AtMost(limit) => measured <= limit,
+            Limit::Under(limit) => measured < limit,
+            Limit::AtLeast(limit) => measured >= limit,
+        };
+        self.targets.push(Goal {
+            what: what.into(),
+            limit,
+            measured,
+            unit,
+            met,
+        });
+    }
+}
+
+/// Samples, and how many decimals to show.
+#[derive(Clone, Copy)]
+pub enum Cell<'a> {
+    Spread(&'a Samples, usize),
+    Median(&'a Samples, usize),
+}
+
+impl Report {
+    /// Sections are printed as they come, so an interrupted run keeps what it has.
+    pub fn begin(setup: Vec<String>) -> Self {
+        for line in &setup {
+            println!("- {line}");
+        }
+        let sections = Vec::new();
+        Self { setup, sections }
+    }
+
+    pub fn add(&mut self, section: Section) {
+        print!("{section}");
+        self.sections.push(section);
+    }
+
+    pub fn finish(self, output: &OutputArgs) -> Result<ExitCode> {
+        let goals = || self.sections.iter().flat_map(|section| &section.targets);
+        if goals().next().is_some() {
+            let columns = ["Target", "Limit", "Measured", "Result"];
+            let mut summary = Section::new("Targets", "", &columns);
+            summary.table.extend(goals().map(Goal::row));
+            print!("{summary}");
+        }
+        if let Some(path) = &output.json {
+            let json = serde_json::to_string_pretty(&self).expect("every key is a string");
+            fs::write(path, json + "\n").map_err(Error::in_file(path))?;
+        }
+        if let Some(path) = &output.svg {
+            let mut charts = self.sections.iter().flat_map(|section| &section.chart);
+            match charts.next() {
+                Some(chart) => fs::write(path, chart.svg()).map_err(Error::in_file(path))?,
+                None => eprintln!("warning: this run has no chart to write as SVG"),
+            }
+        }
+        let broken = self.sections.iter().any(|section| section.error.is_some());
+        let missed = goals().any(|goal| !goal.met);
+        Ok(u8::from(broken || (output.strict && missed)).into())
+    }
+}
+
+impl Goal {
+    fn row(&self) -> Vec<String> {
+        let (relation, limit) = match self.limit {
+            Limit::AtMost(limit) => ("at most", limit),
+            Limit::Under(limit) => ("under", limit),
+            Limit::AtLeast(limit) => ("at least", limit),
+        };
+        let decimals = if self.measured.fract() == 0.0 { 0 } else { 2 };
+        vec![
+            self.what.clone(),
+            format!("{relation} {limit} {}", self.unit),
+            format!("{:.decimals$} {}", self.measured, self.unit),
+            if self.met { "met" } else { "**missed**" }.into(),
+        ]
+    }
+}
+
+impl fmt::Display for Section {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "\n### {}\n", self.title)?;
+        if let Some(error) = &self.error {
+            return writeln!(f, "Not measured:\n\n```text\n{error}\n```");
+        }
+        if !self.note.is_empty() {
+            writeln!(f, "{}\n", self.note)?;
+        }
+        let width = |column: usize| {
+            let cells = self.table.iter().filter_map(|row| row.get(column));
+            cells.map(|cell| cell.chars().count()).fold(3, usize::max)
+        };
+        let widths: Vec<_> = (0..self.table[0].len()).map(width).collect();
+        let rule: Vec<_> = widths.iter().map(|&width| "-".repeat(width)).collect();
+        for row in [&self.table[0], &rule].into_iter().chain(&self.table[1..]) {
+            for (cell, &width) in row.iter().zip(&widths) {
+                write!(f, "| {cell:width$} ")?;
+            }
+            writeln!(f, "|")?;
+        }
+        match &self.chart {
+            Some(chart) => writeln!(f, "\n```text\n{chart}```"),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_is_missed_past_its_limit_and_without_a_figure() {
+        for (measured, limit, met) in [
+            (1.0, Limit::AtMost(1.0), true),
+            (1.001, Limit::AtMost(1.0), false),
+            (31.9, Limit::Under(32.0), true),
+            (32.0, Limit::Under(32.0), false),
+            (2.0, Limit::AtLeast(2.0), true),
+            (1.0, Limit::AtLeast(2.0), false),
+            (f64::NAN, Limit::AtMost(1.0), false),
+        ] {
+            let mut section = Section::default();
+            section.target("figure", measured, limit, "×");
+            assert_eq!(section.targets[0].met, met, "{measured}");
+        }
+    }
+}
