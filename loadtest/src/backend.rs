@@ -19,7 +19,10 @@ use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use crate::wire::{self, Metadata, Pair, Port, Request, Response};
+use crate::{
+    batched::Batched,
+    wire::{self, Metadata, Pair, Port, Request, Response},
+};
 
 /// Answers, as text, the most calls that have waited out the delay at once.
 pub const PEAK_PATH: &str = "/peak-waiting";
@@ -68,7 +71,7 @@ impl Backend {
         let mut connection = h2::server::Builder::new()
             .max_concurrent_streams(MAX_STREAMS)
             .initial_connection_window_size(16 << 20)
-            .handshake(acceptor.accept(socket).await.ok()?)
+            .handshake(Batched(acceptor.accept(socket).await.ok()?))
             .await
             .ok()?;
         loop {
@@ -174,4 +177,27 @@ fn refuse(
     headers.insert(GRPC_STATUS, HeaderValue::from_static(code));
     headers.insert("grpc-message", HeaderValue::from_static(message));
     reply.send_response(head, true).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Selector;
+
+    #[test]
+    fn only_a_lone_allocated_selector_is_a_lookup() {
+        let request = |states: &[i32]| Request {
+            selectors: states
+                .iter()
+                .map(|&state| Selector {
+                    state,
+                    ..Selector::default()
+                })
+                .collect(),
+            ..Request::default()
+        };
+        assert!(is_lookup(&request(&[wire::STATE_ALLOCATED])));
+        assert!(!is_lookup(&request(&[wire::STATE_ALLOCATED, 0])));
+        assert!(!is_lookup(&request(&[0])));
+    }
 }

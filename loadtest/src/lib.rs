@@ -4,6 +4,7 @@
 //! shared with it, so a mistake on the wire cannot cancel out.
 
 mod backend;
+mod batched;
 mod bench;
 mod cli;
 mod error;

@@ -19,7 +19,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use super::Protocol;
-use crate::wire;
+use crate::{batched::Batched, wire};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RESENDS: usize = 2;
@@ -93,7 +93,7 @@ impl Target {
             let (sender, mut connection) = h2::client::Builder::new()
                 .enable_push(false)
                 .initial_connection_window_size(16 << 20)
-                .handshake(self.dial(false).await?)
+                .handshake(Batched(self.dial(false).await?))
                 .await
                 .map_err(io::Error::other)?;
             let mut pings = connection.ping_pong().expect("taken once");
