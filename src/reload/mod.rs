@@ -7,6 +7,7 @@ mod access;
 pub mod clients;
 mod file_cache;
 pub mod fleets;
+mod kubernetes;
 pub mod listener;
 mod policy_folder;
 mod publisher;

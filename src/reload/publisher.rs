@@ -58,10 +58,37 @@ impl Publisher {
         reading: Option<Reading>,
         lookup: impl FnMut(Option<&str>, &str) -> Secret,
     ) {
+        let admitted = reading.and_then(|reading| self.admit(reading));
+        self.apply(admitted, lookup);
+    }
+
+    /// Like [`Self::update`], for a source that has judged each policy alone: the reading's errors
+    /// are reported, and its policies go live all the same, even if there are none.
+    pub fn update_despite_errors(
+        &mut self,
+        reading: Option<Reading>,
+        lookup: impl FnMut(Option<&str>, &str) -> Secret,
+    ) {
+        let errors = reading
+            .as_ref()
+            .map(|reading| reading.findings.errors.clone());
+        let errors = errors.filter(|errors| !errors.is_empty());
+        let loads =
+            |reading: &Reading| errors.is_none() || reading.policies != self.policies().all();
+        self.apply(reading.filter(loads), lookup);
+        if let Some(errors) = errors {
+            self.policy_report.refused(&errors);
+        }
+    }
+
+    fn apply(
+        &mut self,
+        reading: Option<Reading>,
+        lookup: impl FnMut(Option<&str>, &str) -> Secret,
+    ) {
         let is_first = !std::mem::replace(&mut self.has_published, true);
         let before = Arc::clone(self.policies());
         let (policies, findings) = reading
-            .and_then(|reading| self.admit(reading))
             .map(|reading| (reading.policies, reading.findings))
             .unzip();
         let changed_secrets = self

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::watch::Watch;
-use super::{Invalid, PolicyFolder, Publisher, Routing, SecretFolder};
+use super::{Invalid, PolicyFolder, Publisher, Routing, SecretFolder, kubernetes};
 use crate::policy::Endpoint;
 use crate::telemetry::ConfigHealth;
 
@@ -40,9 +40,10 @@ pub async fn start(
     let publisher = Publisher::new(&sources, health, publish);
     match &sources.source {
         PolicySource::Files => Ok(Box::new(watch_folders(sources, publisher)?)),
-        PolicySource::Kubernetes { .. } => Err(StartError::Kubernetes(
-            "this build does not have it".to_owned(),
-        )),
+        PolicySource::Kubernetes { namespaces } => {
+            let started = kubernetes::start(&sources, namespaces, publisher).await;
+            Ok(Box::new(started.map_err(StartError::Kubernetes)?))
+        }
     }
 }
 

@@ -1,0 +1,144 @@
+//! Policies and their Secrets from the Kubernetes API.
+//!
+//! Each policy is judged alone: a bad one keeps its own last good version and holds up no other.
+//! Only Secrets that a policy names are requested, and a policy is published together with its
+//! Secret. While the API server is away, what was last seen stays in use.
+
+mod mirror;
+mod policies;
+mod secrets;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use tokio::sync::{Notify, oneshot};
+
+use self::policies::Policies;
+use self::secrets::NamedSecrets;
+use super::watch::Watch;
+use super::{Publisher, RoutingSources, SecretFolder};
+use crate::policy::Reading;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Lets the objects of one `kubectl apply` arrive together.
+const DEBOUNCE: Duration = Duration::from_millis(50);
+/// Reminders and expiry warnings come with time alone.
+const IDLE_CHECK: Duration = Duration::from_secs(10);
+
+/// Publishes once before it returns. Dropping the result ends the watches and their thread.
+pub async fn start(
+    sources: &RoutingSources,
+    namespaces: &[String],
+    publisher: Publisher,
+) -> Result<impl Send + Sync + use<>, String> {
+    let (sources, namespaces) = (sources.clone(), namespaces.to_vec());
+    let (report_start, started) = oneshot::channel();
+    let (guard, dropped) = oneshot::channel::<()>();
+    let run = async move {
+        match Source::load(&sources, &namespaces, publisher).await {
+            Err(error) => drop(report_start.send(Err(error))),
+            Ok(source) => {
+                let _ = report_start.send(Ok(()));
+                tokio::select! {
+                    () = source.follow() => {}
+                    _ = dropped => {}
+                }
+            }
+        }
+    };
+    // A thread of its own, so that a large reload delays no call.
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime
+        .enable_all()
+        .build()
+        .map_err(|error| error.to_string())?;
+    let thread = std::thread::Builder::new().name("kubernetes".to_owned());
+    thread
+        .spawn(move || runtime.block_on(run))
+        .map_err(|error| error.to_string())?;
+    started.await.map_err(|error| error.to_string())??;
+    Ok(guard)
+}
+
+struct Source {
+    changed: Arc<Notify>,
+    policies: Policies,
+    secrets: NamedSecrets,
+    /// `--local-allocator-secret` has no namespace, so it comes from `--secrets-dir`.
+    folder: SecretFolder,
+    _folder_watch: Option<Watch>,
+    publisher: Publisher,
+    offered: Option<Reading>,
+}
+
+impl Source {
+    /// Fails if the policies cannot be listed: there is nothing to fall back on yet.
+    async fn load(
+        sources: &RoutingSources,
+        namespaces: &[String],
+        publisher: Publisher,
+    ) -> Result<Self, String> {
+        let client = connect().await?;
+        let changed = Arc::new(Notify::new());
+        let folder_watch = sources.local_allocator_secret.is_some().then(|| {
+            let changed = Arc::clone(&changed);
+            Watch::start(vec![sources.secrets_dir.clone()], move || {
+                changed.notify_one()
+            })
+        });
+        let mut source = Source {
+            policies: Policies::list(&client, namespaces, &changed).await?,
+            secrets: NamedSecrets::new(client, Arc::clone(&changed)),
+            folder: SecretFolder::new(&sources.secrets_dir),
+            _folder_watch: folder_watch,
+            publisher,
+            offered: None,
+            changed,
+        };
+        source.update().await;
+        Ok(source)
+    }
+
+    async fn follow(mut self) {
+        loop {
+            let _ = tokio::time::timeout(IDLE_CHECK, self.changed.notified()).await;
+            tokio::time::sleep(DEBOUNCE).await;
+            self.update().await;
+        }
+    }
+
+    async fn update(&mut self) {
+        let reading = self.policies.read(self.publisher.policies().all());
+        let is_new = self.offered.as_ref() != Some(&reading);
+        if is_new {
+            self.secrets.follow(&reading.policies).await;
+            self.offered = Some(reading.clone());
+        }
+        let mut from_folder = self.folder.lookup();
+        self.publisher
+            .update_despite_errors(
+                is_new.then_some(reading),
+                |namespace, name| match namespace {
+                    Some(namespace) => self.secrets.get(namespace, name),
+                    None => from_folder(None, name),
+                },
+            );
+    }
+}
+
+/// Never `~/.kube/config`: a gateway must not follow whichever context someone last used.
+async fn connect() -> Result<Client, String> {
+    let from_file = |error| format!("KUBECONFIG: {error}");
+    let mut config = match Kubeconfig::from_env().map_err(from_file)? {
+        Some(file) => Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+            .await
+            .map_err(from_file)?,
+        None => Config::incluster().map_err(|error| {
+            format!("set KUBECONFIG, or run in a pod with a service account token ({error})")
+        })?,
+    };
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    Client::try_from(config).map_err(|error| error.to_string())
+}

@@ -1,0 +1,185 @@
+//! A local copy of the API objects that match one watch.
+//!
+//! A list replaces the copy only once it is complete, and a failure never empties it.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::fmt::Debug;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+/// For each page of a list; kube sets no limit of its own.
+const LIST_TIMEOUT: Duration = Duration::from_secs(15);
+/// How often a watch is renewed, which is how soon a silently dead connection is noticed.
+const WATCH_SECONDS: u32 = 60;
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+
+/// Makes what is kept of an object, given what was kept of its last version.
+pub type Keep<K, T> = fn(K, Option<&T>) -> T;
+
+pub struct Seen<T> {
+    /// By namespace and name.
+    pub objects: BTreeMap<(Option<String>, String), T>,
+    pub status: Status,
+}
+
+#[derive(PartialEq)]
+pub enum Status {
+    Starting,
+    Current,
+    /// With the cause. The objects are those last seen.
+    Stale(String),
+}
+
+/// Follows the API until it is dropped.
+pub struct Mirror<T> {
+    seen: watch::Receiver<Seen<T>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl<T: Send + Sync + 'static> Mirror<T> {
+    /// `only` is the name of the one object to follow. Every change wakes `changed`.
+    pub fn start<K>(api: Api<K>, only: Option<&str>, keep: Keep<K, T>, changed: Arc<Notify>) -> Self
+    where
+        K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+    {
+        let (sender, seen) = watch::channel(Seen {
+            objects: BTreeMap::new(),
+            status: Status::Starting,
+        });
+        let config = watcher::Config {
+            field_selector: only.map(|name| format!("metadata.name={name}")),
+            timeout: Some(WATCH_SECONDS),
+            ..watcher::Config::default()
+        };
+        let follower = Follower {
+            api,
+            config,
+            keep,
+            seen: sender,
+            changed,
+        };
+        Mirror {
+            seen,
+            _task: AbortOnDropHandle::new(tokio::spawn(follower.run())),
+        }
+    }
+
+    pub fn seen(&self) -> watch::Ref<'_, Seen<T>> {
+        self.seen.borrow()
+    }
+
+    /// Waits until the first list has arrived or failed.
+    pub async fn started(&mut self) {
+        let _ = self
+            .seen
+            .wait_for(|seen| seen.status != Status::Starting)
+            .await;
+    }
+}
+
+struct Follower<K, T> {
+    api: Api<K>,
+    config: watcher::Config,
+    keep: Keep<K, T>,
+    seen: watch::Sender<Seen<T>>,
+    changed: Arc<Notify>,
+}
+
+impl<K, T> Follower<K, T>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    /// Every failure leads to a new list: a resumed watch says nothing until something changes, so
+    /// only a list shows that the API server is back.
+    async fn run(self) {
+        let mut delay = FIRST_RETRY;
+        loop {
+            let began = Instant::now();
+            if let Err(cause) = self.list_and_watch().await {
+                self.change(|seen| seen.status = Status::Stale(cause));
+            }
+            if began.elapsed() > 2 * LIST_TIMEOUT {
+                delay = FIRST_RETRY;
+            }
+            sleep(delay.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            delay = SLOWEST_RETRY.min(2 * delay);
+        }
+    }
+
+    async fn list_and_watch(&self) -> Result<(), String> {
+        let mut events = pin!(watcher::watcher(self.api.clone(), self.config.clone()));
+        let key = |object: &K| (object.namespace(), object.name_any());
+        let mut listed = BTreeMap::new();
+        let mut limit = LIST_TIMEOUT;
+        while let Some(event) = timeout(limit, events.next())
+            .await
+            .map_err(|_| "the API server does not answer")?
+        {
+            match event {
+                Ok(Event::Init) => limit = LIST_TIMEOUT,
+                Ok(Event::InitApply(object)) => {
+                    let key = key(&object);
+                    let kept = (self.keep)(object, self.seen.borrow().objects.get(&key));
+                    listed.insert(key, kept);
+                }
+                Ok(Event::InitDone) => {
+                    limit = Duration::MAX;
+                    self.change(|seen| {
+                        seen.objects = std::mem::take(&mut listed);
+                        seen.status = Status::Current;
+                    });
+                }
+                Ok(Event::Apply(object)) => self.change(|seen| {
+                    let key = key(&object);
+                    let kept = (self.keep)(object, seen.objects.get(&key));
+                    seen.objects.insert(key, kept);
+                }),
+                Ok(Event::Delete(object)) => self.change(|seen| {
+                    seen.objects.remove(&key(&object));
+                }),
+                // Our place in the history is gone, which is routine.
+                Err(watcher::Error::WatchError(status)) if status.code == 410 => break,
+                Err(error) => return Err(explain(&error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn change(&self, edit: impl FnOnce(&mut Seen<T>)) {
+        self.seen.send_modify(edit);
+        self.changed.notify_one();
+    }
+}
+
+fn explain(error: &watcher::Error) -> String {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        WatchError(status)
+        | InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchFailed(kube::Error::Api(status)) => match status.code {
+            403 => format!("{}; grant list and watch", status.message),
+            404 => "the API server does not know this kind; is Agones installed?".to_owned(),
+            code => format!("the API server answered {code}: {}", status.message.trim()),
+        },
+        // The outer causes name only kube's own layers.
+        _ => {
+            let mut cause: &dyn Error = error;
+            while let Some(inner) = cause.source() {
+                cause = inner;
+            }
+            format!("the connection to the API server failed: {cause}")
+        }
+    }
+}
