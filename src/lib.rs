@@ -3,6 +3,7 @@
 //! The product is the `allocgate` binary. Nothing in this library is a stable API.
 
 mod admin;
+mod app;
 mod cli;
 mod edge;
 mod gateway;
@@ -17,6 +18,8 @@ mod store;
 mod telemetry;
 mod tls;
 mod upstream;
+
+pub use cli::run;
 
 /// What this project's own tests use.
 #[doc(hidden)]

@@ -1,1 +1,103 @@
-//! cli
+//! The command line. Each command turns its flags into plain settings and calls the library.
+
+mod flags;
+pub mod serve;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand, error::ErrorKind};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+
+use crate::telemetry::init_logging;
+
+/// Printed as one line.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+const USAGE_ERROR: u8 = 2;
+
+/// One mTLS endpoint that gets a game server from any of your Agones clusters.
+#[derive(Parser)]
+#[command(name = "allocgate", version, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// error, warn, info or debug, in any letter case.
+    #[arg(long, env, global = true, default_value = "info", value_parser = flags::log_level)]
+    log_level: LevelFilter,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway.
+    Serve(Box<serve::ServeArgs>),
+}
+
+/// Runs the `allocgate` command with this process's arguments.
+pub fn run() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage_error(&error),
+    };
+    init_logging(cli.log_level);
+    execute(cli.command).unwrap_or_else(|error| {
+        eprintln!("error: {}", one_line(&error.to_string()));
+        ExitCode::FAILURE
+    })
+}
+
+fn execute(command: Command) -> Result<ExitCode, Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Serve(args) => serve::run(*args).await,
+        }
+    });
+    // A DNS query that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+/// clap's message and its tip, without the usage text after them.
+fn usage_error(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    let text = error.to_string();
+    let is_usage =
+        |part: &&str| part.starts_with("Usage:") || part.starts_with("For more information");
+    let parts: Vec<_> = text
+        .split("\n\n")
+        .filter(|part| !is_usage(part))
+        .map(one_line)
+        .collect();
+    eprintln!("{}", parts.join("; "));
+    ExitCode::from(USAGE_ERROR)
+}
+
+fn one_line(text: &str) -> String {
+    text.lines().map(str::trim).collect::<Vec<_>>().join(" ")
+}
+
+/// SIGTERM and Ctrl-C. Make it before starting up, so that an early signal is not lost.
+pub struct Stop([Signal; 2]);
+
+impl Stop {
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self([
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ]))
+    }
+
+    pub async fn requested(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

@@ -1,1 +1,131 @@
-//! gateway
+//! Owns a call: admits it, takes one snapshot, and drives routing's steps.
+//!
+//! - A call runs to its end whether or not its caller stays, so that every attempt is accounted for.
+//! - A server is handed over, kept under its key, or given to recovery: exactly one of the three.
+
+mod admission;
+mod attempts;
+mod call;
+mod options;
+mod search;
+mod snapshot;
+mod waiting;
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+
+use self::{admission::Admission, waiting::Lines};
+pub use self::{options::request_id, snapshot::Snapshot};
+use crate::{
+    idempotency::Keys,
+    policy::Clients,
+    protocol::{Failure, Server, Status, StatusTable, grpc},
+    recovery::Recovery,
+    reload::Routing,
+    routing::Rules,
+    telemetry::{Metrics, Protocol},
+    tls::Peer,
+    upstream::Upstreams,
+};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub statuses: StatusTable,
+    pub rules: Rules,
+    pub attempt_timeout: Duration,
+    pub total_timeout: Duration,
+    pub remember_empty: Duration,
+    pub max_in_flight: usize,
+}
+
+pub struct Gateway {
+    pub settings: Settings,
+    pub metrics: Arc<Metrics>,
+    pub upstreams: Arc<Upstreams>,
+    pub keys: Arc<Keys>,
+    pub recovery: Arc<Recovery>,
+    snapshot: ArcSwap<Snapshot>,
+    admission: Admission,
+    lines: Lines,
+    /// The attempt timeout, not the caller's: we want to hear a late answer.
+    upstream_timeout: HeaderValue,
+}
+
+/// A call as the edge hands it over.
+pub struct Incoming<'a> {
+    pub protocol: Protocol,
+    pub arrived: Instant,
+    pub peer: Option<&'a Peer>,
+    pub headers: &'a HeaderMap,
+    /// The `AllocationRequest`, or why the edge could not read one.
+    pub message: Result<Bytes, Failure>,
+}
+
+/// The other end of a call.
+pub trait Caller: Send {
+    /// Ready once the caller has hung up.
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+
+    /// `false` only if the caller certainly did not get it.
+    fn reply(&mut self, reply: Reply<'_>) -> bool;
+}
+
+pub struct Reply<'a> {
+    pub result: Result<&'a Success, Status>,
+    pub attempts: usize,
+    pub request_id: &'a HeaderValue,
+}
+
+pub struct Success {
+    pub server: Server,
+    pub cluster: HeaderValue,
+    /// An earlier call with the same key allocated it.
+    pub replayed: bool,
+}
+
+impl Gateway {
+    pub fn new(
+        settings: Settings,
+        metrics: Arc<Metrics>,
+        upstreams: Arc<Upstreams>,
+        keys: Arc<Keys>,
+        recovery: Arc<Recovery>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            snapshot: ArcSwap::default(),
+            admission: Admission::new(settings.max_in_flight, metrics.registry()),
+            lines: Lines::new(settings.max_in_flight.div_ceil(2), metrics.registry()),
+            upstream_timeout: grpc::timeout_value(settings.attempt_timeout),
+            settings,
+            metrics,
+            upstreams,
+            keys,
+            recovery,
+        })
+    }
+
+    pub fn publish_routing(&self, routing: Routing) {
+        self.snapshot
+            .store(Arc::new(Snapshot::new(routing, &self.upstreams)));
+    }
+
+    pub fn publish_clients(&self, clients: Clients) {
+        self.admission.set_clients(clients);
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshot.load_full()
+    }
+
+    /// Includes calls that have been answered and still wait for a late attempt.
+    pub fn in_flight(&self) -> usize {
+        self.admission.in_flight()
+    }
+}

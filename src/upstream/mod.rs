@@ -17,14 +17,15 @@ mod link;
 mod outcome;
 mod registry;
 mod route;
+mod stream;
 
 pub use body::{BodyError, read_body};
-pub use cluster::{Cluster, Seat};
+pub use cluster::Cluster;
 pub use endpoint::AddressReport;
-pub use exchange::Exchange;
 pub use health::probe;
 pub use outcome::{Found, Outcome};
 pub use registry::{RouteSpec, Settings, Upstreams};
-pub use route::{Lease, Place, Route, Trail};
+pub use route::{Place, Route};
+pub use stream::{Lease, Sent};
 
 pub use crate::protocol::Lookup;

@@ -1,19 +1,16 @@
-//! One policy's way into a cluster: getting a stream, and sending once.
+//! One policy's way into a cluster: whether to try it, and getting a stream on it.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use futures_util::{FutureExt, future::select_ok};
-use h2::client::SendRequest;
 use http::{HeaderMap, HeaderValue};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AddressReport, Cluster, Exchange, Found, Lookup, Outcome, Seat, address::Address,
-    endpoint::Endpoint, exchange::Fault, link::Slot,
+    AddressReport, Cluster, Found, Lease, Lookup, Outcome, address::Address, endpoint::Endpoint,
 };
 use crate::{
     protocol::{Stamp, headers},
@@ -39,19 +36,6 @@ pub struct Route {
     /// `Err`: why the policy cannot be used, such as a missing secret.
     pub(super) endpoints: Result<Vec<Arc<Endpoint>>, String>,
     pub(super) via: HeaderValue,
-}
-
-/// A stream that is ready for one request.
-pub struct Lease {
-    sender: SendRequest<Bytes>,
-    trail: Trail,
-}
-
-/// Where a request went. Holds the stream's place in the counts until it is dropped.
-pub struct Trail {
-    address: Arc<Address>,
-    slot: Slot,
-    _seat: Option<Seat>,
 }
 
 impl Route {
@@ -192,93 +176,18 @@ impl Route {
         first_to_connect(from_a_random_start(endpoints).map(connect).collect()).await
     }
 
-    /// Sends the request, or hands back why it was not sent.
-    pub fn send(
-        &self,
-        lease: Lease,
-        headers: HeaderMap,
-        frame: Bytes,
-    ) -> Result<(Exchange, Trail), Outcome> {
-        let Lease { mut sender, trail } = lease;
-        match Exchange::start(
-            &mut sender,
-            &trail.address.dialer.allocate_uri,
-            headers,
-            frame,
-        ) {
-            Ok(exchange) => Ok((exchange, trail)),
-            Err(fault) => Err(Outcome::Returned(fault.to_string())),
-        }
-    }
-
-    /// Waits for an attempt's outcome and lets the breakers learn from it.
-    pub async fn outcome(&self, exchange: Exchange, trail: &Trail) -> Outcome {
-        let reply = exchange.reply().await;
-        let at_fault = match &reply {
-            // A GOAWAY is routine, and a lost connection is one failure however many calls it held.
-            Err(Fault::Returned(error)) => error.is_reset(),
-            Err(Fault::Lost(error)) if !error.is_reset() => {
-                !trail.slot.link.blamed.swap(true, Relaxed)
-            }
-            _ => true,
-        };
-        let outcome = Outcome::of(reply, self.source(trail));
-        match &outcome {
-            Outcome::Allocated(_) | Outcome::Empty | Outcome::Contention | Outcome::Invalid(_) => {
-                trail.address.breaker.succeeded();
-                self.cluster.succeeded();
-            }
-            failure if at_fault => self.blame(trail, failure.message(), false),
-            _ => {}
-        }
-        outcome
-    }
-
-    /// Counts a failed call against the address and the cluster.
-    pub fn blame(&self, trail: &Trail, error: &str, hanging: bool) {
-        let now = Instant::now();
-        trail.address.breaker.failed(now);
-        self.cluster.failed(now, hanging);
-        self.cluster.note_error(error);
-    }
-
-    fn source<'t>(&self, trail: &'t Trail) -> &'t str {
-        if self.local {
-            "local"
-        } else {
-            &trail.address.dialer.label
-        }
-    }
-
     /// Asks for the server that carries `stamp`. It is no attempt: no breaker or metric sees it.
     pub async fn look_up(&self, stamp: Stamp, lookup: Lookup, timeout: Duration) -> Found {
         let ask = async {
             let lease = self.connect().await.map_err(Outcome::Unreachable)?;
             let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
-            let (exchange, trail) =
-                self.send(lease, headers, lookup.frame(&self.place.namespace, stamp))?;
-            Ok(Outcome::of(exchange.reply().await, self.source(&trail)))
+            let mut sent = lease.send(headers, lookup.frame(&self.place.namespace, stamp))?;
+            Ok(sent.outcome_unjudged(self).await)
         };
         match tokio::time::timeout(timeout, ask).await {
             Ok(Ok(outcome) | Err(outcome)) => outcome.into(),
             Err(_) => Found::Failed("no answer in time".into()),
         }
-    }
-}
-
-impl Lease {
-    fn new(address: &Arc<Address>, (slot, sender): (Slot, SendRequest<Bytes>)) -> Self {
-        let trail = Trail {
-            address: address.clone(),
-            slot,
-            _seat: None,
-        };
-        Self { sender, trail }
-    }
-
-    fn seated(mut self, seat: Option<Seat>) -> Self {
-        self.trail._seat = seat;
-        self
     }
 }
 

@@ -1,0 +1,242 @@
+//! The only wiring: binds the ports, loads the configuration, starts the tasks, and stops them.
+
+use std::{
+    any::Any,
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    net::TcpListener,
+    time::{Instant, sleep},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    admin::Admin,
+    edge::{self, BindError, Edge, Serves, Workers},
+    gateway::{self, Gateway},
+    idempotency,
+    protocol::agones_code,
+    reload::{self, RoutingSources},
+    telemetry::{ConfigHealth, Metrics},
+    upstream::{self, Upstreams},
+};
+
+/// Beyond a key's life, for the recovery that its expiry can start.
+const RECOVERY_TIME: Duration = Duration::from_secs(15 * 60);
+const LAST_RECOVERIES: Duration = Duration::from_secs(3);
+/// A connection with no call on it holds the drain up no longer than this.
+const QUIET_TIME: Duration = Duration::from_millis(1500);
+const DRAIN_POLL: Duration = Duration::from_millis(10);
+
+pub struct Settings {
+    /// `None`: every address.
+    pub bind_address: Option<IpAddr>,
+    /// For each port, `None` is off and 0 is any.
+    pub grpc_port: Option<u16>,
+    pub http_port: Option<u16>,
+    pub admin_port: Option<u16>,
+    /// `None`: plaintext.
+    pub tls_dir: Option<PathBuf>,
+    /// `None`: callers are asked for no certificate.
+    pub client_ca_dir: Option<PathBuf>,
+    pub clients_file: Option<PathBuf>,
+    pub readiness_shutdown: Duration,
+    pub routing: RoutingSources,
+    pub edge: edge::Settings,
+    pub gateway: gateway::Settings,
+    pub idempotency: idempotency::Settings,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("--grpc-port and --http-port are both -1, which leaves nothing to serve")]
+    NoListener,
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    #[error(transparent)]
+    Certificates(#[from] reload::listener::ListenerError),
+    #[error(transparent)]
+    Policies(#[from] reload::routing::StartError),
+    #[error(transparent)]
+    Clients(#[from] reload::Invalid),
+    #[error(transparent)]
+    Idempotency(#[from] idempotency::StartError),
+    #[error("cannot start: {0}")]
+    System(#[from] io::Error),
+}
+
+pub struct Running {
+    pub grpc: Option<SocketAddr>,
+    pub http: Option<SocketAddr>,
+    pub admin: Option<SocketAddr>,
+    gateway: Arc<Gateway>,
+    edge: Arc<Edge>,
+    admin_state: Arc<Admin>,
+    readiness_shutdown: Duration,
+    /// Watches, tasks and threads, each of which ends when it is dropped.
+    _background: Vec<Box<dyn Any + Send + Sync>>,
+}
+
+/// Returns once the gateway takes calls.
+pub async fn start(settings: Settings) -> Result<Running, StartError> {
+    let listeners = bind_listeners(&settings)?;
+    let admin_listener = settings
+        .admin_port
+        .map(|port| edge::bind("--admin-port", settings.bind_address, port));
+    let admin_listener = admin_listener.transpose()?;
+    // The usual soft limit, 1024, is far below --max-connections. If this fails, accept says so later.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+
+    let metrics = Metrics::new();
+    let health = ConfigHealth::new(metrics.registry());
+    let upstreams = Upstreams::new(
+        upstream::Settings {
+            connect_timeout: settings.gateway.rules.connect_timeout,
+            retention: settings.idempotency.ttl + RECOVERY_TIME,
+        },
+        metrics.clone(),
+    );
+    let (keys, recovery) = idempotency::start(
+        settings.idempotency.clone(),
+        upstreams.clone(),
+        metrics.clone(),
+    )?;
+    let gateway = Gateway::new(settings.gateway, metrics, upstreams, keys, recovery);
+
+    let mut background: Vec<Box<dyn Any + Send + Sync>> = Vec::new();
+    let mut tls = None;
+    if let Some(tls_dir) = &settings.tls_dir {
+        let (versions, watch) =
+            reload::listener::start(tls_dir, settings.client_ca_dir.as_deref(), health.clone())?;
+        tls = Some(versions);
+        background.push(Box::new(watch));
+    }
+    if let Some(file) = &settings.clients_file {
+        let gateway = gateway.clone();
+        let publish = move |clients| gateway.publish_clients(clients);
+        background.push(Box::new(reload::clients::start(
+            file,
+            health.clone(),
+            publish,
+        )?));
+    }
+    let routed = gateway.clone();
+    let publish = move |routing| routed.publish_routing(routing);
+    background.push(Box::new(
+        reload::routing::start(settings.routing.clone(), health.clone(), publish).await?,
+    ));
+    warn_about(&settings);
+
+    let (edge, workers) = (
+        Edge::new(settings.edge, gateway.clone(), tls).await,
+        Workers::start()?,
+    );
+    let (mut grpc, mut http) = (None, None);
+    for (listener, serves) in listeners {
+        let address = listener.local_addr()?;
+        grpc = grpc.or(serves.grpc.then_some(address));
+        http = http.or(serves.rest.then_some(address));
+        let accepting = tokio::spawn(edge.clone().accept(listener, serves, workers.clone()));
+        background.push(Box::new(AbortOnDropHandle::new(accepting)));
+    }
+    background.push(Box::new(workers));
+
+    let admin_state = Admin::new(gateway.clone(), health);
+    let admin = admin_listener
+        .as_ref()
+        .map(TcpListener::local_addr)
+        .transpose()?;
+    let serving = admin_listener.map(|listener| tokio::spawn(admin_state.clone().serve(listener)));
+    background.push(Box::new(serving.map(AbortOnDropHandle::new)));
+
+    let shown = |address: Option<SocketAddr>| address.map(tracing::field::display);
+    let version = env!("CARGO_PKG_VERSION");
+    tracing::info!(
+        grpc = shown(grpc),
+        http = shown(http),
+        admin = shown(admin),
+        version,
+        "listening"
+    );
+    Ok(Running {
+        grpc,
+        http,
+        admin,
+        gateway,
+        edge,
+        admin_state,
+        readiness_shutdown: settings.readiness_shutdown,
+        _background: background,
+    })
+}
+
+fn bind_listeners(settings: &Settings) -> Result<Vec<(TcpListener, Serves)>, StartError> {
+    let bind = |flag, port, grpc, rest| {
+        Ok((
+            edge::bind(flag, settings.bind_address, port)?,
+            Serves { grpc, rest },
+        ))
+    };
+    match (settings.grpc_port, settings.http_port) {
+        (None, None) => Err(StartError::NoListener),
+        (Some(grpc), Some(http)) if grpc == http => {
+            Ok(vec![bind("--grpc-port and --http-port", grpc, true, true)?])
+        }
+        (grpc, http) => {
+            let grpc = grpc.map(|port| bind("--grpc-port", port, true, false));
+            let http = http.map(|port| bind("--http-port", port, false, true));
+            grpc.into_iter().chain(http).collect()
+        }
+    }
+}
+
+fn warn_about(settings: &Settings) {
+    let statuses = settings.gateway.statuses;
+    let configured = [
+        ("--http-unallocated-status-code", statuses.unallocated),
+        ("--http-unavailable-status-code", statuses.unavailable),
+    ];
+    for (flag, codes) in configured
+        .into_iter()
+        .filter(|(_, codes)| agones_code(codes.http).is_none())
+    {
+        let (http, grpc) = (codes.http.as_u16(), codes.grpc);
+        tracing::warn!(
+            "{flag}: {http} has no gRPC code of its own; REST answers {http} and gRPC answers {grpc:?}"
+        );
+    }
+    if settings.client_ca_dir.is_none() {
+        tracing::warn!("mTLS is off: anyone who can reach the port can allocate game servers");
+    }
+}
+
+impl Running {
+    /// Fails readiness, serves on for the set time, then lets the calls in flight finish.
+    pub async fn shut_down(self) {
+        tracing::info!(serving_for = ?self.readiness_shutdown, "shutting down");
+        self.admin_state.fail_readiness();
+        self.edge.announce_shutdown().await;
+        sleep(self.readiness_shutdown).await;
+
+        self.edge.drain();
+        let settings = &self.gateway.settings;
+        let limit = Instant::now() + settings.total_timeout + settings.attempt_timeout;
+        let mut last_busy = Instant::now();
+        while Instant::now() < limit {
+            sleep(DRAIN_POLL).await;
+            if self.gateway.in_flight() > 0 {
+                last_busy = Instant::now();
+            } else if self.edge.connections() == 0 || last_busy.elapsed() >= QUIET_TIME {
+                break;
+            }
+        }
+        self.gateway.keys.shut_down();
+        self.gateway.recovery.shut_down(LAST_RECOVERIES).await;
+        tracing::info!("stopped");
+    }
+}

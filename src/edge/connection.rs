@@ -1,0 +1,178 @@
+//! A connection's life: the handshake, and the reasons to end it.
+
+use std::{
+    future::pending,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::TcpStream,
+    sync::{oneshot, watch},
+    time::{Instant, sleep, sleep_until, timeout_at},
+};
+use tokio_rustls::server::TlsStream;
+use tokio_util::{either::Either, task::AbortOnDropHandle};
+
+use super::{BODY_TIMEOUT, Edge, HANDSHAKE_TIMEOUT, Limit, Serves, http1, http2, session::Session};
+use crate::{
+    telemetry::LogLimit,
+    tls::{Peer, Refusal, RefusalCause, ServerTls},
+};
+
+const HTTP2_PREFACE: &[u8] = b"PRI ";
+/// How long before its certificate ends a caller is asked to reconnect.
+const RENEWAL_NOTICE: Duration = Duration::from_secs(30);
+/// A certificate is still valid during its last second.
+const LAST_SECOND: Duration = Duration::from_millis(1100);
+const AGE_JITTER: f64 = 0.1;
+/// A certificate's end can be too far off for a timer.
+const LONGEST_SLEEP: Duration = Duration::from_secs(365 * 24 * 3600);
+
+static REFUSAL_LOG: LogLimit = LogLimit::new();
+
+/// The small buffer holds the bytes that tell HTTP/2 from HTTP/1.1; larger reads bypass it.
+pub type Io = BufReader<Either<TcpStream, TlsStream<TcpStream>>>;
+type TlsVersions = Option<watch::Receiver<Arc<ServerTls>>>;
+
+impl Edge {
+    pub(super) async fn serve_connection(
+        self: &Arc<Self>,
+        socket: std::net::TcpStream,
+        from: SocketAddr,
+        serves: Serves,
+    ) {
+        let start_by = Instant::now() + HANDSHAKE_TIMEOUT;
+        let mut tls = self.tls.clone();
+        let handshake = Box::pin(timeout_at(start_by, self.handshake(socket, from, &mut tls)));
+        let (io, peer, is_http2) = match handshake.await {
+            Ok(Some(accepted)) => accepted,
+            Ok(None) => return,
+            Err(_) => {
+                return self.hit(
+                    Limit::HandshakeTime,
+                    &format!("{from} sent no request in time"),
+                );
+            }
+        };
+        let session = Session::new(self.clone(), serves, peer);
+        let (close, closing) = oneshot::channel();
+        // A task of its own, so that its many wake-ups do not poll the timers below.
+        let mut served = AbortOnDropHandle::new(if is_http2 {
+            tokio::spawn(http2::serve(io, session.clone(), start_by, closing))
+        } else {
+            tokio::spawn(http1::serve(io, session.clone(), start_by, closing))
+        });
+
+        let mut distrusted = std::pin::pin!(self.until_distrusted(&session, tls, from));
+        let mut is_trusted = true;
+        tokio::select! {
+            _ = &mut served => return,
+            () = &mut distrusted => is_trusted = false,
+            () = sleep_until(self.retirement(&session)) => {}
+            () = self.draining.cancelled() => {}
+        }
+        session.begin_closing();
+        let _ = close.send(());
+        let last_call_ends = Instant::now() + self.gateway.settings.total_timeout + BODY_TIMEOUT;
+        if is_trusted {
+            tokio::select! {
+                _ = timeout_at(last_call_ends, &mut served) => return,
+                () = distrusted => {}
+            }
+        }
+        let _ = timeout_at(last_call_ends, served).await;
+    }
+
+    /// The stream, the caller, and whether it speaks HTTP/2.
+    async fn handshake(
+        &self,
+        socket: std::net::TcpStream,
+        from: SocketAddr,
+        tls: &mut TlsVersions,
+    ) -> Option<(Io, Option<Peer>, bool)> {
+        let socket = TcpStream::from_std(socket).ok()?;
+        let (stream, peer, negotiated_http2) =
+            match tls.as_mut().map(|tls| tls.borrow_and_update().clone()) {
+                None => (Either::Left(socket), None, false),
+                Some(tls) => {
+                    let accepted = tls.accept(socket).await;
+                    let (stream, peer) = accepted
+                        .inspect_err(|refusal| self.refused(refusal, from))
+                        .ok()?;
+                    let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+                    (Either::Right(stream), peer, http2)
+                }
+            };
+        let mut io = BufReader::with_capacity(HTTP2_PREFACE.len(), stream);
+        let is_http2 = negotiated_http2 || io.fill_buf().await.ok()? == HTTP2_PREFACE;
+        Some((io, peer, is_http2))
+    }
+
+    fn refused(&self, refusal: &Refusal, from: SocketAddr) {
+        // Load balancers probe by connecting and leaving.
+        if refusal.cause == RefusalCause::Disconnected {
+            return;
+        }
+        let cause = refusal.cause.as_str();
+        self.gateway
+            .metrics
+            .tls_refusals()
+            .with_label_values(&["caller", cause])
+            .inc();
+        if let Some(suppressed) = REFUSAL_LOG.allow() {
+            tracing::warn!(%from, cause, error = refusal.message, suppressed, "caller refused");
+        }
+    }
+
+    /// When to ask the caller to reconnect: to spread over new replicas, or to show a renewed certificate.
+    fn retirement(&self, session: &Session) -> Instant {
+        let age = Some(self.settings.max_connection_age).filter(|age| !age.is_zero());
+        let age = age.map(|age| age.mul_f64(1.0 + AGE_JITTER * (2.0 * fastrand::f64() - 1.0)));
+        let valid_for = session.peer.load().as_deref().map(validity_left);
+        // Halving lets a caller that has not renewed yet use the rest of its time.
+        let renewal = valid_for.map(|left| {
+            left.saturating_sub(RENEWAL_NOTICE)
+                .max(left / 2)
+                .max(left.min(LAST_SECOND / 2))
+        });
+        Instant::now()
+            + age
+                .into_iter()
+                .chain(renewal)
+                .min()
+                .unwrap_or(LONGEST_SLEEP)
+    }
+
+    /// Ends, having shut the caller out, when its certificate expires or its trust is removed.
+    async fn until_distrusted(&self, session: &Session, tls: TlsVersions, from: SocketAddr) {
+        let (Some(mut tls), Some(mut peer)) = (tls, session.peer.load_full()) else {
+            return pending().await;
+        };
+        loop {
+            tokio::select! {
+                Ok(()) = tls.changed() => {}
+                () = sleep(validity_left(&peer) + LAST_SECOND) => {}
+            }
+            let current = tls.borrow_and_update().clone();
+            match current.recheck(&peer) {
+                Ok(rechecked) => peer = Arc::new(rechecked),
+                Err(refusal) => {
+                    self.refused(&refusal, from);
+                    return session
+                        .shut_out("this connection's certificate is no longer trusted".into());
+                }
+            }
+            session.peer.store(Some(peer.clone()));
+        }
+    }
+}
+
+fn validity_left(peer: &Peer) -> Duration {
+    peer.not_after
+        .duration_since(SystemTime::now())
+        .unwrap_or_default()
+        .min(LONGEST_SLEEP)
+}

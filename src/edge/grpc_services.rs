@@ -1,0 +1,93 @@
+//! gRPC health and reflection: tonic's services, on an h2 stream.
+
+use std::future::poll_fn;
+
+use bytes::Bytes;
+use futures_util::stream;
+use h2::{RecvStream, SendStream, server::SendResponse};
+use http::{Request, Response};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body as _, Frame};
+use tonic::{body::Body, service::Routes};
+use tonic_health::{ServingStatus, server::HealthReporter};
+use tower::ServiceExt;
+
+use crate::protocol::{DESCRIPTOR_SET, pb::allocation_service_server::SERVICE_NAME};
+
+/// The empty name stands for the whole server.
+const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
+
+pub struct GrpcServices {
+    routes: Routes,
+    health: HealthReporter,
+}
+
+impl GrpcServices {
+    pub async fn new() -> Self {
+        let (health, health_service) = tonic_health::server::health_reporter();
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let routes = Routes::new(health_service)
+            .add_service(reflection().build_v1().expect("our own descriptors"))
+            .add_service(reflection().build_v1alpha().expect("our own descriptors"));
+        let services = Self {
+            routes: routes.prepare(),
+            health,
+        };
+        services.report(ServingStatus::Serving).await;
+        services
+    }
+
+    pub async fn stop_serving(&self) {
+        self.report(ServingStatus::NotServing).await;
+    }
+
+    async fn report(&self, status: ServingStatus) {
+        for name in HEALTH_NAMES {
+            self.health.set_service_status(name, status).await;
+        }
+    }
+
+    /// Ends with the response, or when the caller resets the stream.
+    pub async fn serve(&self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
+        let request = request.map(|mut body| {
+            StreamBody::new(stream::poll_fn(move |cx| {
+                body.poll_data(cx).map_ok(|chunk| {
+                    let _ = body.flow_control().release_capacity(chunk.len());
+                    Frame::data(chunk)
+                })
+            }))
+        });
+        let Ok(response) = self.routes.clone().oneshot(request).await;
+        let (head, body) = response.into_parts();
+        let ended = body.is_end_stream();
+        if let Ok(stream) = respond.send_response(Response::from_parts(head, ()), ended)
+            && !ended
+        {
+            pipe(body, stream).await;
+        }
+    }
+}
+
+async fn pipe(mut body: Body, mut stream: SendStream<Bytes>) -> Option<()> {
+    loop {
+        let frame = tokio::select! {
+            frame = body.frame() => frame?.ok()?,
+            _ = poll_fn(|cx| stream.poll_reset(cx)) => return None,
+        };
+        match frame.into_data() {
+            Ok(data) => {
+                // A caller that does not read must not make us buffer without end.
+                stream.reserve_capacity(data.len().max(1));
+                while stream.capacity() == 0 {
+                    poll_fn(|cx| stream.poll_capacity(cx)).await?.ok()?;
+                }
+                stream.send_data(data, false).ok()?;
+            }
+            Err(frame) => return stream.send_trailers(frame.into_trailers().ok()?).ok(),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What the calls on one connection share: who the caller is, and whether it is still welcome.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use arc_swap::ArcSwapOption;
+
+use super::{Edge, Serves};
+use crate::{protocol::Failure, tls::Peer};
+
+pub struct Session {
+    pub edge: Arc<Edge>,
+    pub serves: Serves,
+    pub peer: ArcSwapOption<Peer>,
+    /// Why the caller's certificate no longer counts.
+    shut_out: OnceLock<String>,
+    /// The connection should end after the calls it has.
+    closing: AtomicBool,
+}
+
+impl Session {
+    pub fn new(edge: Arc<Edge>, serves: Serves, peer: Option<Peer>) -> Arc<Self> {
+        Arc::new(Self {
+            edge,
+            serves,
+            peer: ArcSwapOption::from_pointee(peer),
+            shut_out: OnceLock::new(),
+            closing: AtomicBool::new(false),
+        })
+    }
+
+    pub fn shut_out(&self, why: String) {
+        let _ = self.shut_out.set(why);
+    }
+
+    /// A caller may ignore GOAWAY, so each call checks this too.
+    pub fn check_trust(&self) -> Result<(), Failure> {
+        self.shut_out
+            .get()
+            .map_or(Ok(()), |why| Err(Failure::Forbidden(why.clone())))
+    }
+
+    pub fn begin_closing(&self) {
+        self.closing.store(true, Relaxed);
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.load(Relaxed)
+    }
+}

@@ -1,0 +1,50 @@
+//! One single-threaded runtime a core, each with its own share of the connections.
+//!
+//! A call then stays on one core from its first byte to its last, and the writes of the calls
+//! that are ready together leave in one system call. A work-stealing runtime gives neither.
+
+use std::{io, num::NonZeroUsize, sync::Arc, thread};
+
+use tokio::runtime::{Builder, Handle};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// The threads end when this is dropped.
+pub struct Workers {
+    /// Each connection holds a clone of its runtime's `Arc`, which makes the count its load.
+    runtimes: Vec<Arc<Handle>>,
+    _stop: DropGuard,
+}
+
+impl Workers {
+    /// The current runtime is the first worker. The core count honours affinity and cgroup quota.
+    pub fn start() -> io::Result<Arc<Self>> {
+        let stop = CancellationToken::new();
+        let mut runtimes = vec![Arc::new(Handle::current())];
+        for number in 1..thread::available_parallelism().map_or(1, NonZeroUsize::get) {
+            let runtime = Builder::new_current_thread().enable_all().build()?;
+            runtimes.push(Arc::new(runtime.handle().clone()));
+            let stopped = stop.clone().cancelled_owned();
+            thread::Builder::new()
+                .name(format!("worker-{number}"))
+                .spawn(move || runtime.block_on(stopped))?;
+        }
+        Ok(Arc::new(Self {
+            runtimes,
+            _stop: stop.drop_guard(),
+        }))
+    }
+
+    /// Runs a connection on the runtime that has the fewest.
+    pub(super) fn spawn(&self, connection: impl Future<Output = ()> + Send + 'static) {
+        let least_loaded = self
+            .runtimes
+            .iter()
+            .min_by_key(|runtime| Arc::strong_count(runtime));
+        let runtime = least_loaded.expect("there is always the current runtime");
+        let load = runtime.clone();
+        runtime.spawn(async move {
+            connection.await;
+            drop(load);
+        });
+    }
+}

@@ -1,0 +1,189 @@
+//! Who may call, how often, and how many calls the gateway holds at once.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use arc_swap::ArcSwapOption;
+use prometheus::{IntCounterVec, Opts, PullingGauge, Registry};
+
+use crate::{
+    policy::{Client, Clients},
+    protocol::{Failure, clip},
+    telemetry::{LogLimit, label_enum, register},
+    tls::Peer,
+};
+
+const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
+/// The part of `--max-in-flight` that is kept for callers below their even share of it.
+const RESERVE_DIVISOR: usize = 5;
+
+static REFUSAL_LOG: LogLimit = LogLimit::new();
+
+label_enum! {
+    Refusal {
+        Forbidden = "forbidden",
+        OverRate = "over_rate",
+        Overloaded = "overloaded",
+    }
+}
+
+pub struct Admission {
+    max_in_flight: usize,
+    in_flight: Arc<AtomicUsize>,
+    /// `None` without a clients file.
+    clients: ArcSwapOption<Clients>,
+    refusals: IntCounterVec,
+}
+
+/// A call's place among those in flight.
+pub struct Permit<'a> {
+    in_flight: &'a AtomicUsize,
+    pub client: Option<Arc<Client>>,
+}
+
+impl Admission {
+    pub fn new(max_in_flight: usize, registry: &Registry) -> Self {
+        let in_flight = Arc::new(AtomicUsize::new(0));
+        let count = in_flight.clone();
+        let read = Box::new(move || count.load(Relaxed) as f64);
+        register(
+            registry,
+            PullingGauge::new(
+                "allocgate_in_flight",
+                "Calls that count toward --max-in-flight.",
+                read,
+            ),
+        );
+        let refusals = Opts::new(
+            "allocgate_client_refusals_total",
+            "Calls refused before routing, by caller and reason.",
+        );
+        let refusals = register(
+            registry,
+            IntCounterVec::new(refusals, &["client", "reason"]),
+        );
+        for reason in Refusal::ALL {
+            refusals.with_label_values(&["", reason.as_str()]);
+        }
+        Self {
+            max_in_flight,
+            in_flight,
+            clients: ArcSwapOption::empty(),
+            refusals,
+        }
+    }
+
+    pub fn set_clients(&self, clients: Clients) {
+        let clients = Arc::new(clients);
+        let previous = self.clients.swap(Some(clients.clone()));
+        let names: foldhash::HashSet<_> = clients
+            .all()
+            .iter()
+            .map(|client| client.name.as_str())
+            .collect();
+        let previous = previous.iter().flat_map(|previous| previous.all());
+        for gone in previous.filter(|client| !names.contains(client.name.as_str())) {
+            for reason in Refusal::ALL {
+                let _ = self
+                    .refusals
+                    .remove_label_values(&[&gone.name, reason.as_str()]);
+            }
+        }
+        for name in names {
+            for reason in Refusal::ALL {
+                self.refusals.with_label_values(&[name, reason.as_str()]);
+            }
+        }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Relaxed)
+    }
+
+    pub fn admit(&self, peer: Option<&Peer>, namespace: &str) -> Result<Permit<'_>, Failure> {
+        let clients = self.clients.load();
+        let client = clients
+            .as_deref()
+            .map(|clients| self.authorize(clients, peer, namespace));
+        let permit = Permit {
+            client: client.transpose()?,
+            in_flight: &self.in_flight,
+        };
+        let others = self.in_flight.fetch_add(1, Relaxed);
+        let own = permit
+            .client
+            .as_ref()
+            .map_or(0, |client| client.in_flight.fetch_add(1, Relaxed));
+        let even_share = self.max_in_flight
+            / clients
+                .as_ref()
+                .map_or(1, |clients| clients.all().len().max(1));
+        let limit = if own < even_share.max(1) {
+            self.max_in_flight
+        } else {
+            self.max_in_flight - self.max_in_flight / RESERVE_DIVISOR
+        };
+        if others >= limit {
+            self.count(permit.client.as_deref(), Refusal::Overloaded);
+            let reason = "the gateway has too many calls in flight".into();
+            return Err(Failure::Busy {
+                reason,
+                retry_after: RETRY_WHEN_FULL,
+            });
+        }
+        Ok(permit)
+    }
+
+    fn authorize(
+        &self,
+        clients: &Clients,
+        peer: Option<&Peer>,
+        namespace: &str,
+    ) -> Result<Arc<Client>, Failure> {
+        let Some(client) = clients.find(peer) else {
+            self.count(None, Refusal::Forbidden);
+            return Err(Failure::Forbidden(
+                "no entry of the clients file matches this caller".into(),
+            ));
+        };
+        let name = &client.name;
+        if !client.allows(namespace) {
+            self.count(Some(client), Refusal::Forbidden);
+            let namespace = clip(namespace, 63);
+            return Err(Failure::Forbidden(format!(
+                "caller {name:?} may not use namespace {namespace:?}"
+            )));
+        }
+        if let Err(retry_after) = client.admit() {
+            self.count(Some(client), Refusal::OverRate);
+            let reason = format!("caller {name:?} is over its request rate");
+            return Err(Failure::Busy {
+                reason,
+                retry_after,
+            });
+        }
+        Ok(client.clone())
+    }
+
+    fn count(&self, client: Option<&Client>, reason: Refusal) {
+        let (client, reason) = (client.map_or("", |client| &client.name), reason.as_str());
+        self.refusals.with_label_values(&[client, reason]).inc();
+        if let Some(suppressed) = REFUSAL_LOG.allow() {
+            tracing::warn!(client, reason, suppressed, "call refused");
+        }
+    }
+}
+
+impl Drop for Permit<'_> {
+    fn drop(&mut self) {
+        self.in_flight.fetch_sub(1, Relaxed);
+        if let Some(client) = &self.client {
+            client.in_flight.fetch_sub(1, Relaxed);
+        }
+    }
+}

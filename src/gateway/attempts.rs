@@ -1,0 +1,229 @@
+//! A call's attempts: the record of each, and the I/O that is still under way for them.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::{Duration, Instant, SystemTime},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use smallvec::SmallVec;
+
+use crate::{
+    protocol::{ClusterReport, Stamp},
+    recovery::Doubt,
+    routing::AttemptId,
+    upstream::{Found, Lease, Outcome, Route, Sent},
+};
+
+pub struct Attempt {
+    pub route: Arc<Route>,
+    pub started: Instant,
+    /// `None` until it is sent, and when tracking is off.
+    pub stamp: Option<Stamp>,
+    /// How it ended and how long that took.
+    pub end: Option<(Outcome, Duration)>,
+    /// Set if an earlier call with the same key made it.
+    pub earlier: Option<Box<Doubt>>,
+}
+
+impl Attempt {
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.end.as_ref().map(|(outcome, _)| outcome)
+    }
+
+    pub fn may_have_allocated(&self) -> bool {
+        matches!(
+            self.outcome(),
+            Some(Outcome::Allocated(_) | Outcome::Unknown(_))
+        )
+    }
+
+    pub fn doubt(&self, backfill: bool) -> Option<Doubt> {
+        self.earlier.as_deref().cloned().or_else(|| {
+            Some(Doubt {
+                stamp: self.stamp?,
+                place: self.route.place.clone(),
+                backfill,
+                sent_at: SystemTime::now() - self.started.elapsed(),
+            })
+        })
+    }
+}
+
+pub enum Work {
+    Connecting(BoxFuture<'static, Result<Lease, String>>),
+    Sent(Sent),
+    LookingUp(BoxFuture<'static, Found>),
+}
+
+pub enum Event {
+    Connected(AttemptId, Lease),
+    Ended(AttemptId, Outcome),
+    LookedUp(AttemptId, Found),
+    CallerGone,
+    /// The time that was waited for has come.
+    Time,
+}
+
+#[derive(Default)]
+pub struct Attempts {
+    /// Indexed by [`AttemptId`].
+    pub all: SmallVec<[Attempt; 1]>,
+    /// With the time at which each is given up.
+    under_way: SmallVec<[(AttemptId, Instant, Work); 1]>,
+}
+
+impl Attempts {
+    pub fn begin(&mut self, id: AttemptId, expires: Instant, work: Work) {
+        self.under_way.push((id, expires, work));
+    }
+
+    /// This call's own.
+    pub fn made(&self) -> impl Iterator<Item = &Attempt> {
+        self.all.iter().filter(|attempt| attempt.earlier.is_none())
+    }
+
+    pub fn end(&mut self, id: AttemptId, outcome: Outcome, now: Instant) {
+        let attempt = &mut self.all[id];
+        let took = now.saturating_duration_since(attempt.started);
+        attempt
+            .route
+            .cluster
+            .metrics
+            .attempt(outcome.result(), took);
+        attempt.end = Some((outcome, took));
+    }
+
+    pub fn overdue(&mut self, id: AttemptId) {
+        for (_, _, work) in self.under_way.iter_mut().filter(|(owner, ..)| *owner == id) {
+            if let Work::Sent(sent) = work {
+                sent.overdue(&self.all[id].route);
+            }
+        }
+    }
+
+    /// Drops what can no longer allocate: nothing is sent after this.
+    pub fn keep_only_sent(&mut self) {
+        let mut index = 0;
+        while let Some((id, _, work)) = self.under_way.get(index) {
+            if matches!(work, Work::Sent(_)) {
+                index += 1;
+                continue;
+            }
+            if matches!(work, Work::Connecting(_)) {
+                self.end(
+                    *id,
+                    Outcome::Unreachable("the call ended before it could be sent".into()),
+                    Instant::now(),
+                );
+            }
+            self.under_way.remove(index);
+        }
+    }
+
+    pub fn earliest_expiry(&self) -> Option<Instant> {
+        self.under_way.iter().map(|(_, expires, _)| *expires).min()
+    }
+
+    /// The next thing to happen, by `until` at the latest. One timer serves all the work.
+    pub async fn next(
+        &mut self,
+        until: Instant,
+        mut gone: impl FnMut(&mut Context<'_>) -> Poll<()>,
+    ) -> Event {
+        let wake = self
+            .earliest_expiry()
+            .map_or(until, |expiry| expiry.min(until));
+        let mut timer = pin!(tokio::time::sleep_until(wake.into()));
+        poll_fn(|cx| {
+            if let Some(event) = self.poll_work(cx) {
+                return Poll::Ready(event);
+            }
+            if gone(cx).is_ready() {
+                return Poll::Ready(Event::CallerGone);
+            }
+            timer.as_mut().poll(cx).map(|()| self.expire(wake))
+        })
+        .await
+    }
+
+    fn poll_work(&mut self, cx: &mut Context<'_>) -> Option<Event> {
+        let (index, event) =
+            self.under_way
+                .iter_mut()
+                .enumerate()
+                .find_map(|(index, (id, _, work))| {
+                    let polled = match work {
+                        Work::Sent(sent) => sent
+                            .poll_outcome(&self.all[*id].route, cx)
+                            .map(|outcome| Event::Ended(*id, outcome)),
+                        Work::LookingUp(lookup) => lookup
+                            .poll_unpin(cx)
+                            .map(|found| Event::LookedUp(*id, found)),
+                        Work::Connecting(lease) => lease.poll_unpin(cx).map(|lease| match lease {
+                            Ok(lease) => Event::Connected(*id, lease),
+                            Err(error) => Event::Ended(*id, Outcome::Unreachable(error)),
+                        }),
+                    };
+                    match polled {
+                        Poll::Ready(event) => Some((index, event)),
+                        Poll::Pending => None,
+                    }
+                })?;
+        self.under_way.remove(index);
+        Some(event)
+    }
+
+    fn expire(&mut self, now: Instant) -> Event {
+        let Some(index) = self
+            .under_way
+            .iter()
+            .position(|(_, expires, _)| *expires <= now)
+        else {
+            return Event::Time;
+        };
+        let (id, _, work) = self.under_way.remove(index);
+        match work {
+            Work::Connecting(_) => Event::Ended(
+                id,
+                Outcome::Unreachable("no connection or free place in time".into()),
+            ),
+            Work::LookingUp(_) => Event::LookedUp(id, Found::Failed("no answer in time".into())),
+            Work::Sent(mut sent) => {
+                sent.overdue(&self.all[id].route);
+                Event::Ended(
+                    id,
+                    Outcome::Unknown("no answer within --remote-allocation-timeout".into()),
+                )
+            }
+        }
+    }
+
+    /// Each cluster's last word.
+    pub fn reports(&self) -> impl Iterator<Item = ClusterReport> {
+        let mut seen = foldhash::HashSet::default();
+        let last = self
+            .all
+            .iter()
+            .rev()
+            .filter(move |attempt| seen.insert(&attempt.route.cluster.name));
+        last.map(|attempt| {
+            let (outcome, message) = match (attempt.outcome(), &attempt.earlier) {
+                (Some(outcome), _) => (outcome.result().as_str(), outcome.message()),
+                (None, Some(_)) => (
+                    "unknown",
+                    "an earlier call with this key may have allocated here",
+                ),
+                (None, None) => ("unknown", "no answer yet"),
+            };
+            ClusterReport {
+                cluster: attempt.route.cluster.name.clone(),
+                outcome,
+                message: message.into(),
+            }
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! One request's stream: leased, then sent, then judged.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll, ready},
+    time::Instant,
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use h2::client::SendRequest;
+use http::HeaderMap;
+
+use super::{
+    Outcome, Route,
+    address::Address,
+    cluster::Seat,
+    exchange::{Exchange, Fault, Reply},
+    link::Slot,
+};
+
+/// A stream that is ready for one request.
+pub struct Lease {
+    sender: SendRequest<Bytes>,
+    address: Arc<Address>,
+    slot: Slot,
+    seat: Option<Seat>,
+}
+
+/// A request that may be acted on. Dropping it resets the stream, which stops nothing.
+pub struct Sent {
+    reply: BoxFuture<'static, Result<Reply, Fault>>,
+    address: Arc<Address>,
+    slot: Slot,
+    _seat: Option<Seat>,
+    blamed: bool,
+}
+
+impl Lease {
+    pub(super) fn new(address: &Arc<Address>, (slot, sender): (Slot, SendRequest<Bytes>)) -> Self {
+        Self {
+            sender,
+            address: address.clone(),
+            slot,
+            seat: None,
+        }
+    }
+
+    pub(super) fn seated(self, seat: Option<Seat>) -> Self {
+        Self { seat, ..self }
+    }
+
+    /// An error means that the request was not sent.
+    pub fn send(self, headers: HeaderMap, frame: Bytes) -> Result<Sent, Outcome> {
+        let Self {
+            mut sender,
+            address,
+            slot,
+            seat,
+        } = self;
+        match Exchange::start(&mut sender, &address.dialer.allocate_uri, headers, frame) {
+            Ok(exchange) => Ok(Sent {
+                reply: exchange.reply().boxed(),
+                address,
+                slot,
+                _seat: seat,
+                blamed: false,
+            }),
+            Err(fault) => Err(Outcome::Returned(fault.to_string())),
+        }
+    }
+}
+
+impl Sent {
+    /// The outcome of an attempt, which the breakers learn from.
+    pub fn poll_outcome(&mut self, route: &Route, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let reply = ready!(self.reply.poll_unpin(cx));
+        let at_fault = match &reply {
+            // A GOAWAY is routine, and a lost connection is one failure however many calls it held.
+            Err(Fault::Returned(error)) => error.is_reset(),
+            Err(Fault::Lost(error)) if !error.is_reset() => {
+                !self.slot.link.blamed.swap(true, Relaxed)
+            }
+            _ => true,
+        };
+        let outcome = Outcome::of(reply, self.source(route));
+        match &outcome {
+            Outcome::Allocated(_) | Outcome::Empty | Outcome::Contention | Outcome::Invalid(_) => {
+                self.address.breaker.succeeded();
+                route.cluster.succeeded();
+            }
+            failure if at_fault => self.blame(route, failure.message(), false),
+            _ => {}
+        }
+        Poll::Ready(outcome)
+    }
+
+    pub(super) async fn outcome_unjudged(&mut self, route: &Route) -> Outcome {
+        Outcome::of((&mut self.reply).await, self.source(route))
+    }
+
+    /// Counts the wait for this answer against the address and the cluster.
+    pub fn overdue(&mut self, route: &Route) {
+        self.blame(route, "a call got no answer in time", true);
+    }
+
+    fn blame(&mut self, route: &Route, error: &str, hanging: bool) {
+        if !std::mem::replace(&mut self.blamed, true) {
+            let now = Instant::now();
+            self.address.breaker.failed(now);
+            route.cluster.failed(now, hanging);
+            route.cluster.note_error(error);
+        }
+    }
+
+    fn source(&self, route: &Route) -> &str {
+        if route.local {
+            "local"
+        } else {
+            &self.address.dialer.label
+        }
+    }
+}
