@@ -289,6 +289,9 @@ impl<C: Caller> Call<'_, C> {
         let Stop::Failed(failure) = stop else {
             return self.record(Code::Cancelled);
         };
+        if matches!(failure, Failure::NoServer) {
+            self.gateway.metrics.unallocated.inc();
+        }
         let reports = self
             .attempts
             .reports()

@@ -56,6 +56,8 @@ pub struct Metrics {
     registry: Registry,
     /// By protocol, then by gRPC code.
     requests: [[(IntCounter, Histogram); CODE_NAMES.len()]; Protocol::ALL.len()],
+    /// The code of these calls is configurable, and may be one that other calls get too.
+    pub unallocated: IntCounter,
     attempts: IntCounterVec,
     attempt_duration: HistogramVec,
     cluster_up: IntGaugeVec,
@@ -116,6 +118,13 @@ impl Metrics {
                     )
                 })
             }),
+            unallocated: register(
+                &registry,
+                IntCounter::new(
+                    "allocgate_unallocated_total",
+                    "Calls that ended with no server in any cluster.",
+                ),
+            ),
             attempts: counters(
                 "allocgate_attempts_total",
                 "Attempts on clusters, by outcome.",

@@ -171,8 +171,10 @@ trackAttempts: true
 rememberEmpty: 1s
 # Calls in flight on one replica; more are refused at once.
 maxInFlight: 10000
-# Callers reconnect after about this long, so that new replicas get traffic. Empty: the program's default.
-maxConnectionAge: ""
+# Callers' connections on one replica; more are closed.
+maxConnections: 20000
+# Callers reconnect after about this long, so that new replicas get traffic. `0s`: never.
+maxConnectionAge: 30m
 # How long a terminating pod keeps serving, while load balancers take it out.
 readinessShutdownDuration: 15s
 

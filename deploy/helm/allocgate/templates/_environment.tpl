@@ -35,6 +35,7 @@ ON_UNKNOWN_OUTCOME: {{ $v.onUnknownOutcome }}
 TRACK_ATTEMPTS: "{{ $v.trackAttempts }}"
 REMEMBER_EMPTY: "{{ $v.rememberEmpty }}"
 MAX_IN_FLIGHT: "{{ int $v.maxInFlight }}"
+MAX_CONNECTIONS: "{{ int $v.maxConnections }}"
 MAX_CONNECTION_AGE: "{{ $v.maxConnectionAge }}"
 READINESS_SHUTDOWN_DURATION: "{{ $v.readinessShutdownDuration }}"
 IDEMPOTENCY_TTL: "{{ $v.idempotency.ttl }}"
