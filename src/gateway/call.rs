@@ -304,12 +304,12 @@ impl<C: Caller> Call<'_, C> {
             .status(failure)
             .with_clusters(reports);
         let (code, attempts) = (status.codes.grpc, self.attempts.made().count());
-        self.caller.reply(Reply {
+        let delivered = self.caller.reply(Reply {
             result: Err(status),
             attempts,
             request_id: &self.request_id,
         });
-        self.record(code);
+        self.record(if delivered { code } else { Code::Cancelled });
     }
 
     /// Every call passes here exactly once, when its caller has been answered or has gone.
