@@ -14,11 +14,11 @@ spec:
       order: Descending
   allocationOverflow: # for the Allocated servers beyond `replicas`, and those of an old template
     labels:
-      backfill: closed
+      open: "false"
   template:
     metadata:
       labels:
-        backfill: open
+        open: "true"
         version: "1.0"
     spec:
       ports:

@@ -1,7 +1,9 @@
 //! The command line. Each command turns its flags into plain settings and calls the library.
 
+mod demo;
 mod flags;
 pub mod serve;
+mod simulate;
 
 use std::process::ExitCode;
 
@@ -30,8 +32,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a gateway and three simulated clusters on this machine, with no set-up.
+    Demo(demo::DemoArgs),
     /// Run the gateway.
     Serve(Box<serve::ServeArgs>),
+    /// Run one simulated Agones cluster from Fleet files.
+    Simulate(Box<simulate::SimulateArgs>),
 }
 
 /// Runs the `allocgate` command with this process's arguments.
@@ -53,7 +59,9 @@ fn execute(command: Command) -> Result<ExitCode, Error> {
         .build()?;
     let result = runtime.block_on(async {
         match command {
+            Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(*args).await,
+            Command::Simulate(args) => simulate::run(*args).await,
         }
     });
     // A DNS query that hangs must not hold up the exit.

@@ -53,14 +53,13 @@ pub struct Listener {
 
 impl Listener {
     pub fn start(
-        address: SocketAddr,
+        port: std::net::TcpListener,
         max_streams: u32,
         tls: watch::Receiver<Arc<ServerTls>>,
         allocator: Arc<Allocator>,
     ) -> io::Result<Self> {
-        let socket = bind(address)?;
-        socket.listen(BACKLOG)?;
-        let address = socket.local_addr()?.as_socket().unwrap_or(address);
+        let address = port.local_addr()?;
+        let socket = Socket::from(port);
         let shared = Shared {
             allocator,
             tls,
@@ -118,6 +117,7 @@ enum Port {
 
 impl Port {
     fn open(socket: Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
         socket.listen(BACKLOG)?;
         Ok(Self::Open(TcpListener::from_std(socket.into())?))
     }
@@ -140,7 +140,6 @@ impl Port {
 fn bind(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     Ok(socket)
 }

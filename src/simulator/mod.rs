@@ -12,7 +12,12 @@ mod model;
 mod pages;
 mod service;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::{SocketAddr, TcpListener},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::sync::watch;
 
@@ -31,7 +36,6 @@ use crate::tls::ServerTls;
 
 #[derive(Clone, Debug)]
 pub struct SimulatorSettings {
-    pub address: SocketAddr,
     pub cluster: ClusterSettings,
     pub fleets: Vec<Fleet>,
     /// Calls wait for the next batch, which runs this often. Zero: no wait.
@@ -46,7 +50,6 @@ pub struct SimulatorSettings {
 impl Default for SimulatorSettings {
     fn default() -> Self {
         Self {
-            address: ([127, 0, 0, 1], 0).into(),
             cluster: ClusterSettings::default(),
             fleets: Vec::new(),
             batch_delay: Duration::ZERO,
@@ -64,12 +67,13 @@ pub struct Simulator {
 
 impl Simulator {
     pub fn start(
+        port: TcpListener,
         settings: SimulatorSettings,
         tls: watch::Receiver<Arc<ServerTls>>,
     ) -> io::Result<Self> {
-        let (address, max_streams) = (settings.address, settings.max_streams);
+        let max_streams = settings.max_streams;
         let allocator = Arc::new(Allocator::new(settings));
-        let listener = Listener::start(address, max_streams, tls, allocator.clone())?;
+        let listener = Listener::start(port, max_streams, tls, allocator.clone())?;
         Ok(Self {
             allocator,
             listener,

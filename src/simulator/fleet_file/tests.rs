@@ -16,14 +16,14 @@ fn the_example_reads_as_written() {
     let fleet = read(EXAMPLE).unwrap().remove(0);
     let mut expected = Fleet::new("arena", 200)
         .namespace("games")
-        .label("backfill", "open")
+        .label("open", "true")
         .label("version", "1.0")
         .counter("rooms", 0, 4)
         .list("players", 8);
     expected
         .overflow
         .labels
-        .insert("backfill".into(), "closed".into());
+        .insert("open".into(), "false".into());
     expected.priorities = vec![Priority {
         r#type: Type::List.into(),
         key: "players".into(),
@@ -116,7 +116,7 @@ fn a_mistake_is_named_with_its_line() {
             "did you mean namespace?",
         ),
         (
-            edited("backfill: open", "backfill: wide open"),
+            edited("open: \"true\"", "open: wide open"),
             "Invalid value: \"wide open\"",
         ),
         (edited("count: 0", "count: 5"), "above the capacity 4"),

@@ -1,7 +1,7 @@
 //! A simulated cluster with a name and certificates. It derefs to [`Simulator`],
 //! which has the faults and the record of what happened.
 
-use std::{ops::Deref, sync::Arc};
+use std::{net::TcpListener, ops::Deref, sync::Arc};
 
 use allocgate::testing::{Identity, ServerTls, Simulator, Trust};
 use tokio::sync::watch;
@@ -33,10 +33,11 @@ impl Cluster {
         };
         settings.cluster.name = name.into();
         edit(&mut settings);
+        let port = TcpListener::bind("127.0.0.1:0").unwrap();
         let tls = watch::Sender::new(server_tls(&PKI.allocator, &PKI.clusters.cert_pem()));
         Self {
             name: name.into(),
-            simulator: Simulator::start(settings, tls.subscribe()).unwrap(),
+            simulator: Simulator::start(port, settings, tls.subscribe()).unwrap(),
             tls,
         }
     }

@@ -1,0 +1,57 @@
+//! The demo's remote control, behind the one-line commands that it prints.
+
+use http::Method;
+use tokio::sync::watch;
+
+use crate::{cli::simulate::Simulation, simulator::Page};
+
+const USAGE: &str = "POST /CLUSTER/{fill,kill,freeze,revive}, POST /traffic/{start,stop} \
+    or GET /CLUSTER/gameservers, where CLUSTER is eu-1, eu-2 or us-1";
+
+pub struct Controls {
+    pub clusters: Vec<(&'static str, Simulation)>,
+    pub traffic: watch::Sender<bool>,
+}
+
+impl Controls {
+    pub fn act(&self, method: &Method, path: &str) -> Page {
+        self.try_act(method, path).unwrap_or(Page::NotFound(USAGE))
+    }
+
+    fn try_act(&self, method: &Method, path: &str) -> Option<Page> {
+        let (name, action) = path.strip_prefix('/')?.split_once('/')?;
+        let cluster = self.clusters.iter().find(|(each, _)| *each == name);
+        let cluster = cluster.map(|(_, cluster)| &cluster.simulator);
+        let now = match (method, action) {
+            (&Method::GET, "gameservers") => return Some(Page::Json(cluster?.listing())),
+            (&Method::POST, "start" | "stop") if name == "traffic" => {
+                self.traffic.send_replace(action == "start");
+                if action == "start" {
+                    "is running"
+                } else {
+                    "has stopped"
+                }
+            }
+            (&Method::POST, "fill") => {
+                cluster?.pause();
+                cluster?.fill();
+                "is full until it is revived"
+            }
+            (&Method::POST, "kill") => {
+                cluster?.refuse();
+                "refuses connections until it is revived"
+            }
+            (&Method::POST, "freeze") => {
+                cluster?.silence();
+                "is silent until it is revived"
+            }
+            (&Method::POST, "revive") => {
+                cluster?.heal();
+                cluster?.end_matches(|_| true);
+                "is back; its matches have ended and new servers are starting"
+            }
+            _ => return None,
+        };
+        Some(Page::Text(format!("{name} {now}")))
+    }
+}

@@ -1,0 +1,231 @@
+//! `allocgate simulate`, on the example Fleet.
+
+use std::{net::SocketAddr, process::Command};
+
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const EXAMPLE: &str = include_str!("../../fleets/arena.yaml");
+const FLEET_FILE: &str = "fleets/arena.yaml";
+
+fn arena(replicas: usize) -> String {
+    EXAMPLE.replace("replicas: 200", &format!("replicas: {replicas}"))
+}
+
+fn simulate(folder: &TempDir, fleet: &str, flags: &[&str]) -> Command {
+    write(folder.path().join(FLEET_FILE), fleet);
+    write_identity(folder.path().join("certs/tls"), &PKI.allocator);
+    write(
+        folder.path().join("certs/client-ca/ca.crt"),
+        PKI.clusters.cert_pem(),
+    );
+    let mut command = allocgate(["simulate", "--bind-address=127.0.0.1"]);
+    command
+        .args(flags)
+        .env("PORT", "0")
+        .env("ADMIN_PORT", "0")
+        .current_dir(folder);
+    command
+}
+
+struct Simulate {
+    process: Process,
+    folder: TempDir,
+    address: SocketAddr,
+    admin: String,
+}
+
+impl Simulate {
+    async fn start(fleet: &str, flags: &[&str]) -> Self {
+        let folder = TempDir::new().unwrap();
+        let process = Process::spawn(simulate(&folder, fleet, flags));
+        let line = process.wait_for_log(r#""message":"listening""#).await;
+        Self {
+            address: line["grpc"].as_str().unwrap().parse().unwrap(),
+            admin: format!("http://{}", line["admin"].as_str().unwrap()),
+            process,
+            folder,
+        }
+    }
+
+    fn call(&self) -> Call {
+        let call =
+            Call::to(Some(self.address), Some(self.address)).json(json!({"namespace": "games"}));
+        call.trust(&PKI.clusters.cert_pem()).identity(&PKI.secret)
+    }
+
+    async fn apply(&self, fleet: &str) {
+        let reloads = || self.process.logged("fleets reloaded").len();
+        let before = reloads();
+        write(self.folder.path().join(FLEET_FILE), fleet);
+        eventually("the reload", async || reloads() > before).await;
+    }
+
+    async fn servers(&self) -> Vec<Value> {
+        let (_, page) = http_get(&format!("{}/gameservers", self.admin)).await;
+        let list: Value = serde_json::from_str(&page).unwrap();
+        assert_eq!(
+            (&list["apiVersion"], &list["kind"]),
+            (&json!("v1"), &json!("List"))
+        );
+        list["items"].as_array().unwrap().clone()
+    }
+
+    /// The names of the servers that have `value` at this JSON pointer.
+    async fn names(&self, pointer: &str, value: &str) -> Vec<String> {
+        let servers = self.servers().await.into_iter();
+        let matching =
+            servers.filter(|server| server.pointer(pointer).is_some_and(|found| found == value));
+        matching
+            .map(|server| server["metadata"]["name"].as_str().unwrap().into())
+            .collect()
+    }
+
+    async fn in_state(&self, state: &str) -> Vec<String> {
+        self.names("/status/state", state).await
+    }
+}
+
+#[tokio::test]
+async fn it_allocates_from_a_fleet_file_and_lists_its_servers() {
+    let cluster = Simulate::start(&arena(5), &["--startup-delay=1h"]).await;
+    assert_eq!(cluster.in_state("Ready").await.len(), 5);
+    let call = cluster
+        .call()
+        .field("lists", json!({"players": {"addValues": ["p1"]}}));
+    for (index, via) in Via::ALL.into_iter().enumerate() {
+        let reply = call.clone().via(via).await;
+        let server = &cluster.servers().await[index];
+        assert_eq!(
+            (&server["apiVersion"], &server["kind"]),
+            (&json!("agones.dev/v1"), &json!("GameServer"))
+        );
+        assert_eq!(server["metadata"]["name"], reply.server());
+        assert_eq!(server["metadata"]["labels"]["agones.dev/fleet"], "arena");
+        assert_eq!(server["status"]["state"], "Allocated");
+        assert_eq!(
+            server["status"]["lists"]["players"],
+            json!({"capacity": 8, "values": ["p1"]})
+        );
+        for field in ["ports", "address", "nodeName"] {
+            assert_eq!(server["status"][field], reply.json[field]);
+        }
+    }
+    cluster.apply(&arena(7)).await;
+    assert_eq!(cluster.in_state("Starting").await.len(), 2);
+    assert_eq!(http_get(&format!("{}/ready", cluster.admin)).await.0, 200);
+    cluster.process.signal("TERM");
+    assert!(cluster.process.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_bad_edit_changes_nothing_until_it_is_fixed() {
+    let cluster = Simulate::start(&arena(2), &[]).await;
+    write(
+        cluster.folder.path().join(FLEET_FILE),
+        arena(9).replace("Packed", "Tight"),
+    );
+    let refusal = cluster.process.wait_for_log("fleets refused").await;
+    assert!(
+        refusal["error"]
+            .as_str()
+            .unwrap()
+            .starts_with("fleets/arena.yaml:10: spec.scheduling"),
+        "{refusal}"
+    );
+    assert_eq!(cluster.servers().await.len(), 2);
+    cluster.apply(&arena(9)).await;
+    assert_eq!(cluster.in_state("Ready").await.len(), 9);
+}
+
+#[tokio::test]
+async fn a_start_that_cannot_work_gives_one_line() {
+    let holder = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let busy = holder.local_addr().unwrap().port().to_string();
+    for (fleet, flags, names) in [
+        ("spec: [", &[][..], "fleets/arena.yaml"),
+        (EXAMPLE, &["--fleet-dir=absent"], "absent"),
+        (EXAMPLE, &["--port", &busy], &busy),
+        (EXAMPLE, &["--admin-port", &busy], &busy),
+        (EXAMPLE, &["--servers-per-node=0"], "--servers-per-node"),
+        (EXAMPLE, &["--http-unallocated-status-code=418"], "429"),
+    ] {
+        let folder = TempDir::new().unwrap();
+        let ended = finish(simulate(&folder, fleet, flags)).await;
+        let said: Vec<_> = ended
+            .stderr
+            .lines()
+            .filter(|line| !line.starts_with('{'))
+            .collect();
+        assert!(
+            ended.code > Some(0) && matches!(said[..], [line] if line.contains(names)),
+            "{ended:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn finished_matches_and_orphans_are_replaced() {
+    for (flag, labels) in [
+        ("--match-length=50ms", json!({})),
+        ("--orphan-grace=50ms", json!({ATTEMPT_LABEL: "orphaned"})),
+    ] {
+        let cluster = Simulate::start(&arena(1), &[flag]).await;
+        let reply = cluster
+            .call()
+            .field("metadata", json!({"labels": labels}))
+            .grpc()
+            .await;
+        let replacement =
+            eventually_some(flag, async || cluster.in_state("Ready").await.pop()).await;
+        assert_ne!(replacement, reply.server());
+    }
+}
+
+/// Sends the request that docs/simulator.md shows.
+#[tokio::test]
+async fn a_backfill_through_the_gateway_avoids_overflowed_servers() {
+    let page = include_str!("../../docs/simulator.md");
+    let request = page
+        .split("```json\n")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap();
+    let cluster = Simulate::start(&arena(3), &[]).await;
+    let policy =
+        Policy::new("eu", &[&cluster.address.to_string()]).connection("namespace", "games");
+    let gateway = Gateway::start(&[policy]).await;
+    assert!(
+        gateway
+            .call()
+            .burst(3)
+            .await
+            .iter()
+            .all(Reply::is_allocated)
+    );
+    let backfill = gateway.call().json(serde_json::from_str(request).unwrap());
+    let closed = async || cluster.names("/metadata/labels/open", "false").await;
+
+    cluster.apply(&arena(2)).await;
+    let overflowed = closed().await;
+    assert_eq!(overflowed.len(), 1);
+    // The two open servers have four rooms each.
+    for reply in backfill.clone().burst(8).await {
+        assert_ne!(reply.server(), overflowed[0]);
+    }
+    backfill
+        .clone()
+        .rest()
+        .await
+        .assert_status(429, Code::ResourceExhausted);
+
+    cluster
+        .apply(&arena(4).replace("arena:1.0", "arena:1.1"))
+        .await;
+    let old_version = closed().await;
+    assert_eq!(old_version.len(), 3);
+    assert!(!old_version.contains(&backfill.grpc().await.server().into()));
+}
