@@ -161,11 +161,8 @@ impl Resolver {
             .collect()
     }
 
-    pub fn usable_secrets(&self) -> usize {
-        self.secrets
-            .all()
-            .filter(|secret| secret.credentials.is_some())
-            .count()
+    pub fn secrets(&self) -> &Secrets {
+        &self.secrets
     }
 
     /// One line for each fault in the credentials, with what it costs.
@@ -196,16 +193,7 @@ impl Resolver {
 
     /// Certificates that stop working, now or soon.
     pub fn warnings(&self, now: SystemTime) -> Lines {
-        let mut warnings = Lines::default();
-        for (name, credentials) in self.credentials() {
-            warnings.extend(
-                credentials
-                    .identity
-                    .warnings(now)
-                    .into_iter()
-                    .map(|warning| format!("secret {name}: {warning}")),
-            );
-        }
+        let mut warnings: Lines = self.secrets.warnings(now).collect();
         let mut seen = HashSet::default();
         for (cluster, tls) in self
             .configs_in_use()
@@ -222,7 +210,8 @@ impl Resolver {
 
     /// By secret.
     pub fn client_expiries(&self) -> Vec<(String, SystemTime)> {
-        self.credentials()
+        self.secrets
+            .usable()
             .map(|(name, credentials)| (name.to_owned(), credentials.identity.not_after()))
             .collect()
     }
@@ -232,12 +221,6 @@ impl Resolver {
         self.configs_in_use()
             .filter_map(|(cluster, tls)| Some((cluster.to_owned(), tls.ca_not_after()?)))
             .collect()
-    }
-
-    fn credentials(&self) -> impl Iterator<Item = (&str, &Credentials)> {
-        self.secrets
-            .all()
-            .filter_map(|secret| Some((secret.name.as_str(), secret.credentials.as_deref()?)))
     }
 
     fn configs_in_use(&self) -> impl Iterator<Item = (&str, &Arc<ClientTls>)> {
@@ -259,6 +242,21 @@ impl Resolver {
             });
         remote.chain(self.routing.local.iter().map(|access| ("local", access)))
     }
+}
+
+/// The `serverCa` part of [`Resolver::warnings`], for when there are no secrets to look at.
+pub fn server_ca_warnings(policies: &[Policy], now: SystemTime) -> Lines {
+    let (mut warnings, mut seen) = (Lines::default(), HashSet::default());
+    for policy in policies {
+        if let Some(ca) = policy.server_ca.as_deref().filter(|ca| seen.insert(*ca)) {
+            let found = ClientTls::new(None, &[ca])
+                .map_or_else(|error| vec![error.to_string()], |tls| tls.ca_warnings(now));
+            warnings.extend(found.iter().map(|warning| {
+                format!("{}: spec.connectionInfo.serverCa: {warning}", policy.origin)
+            }));
+        }
+    }
+    warnings
 }
 
 fn client_tls(

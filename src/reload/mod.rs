@@ -17,10 +17,10 @@ mod secret_folder;
 mod secrets;
 pub mod watch;
 
-pub use access::{Access, Resolver, Routing};
+pub use access::{Access, Resolver, Routing, server_ca_warnings};
 pub use policy_folder::PolicyFolder;
 pub use publisher::Publisher;
 pub use reporter::Invalid;
 pub use routing::{PolicySource, RoutingSources};
 pub use secret_folder::SecretFolder;
-pub use secrets::{Secret, SecretContent, SecretFiles};
+pub use secrets::{Secret, SecretContent, SecretFiles, Secrets};

@@ -145,7 +145,7 @@ impl Publisher {
         }
         let changes = changed.iter().cloned().collect::<Lines>().join(", ");
         if errors.is_empty() {
-            let summary = format!("{} in use", self.resolver.usable_secrets());
+            let summary = self.resolver.secrets().summary();
             self.secret_report.loaded(
                 summary,
                 &changes,

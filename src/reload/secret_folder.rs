@@ -1,5 +1,6 @@
 //! Secrets from `--secrets-dir`: `<namespace>/<name>/` where that exists, else `<name>/`.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
 use super::file_cache::{FileCache, FileVersion};
-use super::secrets::{Secret, SecretContent, SecretFiles};
+use super::secrets::{Secret, SecretContent, SecretFiles, SecretRef};
 use crate::policy::is_secret_name;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -28,6 +29,20 @@ impl SecretFolder {
             cache: FileCache::new(MAX_FILE_BYTES),
             present: HashSet::default(),
         }
+    }
+
+    /// Every secret in the folder. A subfolder that holds only folders is a namespace.
+    pub fn list(&self) -> io::Result<BTreeSet<SecretRef>> {
+        let mut all = BTreeSet::new();
+        for outer in subfolders(&self.root)? {
+            let folder = self.root.join(&outer);
+            let inner = subfolders(&folder)?;
+            if inner.is_empty() || folder.join("tls.crt").exists() {
+                all.insert((None, outer.clone()));
+            }
+            all.extend(inner.into_iter().map(|name| (Some(outer.clone()), name)));
+        }
+        Ok(all)
     }
 
     /// A lookup for one reload. It reads each secret once, however many namespaces share it.
@@ -98,4 +113,14 @@ impl SecretFolder {
             Err(error) => Err(error),
         }
     }
+}
+
+fn subfolders(folder: &Path) -> io::Result<Vec<String>> {
+    let names = folder
+        .read_dir()?
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    Ok(names
+        .filter(|name| is_secret_name(name) && folder.join(name).is_dir())
+        .collect())
 }

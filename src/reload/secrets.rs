@@ -100,6 +100,30 @@ impl Secrets {
         self.by_name.values()
     }
 
+    pub fn usable(&self) -> impl Iterator<Item = (&str, &Credentials)> {
+        self.all()
+            .filter_map(|secret| Some((secret.name.as_str(), secret.credentials.as_deref()?)))
+    }
+
+    pub fn summary(&self) -> String {
+        format!("{} loaded", self.usable().count())
+    }
+
+    pub fn warnings(&self, now: SystemTime) -> impl Iterator<Item = String> {
+        self.usable().flat_map(move |(name, credentials)| {
+            let warnings = credentials.identity.warnings(now).into_iter();
+            warnings.map(move |warning| format!("secret {name}: {warning}"))
+        })
+    }
+
+    pub fn expired(&self, now: SystemTime) -> impl Iterator<Item = String> {
+        let expired = self
+            .usable()
+            .filter(move |(_, credentials)| credentials.identity.has_expired(now));
+        expired
+            .map(|(name, _)| format!("secret {name} has expired, so its clusters will refuse it"))
+    }
+
     /// Returns the names of the secrets that are new, or differ from the last time.
     pub fn refresh(
         &mut self,

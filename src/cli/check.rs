@@ -1,0 +1,291 @@
+//! `allocgate check`: loads what is named with the server's own code, and says what it finds.
+//!
+//! It passes only what a running gateway would take on a reload, which is stricter than a start.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::{StreamExt, stream};
+
+use super::Error;
+use crate::policy::{Endpoint, Findings, PolicySet};
+use crate::protocol::parse_duration;
+use crate::reload::clients::ClientsFile;
+use crate::reload::listener::{CaFiles, PairFiles};
+use crate::reload::{PolicyFolder, Resolver, Routing, SecretFolder, Secrets, server_ca_warnings};
+use crate::upstream;
+
+const PROBES_AT_ONCE: usize = 64;
+const SERVES_SECRETS_DIR: &str = "certs/secrets";
+
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    /// Check the policies in this folder
+    #[arg(long, env, value_name = "DIR")]
+    policy_dir: Option<PathBuf>,
+
+    /// Check the secrets that the policies name; without --policy-dir, every secret here
+    #[arg(long, env, value_name = "DIR")]
+    secrets_dir: Option<PathBuf>,
+
+    /// Check the listener's tls.crt and tls.key
+    #[arg(long, env, value_name = "DIR")]
+    tls_dir: Option<PathBuf>,
+
+    /// Check the certificates that callers are trusted by
+    #[arg(long, env, value_name = "DIR")]
+    client_ca_dir: Option<PathBuf>,
+
+    /// Check this clients file
+    #[arg(long, env, value_name = "FILE")]
+    clients_file: Option<PathBuf>,
+
+    /// As for serve: the allocator for policies with no endpoints
+    #[arg(long, env, value_name = "HOST:PORT")]
+    local_allocator: Option<Endpoint>,
+
+    /// As for serve: the secret for --local-allocator
+    #[arg(long, env, value_name = "NAME")]
+    local_allocator_secret: Option<String>,
+
+    /// Also dial each endpoint and call gRPC health; never allocates
+    #[arg(long, requires = "policy_dir", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    probe: Option<bool>,
+
+    /// How long a probe waits for a connection, and then for its answer
+    #[arg(long, env, default_value = "2s", value_parser = parse_duration, value_name = "DURATION")]
+    connect_timeout: Duration,
+}
+
+pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
+    let named = [
+        &args.policy_dir,
+        &args.secrets_dir,
+        &args.tls_dir,
+        &args.client_ca_dir,
+        &args.clients_file,
+    ];
+    if named.iter().all(|path| path.is_none()) {
+        return Err("nothing to check; name one or more of --policy-dir, --secrets-dir, --tls-dir, --client-ca-dir and --clients-file".into());
+    }
+    let mut checker = Checker {
+        failed: false,
+        now: SystemTime::now(),
+    };
+    if let Some(dir) = &args.tls_dir {
+        checker.listener(dir);
+    }
+    if let Some(dir) = &args.client_ca_dir {
+        checker.client_cas(dir);
+    }
+    if let Some(file) = &args.clients_file {
+        checker.clients(file);
+    }
+    match (&args.policy_dir, &args.secrets_dir) {
+        (Some(dir), _) => checker.routing(dir, &args).await,
+        (None, Some(dir)) => checker.every_secret(dir),
+        (None, None) => {}
+    }
+    Ok(if checker.failed {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
+}
+
+struct Checker {
+    failed: bool,
+    now: SystemTime,
+}
+
+impl Checker {
+    /// Problems go to standard error, and one verdict to standard output.
+    fn report(&mut self, subject: &str, summary: &str, findings: &Findings) {
+        for (level, lines) in [
+            ("note", &findings.notes),
+            ("warning", &findings.warnings),
+            ("error", &findings.errors),
+        ] {
+            for line in lines.to_vec() {
+                let _ = writeln!(std::io::stderr(), "{level}: {line}");
+            }
+        }
+        let verdict = match findings.errors.len() {
+            0 => format!("ok      {subject}: {summary}"),
+            1 => format!("FAILED  {subject}: 1 error"),
+            count => format!("FAILED  {subject}: {count} errors"),
+        };
+        // A closed pipe must not change the exit status.
+        let _ = writeln!(std::io::stdout(), "{verdict}");
+        self.failed |= !findings.errors.is_empty();
+    }
+
+    fn listener(&mut self, dir: &Path) {
+        let (mut findings, mut summary) = (Findings::default(), String::new());
+        match PairFiles::read(dir).and_then(|files| files.parse()) {
+            Ok(identity) => {
+                let lines = if identity.has_expired(self.now) {
+                    &mut findings.errors
+                } else {
+                    &mut findings.warnings
+                };
+                lines.extend(
+                    identity
+                        .warnings(self.now)
+                        .iter()
+                        .map(|warning| format!("{}: {warning}", dir.display())),
+                );
+                summary = format!("certificate {}", identity.label());
+            }
+            Err(error) => findings.errors.push(error.to_string()),
+        }
+        self.report("listener", &summary, &findings);
+    }
+
+    fn client_cas(&mut self, dir: &Path) {
+        let (mut findings, mut files) = (Findings::default(), Vec::new());
+        match CaFiles::read(dir).map(|files| files.parse()) {
+            Ok(cas) => {
+                let lines = if cas.trust.is_empty() {
+                    &mut findings.errors
+                } else {
+                    &mut findings.warnings
+                };
+                lines.extend(cas.warnings(self.now));
+                files.extend(cas.trust.expiries().into_iter().map(|(name, _)| name));
+            }
+            Err(error) => findings.errors.push(error.to_string()),
+        }
+        self.report("client CAs", &files.join(", "), &findings);
+    }
+
+    fn clients(&mut self, file: &Path) {
+        let reading = ClientsFile::new(file).read();
+        let mut findings = reading.findings.clone();
+        if findings.errors.is_empty() && reading.rules.is_empty() {
+            findings
+                .errors
+                .push(format!("{}: lists no client", file.display()));
+        }
+        self.report(
+            "clients",
+            &format!("{} listed", reading.rules.len()),
+            &findings,
+        );
+    }
+
+    async fn routing(&mut self, dir: &Path, args: &CheckArgs) {
+        let mut resolver = Resolver::new(
+            args.local_allocator.clone(),
+            args.local_allocator_secret.clone(),
+        );
+        let mut reading = PolicyFolder::new(dir).read();
+        reading
+            .findings
+            .warnings
+            .absorb(&resolver.skipped(&reading.policies));
+        if reading.findings.errors.is_empty() && reading.policies.is_empty() {
+            reading.findings.errors.push(format!(
+                "{}: holds no policy; they are read from *.yaml, *.yml and *.json",
+                dir.display()
+            ));
+        }
+        let probe = args.probe == Some(true);
+        let secrets_dir = args
+            .secrets_dir
+            .as_deref()
+            .or(probe.then_some(Path::new(SERVES_SECRETS_DIR)));
+        let set = PolicySet::new(reading.policies);
+        if secrets_dir.is_none() {
+            reading
+                .findings
+                .warnings
+                .absorb(&server_ca_warnings(set.all(), self.now));
+        }
+        self.report("policies", &set.summary(), &reading.findings);
+
+        let Some(secrets_dir) = secrets_dir else {
+            return;
+        };
+        let mut folder = SecretFolder::new(secrets_dir);
+        resolver.update(Some(set.all().to_vec()), folder.lookup());
+        let mut findings = Findings {
+            errors: resolver.errors(),
+            warnings: resolver.warnings(self.now),
+            ..Findings::default()
+        };
+        findings.errors.extend(resolver.secrets().expired(self.now));
+        if let (Err(error), true) = (secrets_dir.read_dir(), args.secrets_dir.is_some()) {
+            findings
+                .errors
+                .push(format!("{}: {error}", secrets_dir.display()));
+        }
+        self.report("secrets", &resolver.secrets().summary(), &findings);
+        if probe {
+            self.probe(resolver.routing(), args.connect_timeout).await;
+        }
+    }
+
+    fn every_secret(&mut self, dir: &Path) {
+        let (mut folder, mut secrets, mut findings) = (
+            SecretFolder::new(dir),
+            Secrets::default(),
+            Findings::default(),
+        );
+        match folder.list() {
+            Ok(all) => drop(secrets.refresh(&all, folder.lookup())),
+            Err(error) => findings.errors.push(format!("{}: {error}", dir.display())),
+        }
+        findings.errors.extend(
+            secrets
+                .all()
+                .filter_map(|secret| secret.problem.clone())
+                .chain(secrets.expired(self.now)),
+        );
+        findings.warnings.extend(secrets.warnings(self.now));
+        self.report("secrets", &secrets.summary(), &findings);
+    }
+
+    /// Dials an endpoint once for each way in which it is used, however many policies share that.
+    async fn probe(&mut self, routing: &Routing, timeout: Duration) {
+        let policies = routing.policies.all().iter().zip(&routing.access);
+        let uses = policies.map(|(policy, access)| {
+            (
+                policy.cluster_name.as_str(),
+                policy.server_name.as_deref(),
+                access,
+            )
+        });
+        let mut targets = BTreeMap::new();
+        for (cluster, server_name, access) in
+            uses.chain(routing.local.iter().map(|access| ("local", None, access)))
+        {
+            let Ok(access) = access else { continue };
+            for endpoint in &access.endpoints {
+                targets
+                    .entry((endpoint, server_name, access.tls.fingerprint()))
+                    .or_insert((cluster, &access.tls));
+            }
+        }
+        let probes =
+            targets
+                .into_iter()
+                .map(async |((endpoint, server_name, _), (cluster, tls))| {
+                    let result =
+                        upstream::probe(endpoint, server_name, Arc::clone(tls), timeout).await;
+                    (format!("{cluster} at {endpoint}"), result)
+                });
+        let mut results = stream::iter(probes).buffered(PROBES_AT_ONCE);
+        while let Some((target, result)) = results.next().await {
+            let mut findings = Findings::default();
+            findings
+                .errors
+                .extend(result.err().map(|error| format!("{target}: {error}")));
+            self.report(&target, "healthy", &findings);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! `allocgate explain`: where a request would go, by the server's own loading and planning code.
+//!
+//! It reads files and dials nothing, so it cannot know which clusters are down or full.
+
+mod explanation;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use self::explanation::{Explanation, Request};
+use super::Error;
+use crate::policy::{DEFAULT_NAMESPACE, Endpoint, Policy, PolicySet};
+use crate::protocol::parse_duration;
+use crate::reload::{Invalid, PolicyFolder, Resolver, SecretFolder};
+use crate::routing::Placement;
+
+#[derive(clap::Args)]
+pub struct ExplainArgs {
+    /// The folder of policies
+    #[arg(long, env, default_value = "policies", value_name = "DIR")]
+    policy_dir: PathBuf,
+
+    /// The request's namespace
+    #[arg(long, short, default_value = DEFAULT_NAMESPACE)]
+    namespace: String,
+
+    /// The request's policySelector.matchLabels; may be repeated
+    #[arg(long, short = 'l', value_name = "KEY=VALUE,...")]
+    selector: Vec<String>,
+
+    /// The allocgate-latency header, such as 'eu=23,us=95;eu=40,us=80'
+    #[arg(long, alias = "allocgate-latency", value_name = "REGION=MS,...")]
+    latency: Option<String>,
+
+    /// The allocgate-max-latency header
+    #[arg(long, alias = "allocgate-max-latency", value_name = "MS")]
+    max_latency: Option<String>,
+
+    /// The allocgate-regions header
+    #[arg(long, alias = "allocgate-regions", value_name = "REGION,...")]
+    regions: Option<String>,
+
+    /// The allocgate-wait header
+    #[arg(long, alias = "allocgate-wait", value_parser = parse_duration, value_name = "DURATION")]
+    wait: Option<Duration>,
+
+    /// The request has an ALLOCATED selector, so drained clusters are asked too
+    #[arg(long)]
+    backfill: bool,
+
+    /// Also leave out the clusters whose secret in this folder cannot be used
+    #[arg(long, env, value_name = "DIR")]
+    secrets_dir: Option<PathBuf>,
+
+    /// As for serve: the allocator for policies with no endpoints
+    #[arg(long, env, value_name = "HOST:PORT")]
+    local_allocator: Option<Endpoint>,
+
+    /// As for serve: the secret for --local-allocator
+    #[arg(long, env, value_name = "NAME")]
+    local_allocator_secret: Option<String>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: ExplainArgs) -> Result<ExitCode, Error> {
+    let request = Request {
+        namespace: if args.namespace.is_empty() {
+            DEFAULT_NAMESPACE
+        } else {
+            &args.namespace
+        },
+        labels: labels(&args.selector)?,
+        placement: Placement::parse(
+            args.latency.as_deref(),
+            args.max_latency.as_deref(),
+            args.regions.as_deref(),
+        )?,
+        backfill: args.backfill,
+        wait: args.wait,
+    };
+    let reading = PolicyFolder::new(&args.policy_dir).read();
+    Invalid::check(&reading.findings)?;
+    for warning in reading.findings.warnings.to_vec() {
+        let _ = writeln!(std::io::stderr(), "warning: {warning}");
+    }
+    let obstacles = obstacles(&args, &reading.policies);
+    let policies = PolicySet::new(reading.policies);
+    let explanation = Explanation::new(&policies, &obstacles, &request);
+    let text = if args.json {
+        serde_json::to_string_pretty(&explanation)? + "\n"
+    } else {
+        explanation.to_string()
+    };
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn labels(selectors: &[String]) -> Result<Vec<(&str, &str)>, String> {
+    let pairs = selectors
+        .iter()
+        .flat_map(|selector| selector.split(','))
+        .filter(|pair| !pair.trim().is_empty());
+    pairs
+        .map(
+            |pair| match pair.split_once("==").or(pair.split_once('=')) {
+                Some((key, value)) if !key.trim().is_empty() && !key.ends_with('!') => {
+                    Ok((key.trim(), value.trim()))
+                }
+                _ => Err(format!("--selector takes key=value pairs, not {pair:?}")),
+            },
+        )
+        .collect()
+}
+
+/// For each policy, why the gateway could not dial its cluster.
+fn obstacles(args: &ExplainArgs, policies: &[Policy]) -> Vec<Option<String>> {
+    let Some(dir) = &args.secrets_dir else {
+        let is_stranded =
+            |policy: &Policy| policy.endpoints.is_empty() && args.local_allocator.is_none();
+        return policies
+            .iter()
+            .map(|policy| is_stranded(policy).then(|| Resolver::NO_LOCAL_ALLOCATOR.to_owned()))
+            .collect();
+    };
+    let mut resolver = Resolver::new(
+        args.local_allocator.clone(),
+        args.local_allocator_secret.clone(),
+    );
+    resolver.update(Some(policies.to_vec()), SecretFolder::new(dir).lookup());
+    resolver
+        .routing()
+        .access
+        .iter()
+        .map(|access| access.as_ref().err().cloned())
+        .collect()
+}
