@@ -12,8 +12,8 @@ use std::time::{Duration, SystemTime};
 use futures_util::{StreamExt, stream};
 
 use super::Error;
+use super::flags::{self, Switch};
 use crate::policy::{Endpoint, Findings, PolicySet};
-use crate::protocol::parse_duration;
 use crate::reload::clients::ClientsFile;
 use crate::reload::listener::{CaFiles, PairFiles};
 use crate::reload::{PolicyFolder, Resolver, Routing, SecretFolder, Secrets, server_ca_warnings};
@@ -53,11 +53,11 @@ pub struct CheckArgs {
     local_allocator_secret: Option<String>,
 
     /// Also dial each endpoint and call gRPC health; never allocates
-    #[arg(long, requires = "policy_dir", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
-    probe: Option<bool>,
+    #[arg(long, switch = false)]
+    probe: bool,
 
     /// How long a probe waits for a connection, and then for its answer
-    #[arg(long, env, default_value = "2s", value_parser = parse_duration, value_name = "DURATION")]
+    #[arg(long, env, default_value = "2s", value_parser = flags::timeout, value_name = "DURATION")]
     connect_timeout: Duration,
 }
 
@@ -71,6 +71,9 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
     ];
     if named.iter().all(|path| path.is_none()) {
         return Err("nothing to check; name one or more of --policy-dir, --secrets-dir, --tls-dir, --client-ca-dir and --clients-file".into());
+    }
+    if args.probe && args.policy_dir.is_none() {
+        return Err("--probe needs --policy-dir, which names the endpoints".into());
     }
     let mut checker = Checker {
         failed: false,
@@ -194,7 +197,7 @@ impl Checker {
                 dir.display()
             ));
         }
-        let probe = args.probe == Some(true);
+        let probe = args.probe;
         let secrets_dir = args
             .secrets_dir
             .as_deref()

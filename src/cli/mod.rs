@@ -1,6 +1,8 @@
 //! The command line. Each command turns its flags into plain settings and calls the library.
 
+mod check;
 mod demo;
+mod explain;
 mod flags;
 pub mod serve;
 mod simulate;
@@ -38,6 +40,10 @@ enum Command {
     Serve(Box<serve::ServeArgs>),
     /// Run one simulated Agones cluster from Fleet files.
     Simulate(Box<simulate::SimulateArgs>),
+    /// Validate policies, certificates and the clients file, as the gateway would.
+    Check(check::CheckArgs),
+    /// Show which clusters a request would try, and why the others are left out.
+    Explain(explain::ExplainArgs),
 }
 
 /// Runs the `allocgate` command with this process's arguments.
@@ -62,6 +68,8 @@ fn execute(command: Command) -> Result<ExitCode, Error> {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(*args).await,
             Command::Simulate(args) => simulate::run(*args).await,
+            Command::Check(args) => check::run(args).await,
+            Command::Explain(args) => explain::run(args).await,
         }
     });
     // A DNS query that hangs must not hold up the exit.

@@ -104,7 +104,7 @@ async fn a_flood_is_told_to_retry_and_takes_nothing_from_another_caller() {
         .await;
     let (loud, quiet) = (call_as(&gateway, "loud"), call_as(&gateway, "quiet"));
 
-    let (flood, calm) = tokio::join!(loud.burst(300), quiet.burst(10));
+    let (flood, calm) = tokio::join!(loud.clone().burst(300), quiet.burst(10));
     assert_eq!(
         flood.iter().filter(|reply| reply.is_allocated()).count(),
         10
@@ -201,23 +201,25 @@ async fn only_configured_names_reach_metrics_and_logs() {
     let eu = Cluster::start("eu", 1);
     let gateway = setup(
         &eu,
-        "{name: eu-matchmaker, match: {commonName: known-subject}}",
+        "{name: eu-matchmaker, match: {commonName: known-subject}, namespaces: [prod]}",
     )
     .flag("--log-level=debug")
     .start()
     .await;
+    for subject in ["known-subject", "unknown-subject"] {
+        assert_eq!(
+            call_as(&gateway, subject).grpc().await.code,
+            Code::PermissionDenied
+        );
+    }
     assert_eq!(
-        call_as(&gateway, "known-subject").grpc().await.code,
-        Code::Ok
-    );
-    assert_eq!(
-        call_as(&gateway, "unknown-subject").grpc().await.code,
-        Code::PermissionDenied
+        gateway.wait_for_log("call refused").await["client"],
+        "eu-matchmaker"
     );
     gateway
         .wait_for_metric(
-            "allocgate_client_requests_total",
-            "client=eu-matchmaker",
+            "allocgate_client_refusals_total",
+            "client=eu-matchmaker,reason=forbidden",
             1.0,
         )
         .await;

@@ -1,11 +1,17 @@
 //! The real binary, real sockets and real TLS, against simulated clusters.
 
 mod capacity;
+mod check;
+mod clients_file;
 mod demo;
+mod explain;
 mod failures;
 mod faults;
 mod overload;
+mod policy_reload;
 mod protocols;
+mod recipes;
+mod secret_reload;
 mod selection;
 mod simulate;
 mod simulated_cluster;
