@@ -131,7 +131,6 @@ async fn own_hardware_fills_first_and_is_used_again_when_it_has_room() {
     );
 
     world.eu_1.end_matches(|_| true);
-    world.eu_1.fill();
     eventually("eu-1 to be first again", async || {
         world.call("overflow").grpc().await.cluster() == "eu-1"
     })
