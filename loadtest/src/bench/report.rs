@@ -169,7 +169,11 @@ impl Goal {
             Limit::Under(limit) => ("under", limit),
             Limit::AtLeast(limit) => ("at least", limit),
         };
-        let decimals = if self.measured.fract() == 0.0 { 0 } else { 2 };
+        let decimals = if self.unit == "×" {
+            2
+        } else {
+            usize::from(self.measured.fract() != 0.0)
+        };
         vec![
             self.what.clone(),
             format!("{relation} {limit} {}", self.unit),

@@ -106,7 +106,9 @@ impl Schedule {
             None => None,
         };
         let now = Instant::now();
-        if self.due.is_closed() || now - self.start >= self.cut_off {
+        // However late the first call starts, a run has one.
+        let over = now - self.start >= self.cut_off && self.taken.load(Relaxed) > 0;
+        if self.due.is_closed() || over {
             self.stop();
             return None;
         }

@@ -43,6 +43,12 @@ async fn a_run_bounded_in_time_ends_and_shows_progress() {
 }
 
 #[tokio::test]
+async fn the_shortest_run_makes_one_call() {
+    let server = Scripted::start("grpc", at_once).await;
+    assert_eq!(server.run("--duration 1ns").await.result["allocated"], 1);
+}
+
+#[tokio::test]
 async fn a_fixed_rate_is_not_exceeded() {
     let server = Scripted::start("grpc", at_once).await;
     let run = server.run("--rate 50 --calls 26").await;

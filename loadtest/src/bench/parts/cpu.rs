@@ -84,7 +84,7 @@ pub async fn policies(bench: &Bench) -> Result<Section> {
         };
         Subject::grpc(name, proxy)
     });
-    let note = "The main gRPC load. Each policy is a cluster of its own, in one namespace.";
+    let note = "The main gRPC load. The policies share a namespace and an endpoint; each is a cluster of its own.";
     let (mut section, costs) =
         table(bench, "Many policies", note, "× 3 policies", &subjects).await?;
     for (subject, many) in subjects.iter().zip(&costs).skip(1) {

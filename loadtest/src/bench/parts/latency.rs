@@ -7,7 +7,7 @@ use crate::{
     bench::{
         report::{
             Cell::{Median, Spread},
-            Section,
+            Limit, Section,
         },
         rig::MAIN_SHAPE,
         samples::Samples,
@@ -57,6 +57,13 @@ pub async fn added(bench: &Bench) -> Result<Section> {
         ];
         section.row(&subject.name, &cells);
     }
+    // A run that falls behind measures its own queue, not the proxy.
+    let rates = results
+        .iter()
+        .map(|rounds| Samples::of(rounds, |run| run.summary.calls_per_second).median());
+    let held = 100.0 * rates.fold(f64::INFINITY, f64::min) / f64::from(RATE.get());
+    let what = "Share of the fixed rate kept up, by the slowest proxy";
+    section.target(what, held, Limit::AtLeast(98.0), "%");
     section.keep("no proxy: p50, µs", direct_p50);
     section.keep("no proxy: p99, µs", direct_p99);
     Ok(section)
