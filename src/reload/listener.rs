@@ -9,9 +9,12 @@ mod files;
 
 pub use files::{CaFiles, ClientCas, ListenerError, PairFiles};
 
+use super::reporter::Reporter;
 use super::watch::Watch;
+use crate::policy::Lines;
 use crate::telemetry::{CertificateRole, ConfigHealth, ConfigKind};
 use crate::tls::{Identity, ServerTls};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -153,7 +156,9 @@ struct Live<P: Part> {
     health: Arc<ConfigHealth>,
     on_disk: Result<P::Files, ListenerError>,
     value: P,
-    warnings: Vec<String>,
+    reporter: Reporter,
+    /// Of the version last reported.
+    ends: BTreeMap<String, SystemTime>,
 }
 
 impl<P: Part> Live<P> {
@@ -164,7 +169,8 @@ impl<P: Part> Live<P> {
             health: health.clone(),
             value: P::parse(&files, None)?,
             on_disk: Ok(files),
-            warnings: Vec::new(),
+            reporter: Reporter::new(P::KIND, health.clone()),
+            ends: BTreeMap::new(),
         })
     }
 
@@ -181,9 +187,8 @@ impl<P: Part> Live<P> {
                 true
             }
             Err(error) => {
-                let kind = P::KIND.as_str();
-                tracing::error!(kind, %error, "configuration refused; the last good one stays in use");
-                self.health.refused(P::KIND, vec![error.to_string()]);
+                self.reporter
+                    .refused(&Lines::from_iter([error.to_string()]));
                 false
             }
         }
@@ -205,21 +210,27 @@ impl<P: Part> Live<P> {
 
     /// Time alone brings warnings too, so this runs on every poll.
     fn report(&mut self, new_version: bool) {
-        let kind = P::KIND.as_str();
-        let warnings = self.value.warnings(SystemTime::now());
-        for warning in &warnings {
-            if new_version || !self.warnings.contains(warning) {
-                tracing::warn!(kind, warning, "configuration warning");
-            }
+        let warnings = Lines::from_iter(self.value.warnings(SystemTime::now()));
+        if !new_version {
+            self.reporter.warn(&warnings);
+            return self.reporter.remind();
         }
-        if new_version {
-            let summary = self.value.summary();
-            tracing::info!(kind, summary, "configuration loaded");
-            self.health.set_expiries(P::ROLE, self.value.expiries());
-            self.health.loaded(P::KIND, summary, warnings.clone());
-        } else if warnings != self.warnings {
-            self.health.set_warnings(P::KIND, warnings.clone());
-        }
-        self.warnings = warnings;
+        let ends = BTreeMap::from_iter(self.value.expiries());
+        let changes = changes(&self.ends, &ends).join(", ");
+        self.health.set_expiries(P::ROLE, self.value.expiries());
+        self.reporter
+            .loaded(self.value.summary(), &changes, &warnings);
+        self.ends = ends;
     }
+}
+
+fn changes(old: &BTreeMap<String, SystemTime>, new: &BTreeMap<String, SystemTime>) -> Lines {
+    let present = new.iter().filter_map(|(name, end)| match old.get(name) {
+        None => Some(format!("added {name}")),
+        Some(old_end) => (old_end != end).then(|| format!("replaced {name}")),
+    });
+    let gone = old.keys().filter(|name| !new.contains_key(*name));
+    present
+        .chain(gone.map(|name| format!("removed {name}")))
+        .collect()
 }
