@@ -1,5 +1,6 @@
 //! The command line. Each command turns its flags into plain settings and calls the library.
 
+mod certs;
 mod check;
 mod demo;
 mod explain;
@@ -44,6 +45,8 @@ enum Command {
     Check(check::CheckArgs),
     /// Show which clusters a request would try, and why the others are left out.
     Explain(explain::ExplainArgs),
+    /// Make certificates for development.
+    Certs(certs::CertsArgs),
 }
 
 /// Runs the `allocgate` command with this process's arguments.
@@ -70,6 +73,7 @@ fn execute(command: Command) -> Result<ExitCode, Error> {
             Command::Simulate(args) => simulate::run(*args).await,
             Command::Check(args) => check::run(args).await,
             Command::Explain(args) => explain::run(args).await,
+            Command::Certs(args) => certs::run(args).await,
         }
     });
     // A DNS query that hangs must not hold up the exit.
