@@ -31,7 +31,8 @@ const AGE_JITTER: f64 = 0.1;
 /// A certificate's end can be too far off for a timer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(365 * 24 * 3600);
 
-static REFUSAL_LOG: LogLimit = LogLimit::new();
+/// One for each cause, so that a scanner cannot hide a matchmaker's expired certificate.
+static REFUSAL_LOGS: [LogLimit; RefusalCause::ALL.len()] = [const { LogLimit::new() }; _];
 
 /// The small buffer holds the bytes that tell HTTP/2 from HTTP/1.1; larger reads bypass it.
 pub type Io = BufReader<Either<TcpStream, TlsStream<TcpStream>>>;
@@ -122,7 +123,7 @@ impl Edge {
             .tls_refusals()
             .with_label_values(&["caller", cause])
             .inc();
-        if let Some(suppressed) = REFUSAL_LOG.allow() {
+        if let Some(suppressed) = REFUSAL_LOGS[refusal.cause as usize].allow() {
             tracing::warn!(%from, cause, error = refusal.message, suppressed, "caller refused");
         }
     }

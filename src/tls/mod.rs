@@ -16,6 +16,7 @@ mod pem;
 mod refusal;
 mod server;
 mod trust;
+mod unconfirmed;
 mod verifier;
 
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub use peer::Peer;
 pub use refusal::{Refusal, RefusalCause, explain_io_error};
 pub use server::ServerTls;
 pub use trust::Trust;
+pub use unconfirmed::Unconfirmed;
 
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use std::sync::{Arc, LazyLock};

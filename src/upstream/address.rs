@@ -84,8 +84,9 @@ impl Address {
     }
 
     pub fn mark_down(&self, error: &str) {
-        *self.last_error.lock() = Some(error.to_owned());
-        if !self.down.swap(true, Relaxed)
+        let before = self.last_error.lock().replace(error.to_owned());
+        // A cluster that comes back with a bad certificate is still down, but for a new reason.
+        if (!self.down.swap(true, Relaxed) || before.as_deref() != Some(error))
             && let Some(suppressed) = HEALTH_LOG.allow()
         {
             let (endpoint, address) = (&self.dialer.label, self.socket);

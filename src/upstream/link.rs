@@ -16,7 +16,7 @@ use bytes::Bytes;
 use h2::client::SendRequest;
 use tokio::{net::TcpStream, sync::Notify, task::AbortHandle};
 
-use crate::tls::{ClientTls, Refusal};
+use crate::tls::{ClientTls, Refusal, Unconfirmed};
 
 const CONNECTION_WINDOW: u32 = 16 << 20;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
@@ -36,7 +36,7 @@ pub enum DialError {
     #[error(
         "the connection ended before HTTP/2 began ({0}); does the cluster trust our client certificate?"
     )]
-    Http2(#[from] h2::Error),
+    Http2(h2::Error),
     #[error("no connection within --connect-timeout")]
     Timeout,
 }
@@ -79,18 +79,23 @@ impl Link {
     ) -> Result<Arc<Self>, DialError> {
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
-        let stream = tls.connect(socket, server_name).await?;
+        let (stream, refusal) = Unconfirmed::new(tls.connect(socket, server_name).await?);
+        let failed = |error| match refusal.get() {
+            Some(refusal) => DialError::Tls(refusal.clone()),
+            None => DialError::Http2(error),
+        };
         let (sender, mut connection) = h2::client::Builder::new()
             .enable_push(false)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_header_list_size(MAX_HEADER_BYTES)
             .handshake(stream)
-            .await?;
+            .await
+            .map_err(failed)?;
         let mut pings = connection.ping_pong().expect("taken once");
         tokio::select! {
             biased;
-            pong = pings.ping(h2::Ping::opaque()) => drop(pong?),
-            end = &mut connection => return Err(end.err().unwrap_or(h2::Reason::NO_ERROR.into()).into()),
+            pong = pings.ping(h2::Ping::opaque()) => drop(pong.map_err(failed)?),
+            end = &mut connection => return Err(failed(end.err().unwrap_or(h2::Reason::NO_ERROR.into()))),
         }
 
         let driven = Arc::new(Driven::default());
