@@ -1,6 +1,7 @@
 //! The real binary, real sockets and real TLS, against simulated clusters.
 
 mod capacity;
+mod certificates;
 mod check;
 mod clients_file;
 mod demo;
