@@ -14,7 +14,7 @@ use super::clients::{ClientRule, Matcher};
 use super::document::Value;
 use super::fields::{Field, Report};
 use super::findings::{Findings, quote};
-use super::object::object_name;
+use super::object::namespace_name;
 use super::reader::documents;
 
 const MAX_CLIENTS: usize = 10_000;
@@ -174,7 +174,7 @@ fn read_namespaces(field: &Field<'_>) -> Option<Vec<String>> {
         Some("*") => {
             item.refuse("* is not a wildcard; to allow every namespace, remove the namespaces key")
         }
-        _ => object_name(&item),
+        _ => namespace_name(&item),
     };
     let mut namespaces: Vec<_> = field.items()?.filter_map(read).collect();
     namespaces.sort_unstable();

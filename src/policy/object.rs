@@ -109,7 +109,7 @@ fn read_metadata(metadata: &Field<'_>, policy: &mut Policy) {
         .require("name", "eu-1")
         .and_then(|field| object_name(&field))
         .unwrap_or_default();
-    let namespace = filled(metadata.get("namespace")).and_then(|field| object_name(&field));
+    let namespace = filled(metadata.get("namespace")).and_then(|field| namespace_name(&field));
     policy.namespace = namespace.unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned());
     if let Some(labels) = metadata.get("labels").and_then(Field::map) {
         policy.labels = read_labels(&labels);
@@ -161,7 +161,7 @@ fn read_connection(connection: &Field<'_>, policy: &mut Policy) {
     }
     let namespace = connection
         .require("namespace", "games")
-        .and_then(|field| object_name(&field));
+        .and_then(|field| namespace_name(&field));
     policy.target_namespace = namespace.unwrap_or_default();
     if let Some(field) = connection.get("allocationEndpoints") {
         policy.endpoints = read_endpoints(&field).unwrap_or_default();
@@ -205,7 +205,19 @@ pub fn is_secret_name(name: &str) -> bool {
             .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
-pub fn object_name(field: &Field<'_>) -> Option<String> {
+/// Strict, because `Default` would be a namespace that no request names.
+pub fn namespace_name(field: &Field<'_>) -> Option<String> {
+    let name = object_name(field)?;
+    if name.contains(|c: char| c.is_ascii_uppercase() || c == '.' || c == '_') {
+        return field.refuse(format_args!(
+            "{} is not a Kubernetes namespace; use lower-case letters, digits and -",
+            quote(&name)
+        ));
+    }
+    Some(name)
+}
+
+fn object_name(field: &Field<'_>) -> Option<String> {
     let name = field.name()?;
     if !is_secret_name(name) {
         return field.refuse(format_args!("{} is not a Kubernetes name; use letters, digits, - and ., starting with a letter or digit", quote(name)));

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::document::{Node, Value, objects};
 use super::fields::{Field, Report};
 use super::findings::{Findings, closest, quote};
-use super::yaml::{decode_text, read_documents};
+use super::yaml::{decode_text, hint, read_documents};
 use super::{Policy, object};
 
 const KIND: &str = "GameServerAllocationPolicy";
@@ -82,8 +82,12 @@ pub fn documents(report: &Report<'_>, bytes: &[u8]) -> Vec<Node> {
 /// Skips only what is clearly something else: a policy that lost its kind must not just vanish.
 fn read_any(root: &Field<'_>, file: &str) -> Option<Policy> {
     if !matches!(root.node.value, Value::Map(_)) {
-        return root
-            .refuse("not a Kubernetes object; a policy starts with apiVersion: and kind: lines");
+        let hint = root
+            .node
+            .text()
+            .and_then(hint)
+            .unwrap_or("a policy starts with apiVersion: and kind: lines");
+        return root.refuse(format_args!("not a Kubernetes object; {hint}"));
     }
     let api_version = root
         .node

@@ -53,7 +53,10 @@ pub fn read_documents(text: &str) -> Result<Vec<Node>, SyntaxError> {
                 Ok((event, span)) => builder.take(event, lines_before + span.start.line())?,
                 Err(error) => {
                     let line = error.marker().line();
-                    let hint = hint(part.lines().nth(line.saturating_sub(1)).unwrap_or_default());
+                    // The parser often notices a slip only on the line after it.
+                    let nearby = [1, 2].map(|back| part.lines().nth(line.saturating_sub(back)));
+                    let hint = nearby.into_iter().flatten().find_map(hint);
+                    let hint = hint.map(|hint| format!("; {hint}")).unwrap_or_default();
                     return refuse(
                         lines_before + line,
                         format!("not valid YAML or JSON: {}{hint}", error.info()),
@@ -80,20 +83,27 @@ fn json_stream(text: &str) -> Option<Vec<&str>> {
     Some(parts)
 }
 
-fn hint(line: &str) -> &'static str {
-    if line.starts_with("<<<<<<<") || line.starts_with("=======") {
-        "; resolve the merge conflict"
-    } else if line.trim_start_matches(' ').starts_with('\t') {
-        "; indent with spaces, not tabs"
+/// The likely cause, for a line that does not parse as it was meant to.
+pub(super) fn hint(line: &str) -> Option<&'static str> {
+    let line = line.trim_start_matches(' ');
+    let starts = |starts: &[&str]| starts.iter().any(|start| line.starts_with(start));
+    Some(if starts(&["<<<<<<<", "======="]) {
+        "resolve the merge conflict"
+    } else if starts(&["\t"]) {
+        "indent with spaces, not tabs"
+    } else if starts(&["```"]) {
+        "remove the Markdown fence"
+    } else if starts(&["//", "/*"]) {
+        "a comment starts with #"
     } else if line.contains('\u{a0}') {
-        "; the line holds a no-break space"
+        "replace the no-break space with a plain one"
     } else if line.contains("{{") {
-        "; render the template first"
+        "render the template first"
     } else if line.contains("- [") || line.contains("[[") {
-        "; put an IPv6 address in quotes"
+        "put an IPv6 address in quotes"
     } else {
-        ""
-    }
+        return None;
+    })
 }
 
 #[derive(Default)]

@@ -37,6 +37,11 @@ fn errors() {
         ("allocator-client", "/etc/ssl", "17: spec.connectionInfo.secretName", "is a path"),
         ("allocator-client", "..", "17: spec.connectionInfo.secretName", "is a path"),
         ("namespace: prod", "namespace: ..", "5: metadata.namespace", "not a Kubernetes name"),
+        ("namespace: prod", "namespace: Prod", "5: metadata.namespace", "use lower-case"),
+        ("namespace: games", "namespace: games.", "15: spec.connectionInfo.namespace", "use lower-case"),
+        ("apiVersion: ", "apiVersion:\u{a0}", "2: not valid YAML", "no-break space"),
+        ("apiVersion", "```yaml\napiVersion", "1: not valid YAML", "Markdown fence"),
+        ("[\"eu-1.example.com\"]", "\n    - [::1]:443", "17: ", "in quotes"),
         ("clusterName: eu-1", "clusterName: \"a\\r\\nb\"", "14: spec.connectionInfo.clusterName", "\"a\\r\\nb\" holds an invisible"),
         ("cloud: metal", "cloud: \u{201c}metal\u{201d}", "7: metadata.labels.cloud", "curly quotes"),
         ("cloud: metal", "cloud:metal", "6: metadata.labels", "space after each colon"),
@@ -124,6 +129,11 @@ fn damaged_files_are_errors_but_comments_alone_are_not() {
         &read(POLICY.repeat(2)).findings.errors,
         "p.yaml:18: ",
         "--- between two objects",
+    );
+    assert_one_line(
+        &read("// a note\n{}").findings.errors,
+        "p.yaml:1: ",
+        "a comment starts with #",
     );
     assert!(!read([0; 512]).findings.errors.is_empty());
     assert!(
