@@ -44,7 +44,7 @@ pub struct SimulateArgs {
     #[arg(long, env, default_value = "certs/client-ca")]
     client_ca_dir: PathBuf,
 
-    /// Starts the names of nodes, and tells this cluster's servers from another's.
+    /// Starts each node's name.
     #[arg(long, env, default_value = "sim")]
     cluster_name: String,
     /// Nodes at the start. One is added whenever all are full.

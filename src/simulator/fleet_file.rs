@@ -124,7 +124,7 @@ fn read_object(object: &Field<'_>) -> Option<Fleet> {
         .or_else(|| object.refuse("not a Kubernetes object"))?;
     match field.name()? {
         "Fleet" => {}
-        kind if closest(kind, &["Fleet"]).is_some() => {
+        kind if closest(kind, &["Fleet"]).is_some() || !kind.is_ascii() => {
             return field.refuse(format_args!(
                 "{} is not known; did you mean Fleet?",
                 quote(kind)
@@ -159,6 +159,9 @@ fn read_object(object: &Field<'_>) -> Option<Fleet> {
     let replicas = spec
         .get("replicas")
         .and_then(|field| field.whole_number(0..=MAX_SERVERS));
+    if spec.get("replicas").is_none() {
+        spec.warn("no replicas, so the fleet has no servers");
+    }
     fleet.replicas = replicas.unwrap_or(0) as usize;
     let scheduling = spec
         .get("scheduling")

@@ -112,6 +112,10 @@ fn a_mistake_is_named_with_its_line() {
         (edited("Packed", "Pack"), "not one of Packed, Distributed"),
         (edited("kind: Fleet", "kind: fleet"), "did you mean Fleet?"),
         (
+            edited("kind: Fleet", "kind: Ｆｌｅｅｔ"),
+            "did you mean Fleet?",
+        ),
+        (
             edited("namespace:", "Namespace:"),
             "did you mean namespace?",
         ),

@@ -26,7 +26,7 @@ const LAST_ALLOCATED_ANNOTATION: &str = "agones.dev/last-allocated";
 
 #[derive(Clone, Debug)]
 pub struct ClusterSettings {
-    /// Starts the names of nodes, and seeds the names of servers.
+    /// Starts the names of nodes.
     pub name: String,
     /// Nodes at the start; more are added when these are full.
     pub nodes: usize,
@@ -78,10 +78,9 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// A cluster whose first replicas are Ready. Time zero is shown as `epoch`.
+    /// A cluster whose first replicas are Ready. Time zero is shown as `epoch`,
+    /// which also seeds the names, so that clusters and runs do not share any.
     pub fn new(settings: ClusterSettings, fleets: Vec<Fleet>, epoch: Timestamp) -> Self {
-        let seed = settings.name.bytes();
-        let seed = seed.fold(0u64, |seed, byte| seed.wrapping_mul(257) ^ u64::from(byte));
         let mut cluster = Self {
             inventory: Inventory::new(settings.nodes, settings.servers_per_node),
             settings,
@@ -89,7 +88,7 @@ impl Cluster {
             fleets: Vec::new(),
             sets: BTreeMap::new(),
             timers: BTreeSet::new(),
-            names: fastrand::Rng::with_seed(seed),
+            names: fastrand::Rng::with_seed(epoch.as_nanosecond() as u64),
             sets_made: 0,
             servers_made: 0,
         };

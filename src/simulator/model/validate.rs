@@ -101,7 +101,7 @@ pub fn check_label(key: &str, value: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "Invalid value: {value:?}: a label's value is {NAME_SYNTAX}"
+        "Invalid value: {value:?}: it must be {NAME_SYNTAX}"
     ))
 }
 
