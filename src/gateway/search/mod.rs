@@ -1,4 +1,6 @@
-//! The search for a server: carries out the failover machine's steps, and waits in line.
+//! The search for a server: carries out the failover machine's steps.
+
+mod in_line;
 
 use std::{
     future::poll_fn,
@@ -11,7 +13,6 @@ use std::{
 use foldhash::quality::FixedState;
 use futures_util::FutureExt;
 use http::HeaderMap;
-use tokio::time::sleep_until;
 
 use super::{
     Caller,
@@ -27,9 +28,8 @@ use crate::{
 
 /// Agones has been seen to allocate 10.6 s after its caller left.
 const LONGEST_LATE_ALLOCATION: Duration = Duration::from_secs(15);
-const POLL_PAUSE: Duration = Duration::from_millis(200);
-/// A waiting call starts no round that its deadline would cut short: that only leaks a server.
-const ROUND_ALLOWANCE: Duration = Duration::from_millis(600);
+/// What a healthy allocator may need, however short the attempts are set to be.
+const MIN_LOOKUP_TIMEOUT: Duration = Duration::from_millis(1200);
 
 pub struct Search<'s, 'c, C> {
     call: &'s mut Call<'c, C>,
@@ -280,8 +280,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
             *stamp,
             self.call.gateway.settings.attempt_timeout,
         );
-        // Never less than a healthy allocator needs, however short the attempts are set to be.
-        let timeout = timeout.max(2 * ROUND_ALLOWANCE);
+        let timeout = timeout.max(MIN_LOOKUP_TIMEOUT);
         let lookup = async move { route.look_up(stamp, Lookup::Find, timeout).await };
         self.call
             .attempts
@@ -298,72 +297,6 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
             Found::Failed(_) => Sighting::Failed,
         };
         self.machine.looked_up(now, id, sighting);
-    }
-
-    /// Repeats the round, in turn with the other waiting calls, while its verdict is "empty".
-    async fn wait_in_line(&mut self, end: Instant) -> Result<Verdict, Stop> {
-        let (gateway, deadline) = (self.call.gateway, self.call.deadline);
-        let routes = self
-            .course
-            .plan
-            .choices()
-            .map(|choice| self.course.route(choice.policy));
-        let line = routes.fold(0u64, |sum, route| {
-            sum.wrapping_add(
-                FixedState::default().hash_one((empty_key(self.request, route), &route.place)),
-            )
-        });
-        // A retry that may own a server already does not queue behind calls that have none.
-        let inherited = !self.call.attempts.all.is_empty();
-        let Some(mut ticket) = gateway.lines.join(line) else {
-            return self.round().await;
-        };
-        let (mut asked, mut allowance, mut not_before) = (false, ROUND_ALLOWANCE, Instant::now());
-        loop {
-            let give_up = if inherited && !asked {
-                not_before
-            } else {
-                end.min(deadline - allowance)
-            };
-            let turn = sleep_until(not_before.into()).then(|()| ticket.turn());
-            let has_turn = self.unless_gone(turn, give_up).await?;
-            // Without a fresh "empty" from the front of the line, a call must ask for itself.
-            let must_ask = !asked && (inherited || !ticket.is_stalled());
-            if !must_ask && (!has_turn || Instant::now() > give_up) {
-                drop(ticket);
-                self.unless_gone(std::future::pending(), end.min(deadline))
-                    .await?;
-                return Ok(Verdict::Empty);
-            }
-            let (started, was_stalled) = (Instant::now(), ticket.is_stalled());
-            if asked {
-                self.machine.ask_again();
-            }
-            match self.round().await? {
-                Verdict::Empty => ticket.found_empty(),
-                Verdict::DeadlinePassed if asked || was_stalled => return Ok(Verdict::Empty),
-                verdict => {
-                    ticket.got_server = verdict == Verdict::Allocated;
-                    return Ok(verdict);
-                }
-            }
-            (asked, not_before) = (true, Instant::now() + POLL_PAUSE);
-            allowance = ROUND_ALLOWANCE.min(POLL_PAUSE + 2 * started.elapsed());
-        }
-    }
-
-    /// Whether `ready` came before `until`.
-    async fn unless_gone(
-        &mut self,
-        ready: impl Future<Output = ()>,
-        until: Instant,
-    ) -> Result<bool, Stop> {
-        tokio::select! {
-            biased;
-            () = poll_fn(|cx| self.call.caller.poll_gone(cx)) => Err(Stop::CallerGone),
-            () = ready => Ok(true),
-            () = sleep_until(until.into()) => Ok(false),
-        }
     }
 
     fn failure(&mut self, verdict: Verdict) -> Failure {
