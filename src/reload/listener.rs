@@ -75,6 +75,9 @@ impl Listener {
     }
 }
 
+/// Of the certificates in each file.
+type Fingerprints = BTreeMap<String, [u8; 32]>;
+
 /// What one of the two folders holds.
 trait Part: Sized {
     const KIND: ConfigKind;
@@ -86,6 +89,7 @@ trait Part: Sized {
     fn summary(&self) -> String;
     fn warnings(&self, now: SystemTime) -> Vec<String>;
     fn expiries(&self) -> Vec<(String, SystemTime)>;
+    fn fingerprints(&self) -> Fingerprints;
 }
 
 impl Part for Identity {
@@ -116,6 +120,10 @@ impl Part for Identity {
 
     fn expiries(&self) -> Vec<(String, SystemTime)> {
         vec![("tls.crt".to_owned(), self.not_after())]
+    }
+
+    fn fingerprints(&self) -> Fingerprints {
+        [("tls.crt".to_owned(), self.fingerprint())].into()
     }
 }
 
@@ -148,6 +156,10 @@ impl Part for ClientCas {
     fn expiries(&self) -> Vec<(String, SystemTime)> {
         self.trust.expiries()
     }
+
+    fn fingerprints(&self) -> Fingerprints {
+        self.trust.source_fingerprints().collect()
+    }
 }
 
 /// A part's version in use, beside what its folder held when last read.
@@ -157,8 +169,7 @@ struct Live<P: Part> {
     on_disk: Result<P::Files, ListenerError>,
     value: P,
     reporter: Reporter,
-    /// Of the version last reported.
-    ends: BTreeMap<String, SystemTime>,
+    reported: Fingerprints,
 }
 
 impl<P: Part> Live<P> {
@@ -170,7 +181,7 @@ impl<P: Part> Live<P> {
             value: P::parse(&files, None)?,
             on_disk: Ok(files),
             reporter: Reporter::new(P::KIND, health.clone()),
-            ends: BTreeMap::new(),
+            reported: Fingerprints::new(),
         })
     }
 
@@ -215,19 +226,19 @@ impl<P: Part> Live<P> {
             self.reporter.warn(&warnings);
             return self.reporter.remind();
         }
-        let ends = BTreeMap::from_iter(self.value.expiries());
-        let changes = changes(&self.ends, &ends).join(", ");
+        let fingerprints = self.value.fingerprints();
+        let changes = changes(&self.reported, &fingerprints).join(", ");
         self.health.set_expiries(P::ROLE, self.value.expiries());
         self.reporter
             .loaded(self.value.summary(), &changes, &warnings);
-        self.ends = ends;
+        self.reported = fingerprints;
     }
 }
 
-fn changes(old: &BTreeMap<String, SystemTime>, new: &BTreeMap<String, SystemTime>) -> Lines {
-    let present = new.iter().filter_map(|(name, end)| match old.get(name) {
+fn changes(old: &Fingerprints, new: &Fingerprints) -> Lines {
+    let present = new.iter().filter_map(|(name, now)| match old.get(name) {
         None => Some(format!("added {name}")),
-        Some(old_end) => (old_end != end).then(|| format!("replaced {name}")),
+        Some(before) => (before != now).then(|| format!("changed {name}")),
     });
     let gone = old.keys().filter(|name| !new.contains_key(*name));
     present

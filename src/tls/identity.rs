@@ -69,7 +69,7 @@ impl Identity {
     }
 
     /// Covers the key too, since only one key matches the leaf.
-    pub(super) fn fingerprint(&self) -> [u8; 32] {
+    pub fn fingerprint(&self) -> [u8; 32] {
         self.fingerprint
     }
 }

@@ -86,11 +86,12 @@ impl Trust {
 
     /// The same for the same certificates, in any order or spelling.
     pub(super) fn fingerprint(&self) -> [u8; 32] {
-        let entries = self.entries.iter();
-        let mut digests: Vec<_> = entries.map(|e| sha256(&e.certificate.der)).collect();
-        digests.sort_unstable();
-        digests.dedup();
-        sha256(digests.as_flattened())
+        fingerprint(&self.entries)
+    }
+
+    pub fn source_fingerprints(&self) -> impl Iterator<Item = (String, [u8; 32])> {
+        let sources = self.entries.chunk_by(|a, b| a.source == b.source);
+        sources.map(|entries| (entries[0].source.clone(), fingerprint(entries)))
     }
 
     /// Verifies a cluster's chain when given the name it was dialled by, else a caller's.
@@ -286,6 +287,14 @@ impl<'a> Chain<'a> {
             )
         })
     }
+}
+
+fn fingerprint(entries: &[Entry]) -> [u8; 32] {
+    let entries = entries.iter();
+    let mut digests: Vec<_> = entries.map(|e| sha256(&e.certificate.der)).collect();
+    digests.sort_unstable();
+    digests.dedup();
+    sha256(digests.as_flattened())
 }
 
 fn unusable(leaf: &Certificate, error: &webpki::Error) -> Refusal {

@@ -208,3 +208,17 @@ async fn expiry_gauges_follow_every_kind_of_certificate() {
     reload(&gateway, "client_ca", remove).await;
     assert_eq!(gateway.find_metric(EXPIRY, "name=mm.crt").await, None);
 }
+
+#[tokio::test]
+async fn the_log_says_which_files_changed() {
+    let gateway = Gateway::start(&[Cluster::start("eu", 1).policy()]).await;
+    let second = gateway.path("certs/client-ca/second.pem");
+    write(&second, PKI.clusters.cert_pem());
+    gateway.wait_for_log("added second.pem").await;
+    write(&second, PKI.clusters.cert_pem() + &PKI.secret.cert_pem);
+    gateway.wait_for_log("changed second.pem").await;
+    fs::remove_file(second).unwrap();
+    gateway.wait_for_log("removed second.pem").await;
+    write_identity(gateway.path("certs/tls"), &PKI.allocator);
+    gateway.wait_for_log("changed tls.crt").await;
+}
