@@ -12,17 +12,27 @@ use futures_util::{FutureExt, future::BoxFuture};
 use smallvec::SmallVec;
 
 use crate::{
-    protocol::{ClusterReport, Stamp},
+    protocol::{ClusterReport, Lookup, Server, Stamp},
     recovery::Doubt,
     routing::AttemptId,
     upstream::{Found, Lease, Outcome, Route, Sent},
 };
 
+/// A lookup any sooner after the attempt can overtake it.
+const FIRST_SEEK: Duration = Duration::from_millis(600);
+/// Doubles each time: a cluster that is slow to answer needs no more load.
+const SEEK_PAUSE: Duration = Duration::from_secs(1);
+const SEEK_TIMEOUT: Duration = Duration::from_secs(3);
+
 pub struct Attempt {
     pub route: Arc<Route>,
     pub started: Instant,
-    /// `None` until it is sent, and when tracking is off.
+    /// `None` until it is sent, and when tracking is off and the call has no key.
     pub stamp: Option<Stamp>,
+    /// Tracking is off: the stamp names the attempt in its key's record, and is on no server.
+    pub untracked: bool,
+    /// Its server came from a lookup, ahead of its own answer.
+    pub found_early: bool,
     /// How it ended and how long that took.
     pub end: Option<(Outcome, Duration)>,
     /// Set if an earlier call with the same key made it.
@@ -30,6 +40,18 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    pub fn new(route: Arc<Route>, started: Instant) -> Self {
+        Self {
+            route,
+            started,
+            stamp: None,
+            untracked: false,
+            found_early: false,
+            end: None,
+            earlier: None,
+        }
+    }
+
     pub fn outcome(&self) -> Option<&Outcome> {
         self.end.as_ref().map(|(outcome, _)| outcome)
     }
@@ -47,6 +69,7 @@ impl Attempt {
                 stamp: self.stamp?,
                 place: self.route.place.clone(),
                 backfill,
+                untracked: self.untracked,
                 sent_at: SystemTime::now() - self.started.elapsed(),
             })
         })
@@ -57,6 +80,8 @@ pub enum Work {
     Connecting(BoxFuture<'static, Result<Lease, String>>),
     Sent(Sent),
     LookingUp(BoxFuture<'static, Found>),
+    /// Runs beside `Sent`, in case its answer never comes. The first to finish ends both.
+    Seeking(BoxFuture<'static, Server>),
 }
 
 pub enum Event {
@@ -103,6 +128,43 @@ impl Attempts {
                 sent.overdue(&self.all[id].route);
             }
         }
+        self.seek(id);
+    }
+
+    /// If the attempt is waiting for its answer, looks for its server meanwhile.
+    pub fn seek(&mut self, id: AttemptId) {
+        let attempt = &self.all[id];
+        let mut work = self.under_way.iter().filter(|(owner, ..)| *owner == id);
+        let (Some((_, expires, Work::Sent(_))), None) = (work.next(), work.next()) else {
+            return;
+        };
+        let Some(stamp) = attempt.stamp.filter(|_| !attempt.untracked) else {
+            return;
+        };
+        let (route, first) = (attempt.route.clone(), attempt.started + FIRST_SEEK);
+        let seeking = async move {
+            tokio::time::sleep_until(first.into()).await;
+            let mut pause = SEEK_PAUSE;
+            loop {
+                if let Found::Server(server) =
+                    route.look_up(stamp, Lookup::Find, SEEK_TIMEOUT).await
+                {
+                    return server;
+                }
+                tokio::time::sleep(pause).await;
+                pause *= 2;
+            }
+        };
+        self.begin(id, *expires, Work::Seeking(seeking.boxed()));
+    }
+
+    /// Takes a piece of work off the list, and any that raced it.
+    fn take(&mut self, index: usize) -> (AttemptId, Work) {
+        let (id, _, work) = self.under_way.remove(index);
+        if matches!(work, Work::Sent(_) | Work::Seeking(_)) {
+            self.under_way.retain(|(owner, ..)| *owner != id);
+        }
+        (id, work)
     }
 
     /// Drops what can no longer allocate: nothing is sent after this.
@@ -163,6 +225,10 @@ impl Attempts {
                         Work::LookingUp(lookup) => lookup
                             .poll_unpin(cx)
                             .map(|found| Event::LookedUp(*id, found)),
+                        Work::Seeking(seeking) => seeking.poll_unpin(cx).map(|server| {
+                            self.all[*id].found_early = true;
+                            Event::Ended(*id, Outcome::Allocated(server))
+                        }),
                         Work::Connecting(lease) => lease.poll_unpin(cx).map(|lease| match lease {
                             Ok(lease) => Event::Connected(*id, lease),
                             Err(error) => Event::Ended(*id, Outcome::Unreachable(error)),
@@ -173,7 +239,7 @@ impl Attempts {
                         Poll::Pending => None,
                     }
                 })?;
-        self.under_way.remove(index);
+        self.take(index);
         Some(event)
     }
 
@@ -185,8 +251,9 @@ impl Attempts {
         else {
             return Event::Time;
         };
-        let (id, _, work) = self.under_way.remove(index);
+        let (id, work) = self.take(index);
         match work {
+            Work::Seeking(_) => unreachable!("its `Sent` is ahead of it, with the same expiry"),
             Work::Connecting(_) => Event::Ended(
                 id,
                 Outcome::Unreachable("no connection or free place in time".into()),

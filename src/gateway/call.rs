@@ -167,7 +167,9 @@ impl<C: Caller> Call<'_, C> {
         let attempt = &self.attempts.all[id];
         let cluster = &attempt.route.cluster;
         let passed_over = id + 1 < self.attempts.all.len();
-        let recovered = passed_over || !matches!(attempt.outcome(), Some(Outcome::Allocated(_)));
+        let recovered = passed_over
+            || attempt.found_early
+            || !matches!(attempt.outcome(), Some(Outcome::Allocated(_)));
         let success = Success {
             server,
             cluster: cluster.header.clone(),
@@ -237,6 +239,10 @@ impl<C: Caller> Call<'_, C> {
     async fn settle(&mut self, handed_over: Option<AttemptId>, keyed: bool) {
         for id in (0..self.attempts.all.len()).filter(|id| Some(*id) != handed_over) {
             self.disown(id, keyed);
+            // A retry waits behind this call, so it must not sit out an answer that is lost.
+            if self.claim.is_some() {
+                self.attempts.seek(id);
+            }
         }
         while let Some(until) = self.attempts.earliest_expiry() {
             let Event::Ended(id, outcome) = self.attempts.next(until, |_| Poll::Pending).await

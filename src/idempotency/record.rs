@@ -17,7 +17,7 @@ pub struct Answer {
     #[serde(with = "base64_text")]
     pub message: Bytes,
     pub cluster: String,
-    /// `None` when attempts are not tracked.
+    /// `None` if the attempt has no stamp, so that the server can never be labelled.
     pub attempt: Option<Doubt>,
 }
 

@@ -40,7 +40,15 @@ pub struct Doubt {
     pub place: Place,
     /// The request had an ALLOCATED selector.
     pub backfill: bool,
+    /// Tracking was off, so no server carries the stamp.
+    pub untracked: bool,
     pub sent_at: SystemTime,
+}
+
+impl Doubt {
+    fn can_be_labelled(&self) -> bool {
+        !self.backfill && !self.untracked
+    }
 }
 
 /// What this replica is looking for.
@@ -92,8 +100,8 @@ impl Recovery {
 
     /// The caller promises that this attempt's server has not been and will never be handed over.
     pub fn submit(&self, doubt: Doubt) {
-        if doubt.backfill {
-            return self.abandon(&doubt, "");
+        if !doubt.can_be_labelled() {
+            return self.abandon(&doubt, "--track-attempts is off");
         }
         match self.inner.queue.admit(&doubt) {
             Ok(ticket) => self.inner.spawn(doubt, ticket),
@@ -119,7 +127,7 @@ impl Recovery {
         };
         doubts
             .iter()
-            .filter(|doubt| !doubt.backfill)
+            .filter(|doubt| doubt.can_be_labelled())
             .map(|doubt| mirror.record(doubt))
             .collect()
     }
@@ -127,7 +135,7 @@ impl Recovery {
     /// [`Self::submit`], once [`Self::records_for`] is written: what this replica has no route or
     /// no room for is left to the others.
     pub fn submit_recorded(&self, doubt: Doubt) {
-        if doubt.backfill || self.inner.mirror.is_none() {
+        if !doubt.can_be_labelled() || self.inner.mirror.is_none() {
             self.submit(doubt);
         } else if self.inner.clusters.knows(&doubt.place)
             && let Ok(ticket) = self.inner.queue.admit(&doubt)
@@ -212,7 +220,7 @@ impl Inner {
         let (Some(mirror), Some(doubt)) = (&self.mirror, Mirror::doubt_in(&stored)) else {
             return false;
         };
-        if doubt.backfill || !self.clusters.knows(&doubt.place) {
+        if !doubt.can_be_labelled() || !self.clusters.knows(&doubt.place) {
             let given_up = stored.overdue > Some(search::PATIENCE) && mirror.delete(&stored).await;
             if given_up {
                 self.report(

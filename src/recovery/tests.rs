@@ -82,6 +82,7 @@ pub fn doubt(cluster: &str) -> Doubt {
         stamp: Stamp::new(),
         place,
         backfill: false,
+        untracked: false,
         sent_at: SystemTime::now(),
     }
 }

@@ -89,11 +89,9 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                 .inherit(started, choice.map(|choice| choice.cluster), long_ago);
             let earlier = Some(Box::new(doubt.clone()));
             self.call.attempts.all.push(Attempt {
-                route,
-                started,
                 stamp: Some(doubt.stamp),
-                end: None,
                 earlier,
+                ..Attempt::new(route, started)
             });
         }
     }
@@ -120,13 +118,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                 } => {
                     self.ensure_caller_waits().await?;
                     let route = course.route(policy);
-                    let record = Attempt {
-                        route: route.clone(),
-                        started: now,
-                        stamp: None,
-                        end: None,
-                        earlier: None,
-                    };
+                    let record = Attempt::new(route.clone(), now);
                     self.call.attempts.all.push(record);
                     if let Some(lease) = route.lease_now(now) {
                         self.send(attempt, lease, &mut now).await?;
@@ -179,11 +171,12 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
     async fn send(&mut self, id: AttemptId, lease: Lease, now: &mut Instant) -> Result<(), Stop> {
         let settings = &self.call.gateway.settings;
         let attempt = &mut self.call.attempts.all[id];
-        attempt.stamp = settings.rules.stamped.then(Stamp::new);
+        attempt.untracked = !settings.rules.stamped;
+        attempt.stamp = (settings.rules.stamped || self.call.claim.is_some()).then(Stamp::new);
         let Attempt { route, stamp, .. } = &*attempt;
         let to = Forward {
             namespace: &route.place.namespace,
-            stamp: *stamp,
+            stamp: stamp.filter(|_| settings.rules.stamped),
             allocated_only: route.drain,
         };
         let frame = self.request.forward(to);
