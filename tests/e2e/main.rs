@@ -8,6 +8,7 @@ mod demo;
 mod explain;
 mod failures;
 mod faults;
+mod one_server;
 mod overload;
 mod policy_reload;
 mod protocols;

@@ -20,6 +20,7 @@ mod pki;
 mod policy;
 mod process;
 mod programs;
+mod redis;
 mod reply;
 
 pub use std::time::Duration;
@@ -39,6 +40,7 @@ pub use self::{
     pki::{LOOPBACK, PKI, write_identity},
     policy::{Policy, policy_file},
     process::{Finished, Process, ReservedPort, allocgate, finish, program},
+    redis::{REDIS_PASSWORD, Redis},
     reply::Reply,
 };
 

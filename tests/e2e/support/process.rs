@@ -32,6 +32,7 @@ pub fn program(name: &str) -> PathBuf {
         let how = match name {
             "grpcurl" => "micromamba install -c conda-forge grpcurl".to_owned(),
             "promtool" => "apt-get install prometheus".to_owned(),
+            "redis-cli" => "apt-get install redis-tools".to_owned(),
             package => format!("apt-get install {package}"),
         };
         panic!(

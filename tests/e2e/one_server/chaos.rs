@@ -1,0 +1,234 @@
+//! Seeded faults and callers, judged by the clusters' own record.
+//!
+//! `CHAOS_CALLS` sets the size and `CHAOS_SEED` the seed; `--nocapture` shows the counts. The seed
+//! fixes the faults and the callers, not how they interleave.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use futures_util::{StreamExt, future::join_all, stream};
+
+use super::*;
+
+const TTL: Duration = Duration::from_secs(3);
+const LATEST_ALLOCATION: Duration = Duration::from_millis(2500);
+const FAULT_SHARE: f64 = 0.2;
+const CALLERS_AT_ONCE: usize = 64;
+
+/// What one caller saw.
+#[derive(Default)]
+struct Seen {
+    servers: HashSet<String>,
+    answers: usize,
+    hung_up: bool,
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
+
+fn faults() -> Vec<Fault> {
+    let mut faults = vec![
+        Fault::Lose(Loss::Reset),
+        Fault::Lose(Loss::Unavailable),
+        Fault::Lose(Loss::Silence),
+        Fault::Lose(Loss::Malformed),
+        Fault::Late(ms(300)),
+        Fault::Late(LATEST_ALLOCATION),
+        Fault::LoseThenAllocate(Loss::Reset, ms(300)),
+        Fault::LoseThenAllocate(Loss::Unavailable, LATEST_ALLOCATION),
+        Fault::Drop(Loss::Reset),
+        Fault::RefuseStream,
+        Fault::contention(),
+    ];
+    // A cut connection takes every call on it along, so it is rarer.
+    faults.extend_from_within(..);
+    faults.push(Fault::Lose(Loss::Disconnect));
+    faults
+}
+
+/// One caller's allocation, with its duplicates and retries. Its servers are labelled `call`.
+async fn caller(
+    gateways: &[Gateway],
+    index: usize,
+    mut random: fastrand::Rng,
+    sent: &AtomicUsize,
+) -> Seen {
+    let (keyed, mut seen, started) = (random.bool(), Seen::default(), Instant::now());
+    let (duplicates, retries) = if keyed {
+        (random.usize(1..=2), random.usize(..=2))
+    } else {
+        (1, 0)
+    };
+    for _ in 0..=retries {
+        let calls = (0..duplicates).map(|_| {
+            let mut call = gateways[random.usize(..gateways.len())].call();
+            call = call.field("metadata", json!({"labels": {"call": index.to_string()}}));
+            if keyed {
+                call = call.header(KEY, index.to_string());
+            }
+            call = match random.u8(..4) {
+                0 => call.hang_up_after(ms(random.u64(100..400))),
+                1 => call.deadline(ms(random.u64(100..1500))),
+                _ => call,
+            };
+            sent.fetch_add(1, Relaxed);
+            call.via(if random.u8(..10) == 0 {
+                Via::CurlHttp2
+            } else {
+                Via::Tonic
+            })
+        });
+        for reply in join_all(calls).await {
+            seen.hung_up |= !reply.answered;
+            if reply.is_allocated() {
+                seen.answers += 1;
+                seen.servers.insert(reply.server().to_owned());
+            }
+        }
+        if seen.answers > 0 && random.bool() {
+            break;
+        }
+    }
+    // Any later, and the key may rightly have expired between two calls.
+    if started.elapsed() < TTL {
+        assert!(
+            seen.servers.len() <= 1,
+            "key {index} got {:?}",
+            seen.servers
+        );
+    }
+    seen
+}
+
+async fn total(gateways: &[Gateway], name: &str, labels: &str) -> usize {
+    let values = join_all(gateways.iter().map(|gateway| gateway.metric(name, labels))).await;
+    values.into_iter().sum::<f64>() as usize
+}
+
+async fn chaos(replicas: usize, store: String) {
+    let (calls, seed) = (
+        setting("CHAOS_CALLS", 200) as usize,
+        setting("CHAOS_SEED", 1),
+    );
+    let mut random = fastrand::Rng::with_seed(seed);
+    let clusters = ["eu", "us", "asia"].map(|name| Cluster::start(name, 2 * calls));
+    let gateways = join_all((0..replicas).map(|_| {
+        Gateway::with(&clusters.each_ref().map(Cluster::policy))
+            .flag(&store)
+            .flag(format!("--idempotency-ttl={}s", TTL.as_secs()))
+            .flag("--remote-allocation-timeout=1s")
+            .start()
+    }))
+    .await;
+    for cluster in &clusters {
+        cluster.fail_randomly(random.u64(..), FAULT_SHARE, faults());
+    }
+
+    let (sent, mut reloads, mut churn) = (AtomicUsize::new(0), 0, random.fork());
+    let callers = stream::iter(0..calls).map(|index| {
+        let (seen, index) = (
+            caller(&gateways, index, random.fork(), &sent),
+            index.to_string(),
+        );
+        async { (index, seen.await) }
+    });
+    let reloading = async {
+        loop {
+            let absent = churn.usize(..=clusters.len());
+            let present = clusters
+                .iter()
+                .enumerate()
+                .filter(|(index, _)| *index != absent);
+            let policies =
+                present.map(|(_, cluster)| cluster.policy().weight(churn.i64(1..1_000_000)));
+            gateways[reloads % replicas]
+                .set_policies(&policies.collect::<Vec<_>>())
+                .await;
+            reloads += 1;
+            tokio::time::sleep(ms(300)).await;
+        }
+    };
+    let seen: HashMap<String, Seen> = tokio::select! {
+        seen = callers.buffer_unordered(CALLERS_AT_ONCE).collect() => seen,
+        () = reloading => unreachable!(),
+    };
+
+    clusters.iter().for_each(|cluster| cluster.heal());
+    // Not a limit: until then, more servers are allocated and keys of handed ones expire.
+    tokio::time::sleep(TTL.max(LATEST_ALLOCATION) + ms(1500)).await;
+    let handed: HashSet<_> = seen.values().flat_map(|seen| &seen.servers).collect();
+    assert_eq!(
+        handed.len(),
+        seen.values().map(|seen| seen.servers.len()).sum::<usize>(),
+        "two callers share a server"
+    );
+    let allocated = || clusters.iter().flat_map(|cluster| cluster.allocated());
+    let answers: usize = seen.values().map(|seen| seen.answers).sum();
+
+    // The one excuse for a server: its answer was on the wire when its caller hung up.
+    let crossed = total(&gateways, "allocgate_requests_total", "code=OK").await - answers;
+    let unaccounted = || -> Vec<_> {
+        allocated()
+            .filter(|server| !server.is_orphaned() && !handed.contains(&server.name))
+            .collect()
+    };
+    let excused = |servers: &[GameServer]| {
+        servers.len() <= crossed
+            && servers
+                .iter()
+                .all(|server| seen[&server.labels["call"]].hung_up)
+    };
+    let (mut left, mut progressed) = (unaccounted(), Instant::now());
+    while !excused(&left) {
+        assert!(
+            progressed.elapsed() < LIMIT,
+            "seed {seed}: {crossed} answers crossed a hang-up, and these leaked: {left:#?}"
+        );
+        tokio::time::sleep(ms(200)).await;
+        let before = std::mem::replace(&mut left, unaccounted());
+        if left.len() < before.len() {
+            progressed = Instant::now();
+        }
+    }
+    let recovered = total(&gateways, UNKNOWN, "result=recovered").await;
+    join_all(gateways.iter().map(stop)).await;
+
+    let labelled: Vec<_> = clusters.iter().flat_map(orphans).collect();
+    let live: Vec<_> = labelled
+        .iter()
+        .filter(|name| handed.contains(name))
+        .collect();
+    assert!(
+        live.is_empty(),
+        "seed {seed}: handed over and labelled: {live:?}"
+    );
+    assert!(
+        recovered > 0 && !labelled.is_empty() && reloads > 0,
+        "the faults did not bite"
+    );
+    println!(
+        "replicas {replicas}, seed {seed}: {calls} callers, {} requests, {} hung up, {reloads} reloads; \
+         {} allocated, {} handed over ({recovered} recovered), {} labelled, \
+         {} neither ({crossed} answers crossed a hang-up), {} handed over and labelled",
+        sent.into_inner(),
+        seen.values().filter(|seen| seen.hung_up).count(),
+        allocated().count(),
+        handed.len(),
+        labelled.len(),
+        unaccounted().len(),
+        live.len(),
+    );
+}
+
+#[tokio::test]
+async fn in_memory() {
+    chaos(1, "--idempotency-store=memory".into()).await;
+}
+
+#[tokio::test]
+async fn two_replicas_on_redis() {
+    let redis = Redis::start().await;
+    chaos(2, redis.flag()).await;
+}
