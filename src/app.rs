@@ -22,7 +22,7 @@ use crate::{
     idempotency,
     protocol::agones_code,
     reload::{self, RoutingSources},
-    telemetry::{ConfigHealth, Metrics},
+    telemetry::{ConfigHealth, Metrics, Observer, ObserverError},
     upstream::{self, Upstreams},
 };
 
@@ -46,6 +46,7 @@ pub struct Settings {
     pub client_ca_dir: Option<PathBuf>,
     pub clients_file: Option<PathBuf>,
     pub readiness_shutdown: Duration,
+    pub access_log: bool,
     pub routing: RoutingSources,
     pub edge: edge::Settings,
     pub gateway: gateway::Settings,
@@ -66,6 +67,8 @@ pub enum StartError {
     Clients(#[from] reload::Invalid),
     #[error(transparent)]
     Idempotency(#[from] idempotency::StartError),
+    #[error(transparent)]
+    Observer(#[from] ObserverError),
     #[error("cannot start: {0}")]
     System(#[from] io::Error),
 }
@@ -106,7 +109,15 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
         upstreams.clone(),
         metrics.clone(),
     )?;
-    let gateway = Gateway::new(settings.gateway, metrics, upstreams, keys, recovery);
+    let observer = Observer::start(settings.access_log, metrics.registry())?;
+    let gateway = Gateway::new(
+        settings.gateway,
+        metrics,
+        upstreams,
+        keys,
+        recovery,
+        observer,
+    );
 
     let mut background: Vec<Box<dyn Any + Send + Sync>> = Vec::new();
     let mut tls = None;
@@ -237,6 +248,8 @@ impl Running {
         }
         self.gateway.keys.shut_down();
         self.gateway.recovery.shut_down(LAST_RECOVERIES).await;
+        let gateway = self.gateway.clone();
+        let _ = tokio::task::spawn_blocking(move || gateway.observer.flush()).await;
         tracing::info!("stopped");
     }
 }

@@ -1,7 +1,10 @@
 //! The admin port: plain HTTP, read-only.
 
+mod status;
+
 use std::{
     convert::Infallible,
+    panic,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,30 +13,47 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper::{body::Incoming, server::conn::http1};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
 use tokio::{net::TcpListener, sync::Semaphore};
+use tokio_util::task::AbortOnDropHandle;
+use tower::ServiceBuilder;
+use tower_http::{catch_panic::CatchPanicLayer, set_header::SetResponseHeaderLayer};
 
+use self::status::Board;
 use crate::{gateway::Gateway, telemetry::ConfigHealth};
 
 const MAX_CONNECTIONS: usize = 256;
+/// However many ask, the admin port takes no more than this many threads from the calls.
+const MAX_RENDERS: usize = 2;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const HTML: &str = "text/html; charset=utf-8";
+const JSON: &str = "application/json";
+
+type Page = Response<Full<Bytes>>;
 
 pub struct Admin {
     gateway: Arc<Gateway>,
-    health: Arc<ConfigHealth>,
+    board: Arc<Board>,
     /// Depends on no cluster and not on Redis: a replica that is taken out helps nobody.
     ready: AtomicBool,
+    renders: Arc<Semaphore>,
 }
 
 impl Admin {
     pub fn new(gateway: Arc<Gateway>, health: Arc<ConfigHealth>) -> Arc<Self> {
         Arc::new(Self {
+            board: Board::new(gateway.clone(), health),
             gateway,
-            health,
             ready: AtomicBool::new(true),
+            renders: Arc::new(Semaphore::new(MAX_RENDERS)),
         })
     }
 
@@ -43,16 +63,32 @@ impl Admin {
 
     /// Runs until it is dropped.
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let _sampling = AbortOnDropHandle::new(tokio::spawn(self.board.clone().keep_history()));
+        let always = |name, value: &str| {
+            SetResponseHeaderLayer::overriding(
+                name,
+                HeaderValue::try_from(value).expect("printable ASCII"),
+            )
+        };
+        let service = ServiceBuilder::new()
+            .layer(always(
+                header::CONTENT_SECURITY_POLICY,
+                &status::content_security_policy(),
+            ))
+            .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
+            .layer(always(header::CACHE_CONTROL, "no-store"))
+            .layer(CatchPanicLayer::new())
+            .service_fn(move |request| self.clone().respond(request));
+
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = places.clone().acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let admin = self.clone();
+            let service = TowerToHyperService::new(service.clone());
             // Ends when the client closes, or sends nothing for hyper's 30 s.
             tokio::spawn(async move {
-                let service = service_fn(|request| admin.clone().respond(request));
                 let mut http = http1::Builder::new();
                 let _ = http
                     .timer(TokioTimer::new())
@@ -63,43 +99,67 @@ impl Admin {
         }
     }
 
-    async fn respond(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-    ) -> Result<Response<Full<Bytes>>, Infallible> {
-        let (status, content_type, body) = match request.uri().path() {
-            _ if ![Method::GET, Method::HEAD].contains(request.method()) => (
-                StatusCode::METHOD_NOT_ALLOWED,
-                "text/plain",
-                "read-only\n".into(),
-            ),
-            "/ready" if !self.ready.load(Relaxed) => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "text/plain",
-                "shutting down\n".into(),
-            ),
-            "/live" | "/ready" => (StatusCode::OK, "text/plain", "ok\n".into()),
-            "/metrics" => {
-                // With thousands of clusters this takes long enough to hold calls up.
-                let text = tokio::task::spawn_blocking(move || {
-                    self.gateway.upstreams.tidy();
-                    prometheus::TextEncoder::new()
-                        .encode_to_string(&self.gateway.metrics.registry().gather())
-                });
-                match text.await {
-                    Ok(Ok(text)) => (StatusCode::OK, prometheus::TEXT_FORMAT, text),
-                    _ => (
-                        StatusCode::INTERNAL_SERVER_ERROR,
-                        "text/plain",
-                        "cannot encode the metrics\n".into(),
-                    ),
-                }
+    async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Result<Page, Infallible> {
+        let ready = self.ready.load(Relaxed);
+        Ok(match request.uri().path() {
+            _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+                let mut refusal = page(StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n");
+                refusal
+                    .headers_mut()
+                    .insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+                refusal
             }
-            _ => (StatusCode::NOT_FOUND, "text/plain", "not found\n".into()),
-        };
-        let response = Response::builder()
-            .status(status)
-            .header(header::CONTENT_TYPE, content_type);
-        Ok(response.body(body.into()).expect("a constant header"))
+            "/ready" if !ready => page(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
+            "/live" | "/ready" => page(StatusCode::OK, TEXT, "ok\n"),
+            "/metrics" => self.render(prometheus::TEXT_FORMAT, Self::metrics).await,
+            "/" => {
+                self.render(HTML, move |admin| {
+                    status::render(&admin.board.status(ready))
+                })
+                .await
+            }
+            "/status" => {
+                let json = move |admin: &Self| {
+                    serde_json::to_string(&admin.board.status(ready)).expect("every key is text")
+                };
+                self.render(JSON, json).await
+            }
+            _ => page(StatusCode::NOT_FOUND, TEXT, "not found\n"),
+        })
     }
+
+    /// With thousands of clusters, a page takes long enough to hold up calls and probes.
+    async fn render(
+        self: Arc<Self>,
+        content_type: &str,
+        write: impl FnOnce(&Self) -> String + Send + 'static,
+    ) -> Page {
+        let turn = self.renders.clone().acquire_owned().await;
+        let written = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            write(&self)
+        });
+        match written.await.map_err(|error| error.try_into_panic()) {
+            Ok(body) => page(StatusCode::OK, content_type, body),
+            Err(Ok(panic)) => panic::resume_unwind(panic),
+            Err(Err(_)) => page(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
+        }
+    }
+
+    fn metrics(&self) -> String {
+        self.gateway.upstreams.tidy();
+        let families = self.gateway.metrics.registry().gather();
+        prometheus::TextEncoder::new()
+            .encode_to_string(&families)
+            .expect("gathered families have a name and a series")
+    }
+}
+
+fn page(status: StatusCode, content_type: &str, body: impl Into<Bytes>) -> Page {
+    let response = Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, content_type);
+    response
+        .body(Full::new(body.into()))
+        .expect("a constant header")
 }

@@ -145,6 +145,9 @@ pub struct ServeArgs {
     /// On SIGTERM: fail readiness, keep serving this long, then drain.
     #[arg(long, env, default_value = "0s", value_parser = parse_duration, help_heading = "Process")]
     readiness_shutdown_duration: Duration,
+    /// Write one JSON line for each call to standard output.
+    #[arg(long, env, switch = false, help_heading = "Process")]
+    access_log: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -178,6 +181,7 @@ impl ServeArgs {
             client_ca_dir: (!self.disable_tls && !self.disable_mtls).then_some(self.client_ca_dir),
             clients_file: self.clients_file,
             readiness_shutdown: self.readiness_shutdown_duration,
+            access_log: self.access_log,
             routing: RoutingSources {
                 source,
                 policy_dir: self.policy_dir,

@@ -3,13 +3,13 @@
 use std::{task::Poll, time::Instant};
 
 use http::{HeaderMap, HeaderValue};
-use tonic::Code;
 
 use super::{
     Caller, Gateway, Incoming, Reply, Success,
     admission::Permit,
     attempts::{Attempts, Event},
     options::{self, Options},
+    record::End,
     search::Search,
     snapshot::Course,
 };
@@ -17,7 +17,7 @@ use crate::{
     idempotency::{Answer, Begin, Claim, Ending, KeyError},
     protocol::{ClusterReport, Failure, Request, Server},
     routing::AttemptId,
-    telemetry::{Protocol, UnknownResult},
+    telemetry::{CallTrace, Protocol, UnknownResult},
     tls::Peer,
     upstream::{Cluster, Outcome},
 };
@@ -35,6 +35,10 @@ pub struct Call<'c, C> {
     pub arrived: Instant,
     pub deadline: Instant,
     pub headers: &'c HeaderMap,
+    pub peer: Option<&'c Peer>,
+    /// `None` if it could not be read.
+    pub request: Option<&'c Request>,
+    pub trace: Option<Box<CallTrace>>,
     pub options: Options<'c>,
     pub request_id: HeaderValue,
     pub permit: Option<Permit<'c>>,
@@ -55,6 +59,9 @@ impl Gateway {
             headers,
             message,
         } = incoming;
+        let unreadable =
+            |_| Failure::BadRequest("the message is not a valid AllocationRequest".into());
+        let request = message.and_then(|message| Request::parse(message).map_err(unreadable));
         let mut call = Call {
             gateway: self,
             caller,
@@ -62,6 +69,9 @@ impl Gateway {
             arrived,
             deadline: arrived + self.settings.total_timeout,
             headers,
+            peer,
+            request: request.as_ref().ok(),
+            trace: self.observer.trace(headers, arrived),
             options: Options::default(),
             request_id: options::request_id(headers),
             permit: None,
@@ -70,12 +80,11 @@ impl Gateway {
             skipped: Vec::new(),
             backfill: false,
         };
-        let unreadable =
-            |_| Failure::BadRequest("the message is not a valid AllocationRequest".into());
-        match message.and_then(|message| Request::parse(message).map_err(unreadable)) {
-            Ok(request) => call.run(&request, peer).await,
-            Err(failure) => call.refuse(failure.into()),
+        match &request {
+            Ok(request) => call.run(request, peer).await,
+            Err(failure) => call.refuse(failure.clone().into()),
         }
+        call.end_trace();
     }
 }
 
@@ -287,13 +296,17 @@ impl<C: Caller> Call<'_, C> {
             attempts,
             request_id,
         });
-        self.record(if delivered { Code::Ok } else { Code::Cancelled });
+        self.record(if delivered {
+            End::served(success, &self.attempts)
+        } else {
+            End::CALLER_GONE
+        });
         delivered
     }
 
     fn refuse(&mut self, stop: Stop) {
         let Stop::Failed(failure) = stop else {
-            return self.record(Code::Cancelled);
+            return self.record(End::CALLER_GONE);
         };
         if matches!(failure, Failure::NoServer) {
             self.gateway.metrics.unallocated.inc();
@@ -307,22 +320,16 @@ impl<C: Caller> Call<'_, C> {
             .gateway
             .settings
             .statuses
-            .status(failure)
+            .status(failure.clone())
             .with_clusters(reports);
-        let (code, attempts) = (status.codes.grpc, self.attempts.made().count());
+        let (message, attempts) = (status.message.clone(), self.attempts.made().count());
+        let end = End::failed(&failure, status.codes.grpc, &message);
         let delivered = self.caller.reply(Reply {
             result: Err(status),
             attempts,
             request_id: &self.request_id,
         });
-        self.record(if delivered { code } else { Code::Cancelled });
-    }
-
-    /// Every call passes here exactly once, when its caller has been answered or has gone.
-    fn record(&self, code: Code) {
-        self.gateway
-            .metrics
-            .request(self.protocol, code, self.arrived.elapsed());
+        self.record(if delivered { end } else { End::CALLER_GONE });
     }
 }
 

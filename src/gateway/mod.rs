@@ -7,6 +7,7 @@ mod admission;
 mod attempts;
 mod call;
 mod options;
+mod record;
 mod search;
 mod snapshot;
 mod waiting;
@@ -30,7 +31,7 @@ use crate::{
     recovery::Recovery,
     reload::Routing,
     routing::Rules,
-    telemetry::{Metrics, Protocol},
+    telemetry::{Metrics, Observer, Protocol},
     tls::Peer,
     upstream::Upstreams,
 };
@@ -51,6 +52,7 @@ pub struct Gateway {
     pub upstreams: Arc<Upstreams>,
     pub keys: Arc<Keys>,
     pub recovery: Arc<Recovery>,
+    pub observer: Observer,
     snapshot: ArcSwap<Snapshot>,
     admission: Admission,
     lines: Lines,
@@ -97,6 +99,7 @@ impl Gateway {
         upstreams: Arc<Upstreams>,
         keys: Arc<Keys>,
         recovery: Arc<Recovery>,
+        observer: Observer,
     ) -> Arc<Self> {
         Arc::new(Self {
             snapshot: ArcSwap::default(),
@@ -108,6 +111,7 @@ impl Gateway {
             upstreams,
             keys,
             recovery,
+            observer,
         })
     }
 

@@ -165,10 +165,10 @@ impl Metrics {
         duration.observe(took.as_secs_f64());
     }
 
-    /// Calls answered so far with this code, over both protocols.
-    pub fn requests_with(&self, code: Code) -> u64 {
-        let by_protocol = self.requests.iter();
-        by_protocol.map(|codes| codes[code as usize].0.get()).sum()
+    /// The time that all calls so far took.
+    pub fn request_seconds(&self) -> f64 {
+        let series = self.requests.iter().flatten();
+        series.map(|(_, duration)| duration.get_sample_sum()).sum()
     }
 
     /// A cluster's series, started at zero if it is new.

@@ -1,12 +1,20 @@
-//! What operators see: metrics, logs, and the state of the configuration.
+//! What operators see: metrics, logs, traces, and the state of the configuration.
 
+mod access_log;
 mod config_health;
+mod journal;
 mod logging;
 mod metrics;
+mod observer;
+mod otlp;
+mod traces;
 
-pub use config_health::{CertificateRole, ConfigHealth, ConfigKind};
+pub use config_health::{CertificateRole, ConfigHealth, ConfigKind, ConfigReport};
+pub use journal::{Ending, Journal, JournalEntry};
 pub use logging::{LogLimit, init_logging};
 pub use metrics::{AttemptResult, ClusterMetrics, Metrics, Protocol, UnknownResult};
+pub use observer::{AttemptRecord, CallRecord, Observer, ObserverError};
+pub use traces::CallTrace;
 
 /// Adds a series to a registry. Names are constants, so a clash is a bug.
 pub fn register<C>(registry: &prometheus::Registry, series: prometheus::Result<C>) -> C

@@ -61,6 +61,11 @@ impl Cluster {
         HeaderValue::try_from(encoded).expect("only printable ASCII is left")
     }
 
+    /// It has failed so many calls in a row that they go elsewhere.
+    pub fn is_shunned(&self) -> bool {
+        self.breaker.is_open()
+    }
+
     pub fn is_hanging(&self) -> bool {
         self.hanging.load(Relaxed)
     }

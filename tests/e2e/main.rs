@@ -1,5 +1,6 @@
 //! The real binary, real sockets and real TLS, against simulated clusters.
 
+mod access_log;
 mod capacity;
 mod certificates;
 mod check;
@@ -13,9 +14,12 @@ mod overload;
 mod policy_reload;
 mod protocols;
 mod recipes;
+mod rest_json;
 mod secret_reload;
 mod selection;
 mod simulate;
 mod simulated_cluster;
 mod starting;
+mod status_page;
 pub mod support;
+mod traces;

@@ -197,7 +197,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                 return Err(stop);
             }
         }
-        match lease.send(self.upstream_headers(), frame) {
+        match lease.send(self.upstream_headers(id), frame) {
             Ok(sent) => {
                 self.machine.sent(*now, id);
                 self.call
@@ -209,7 +209,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
         Ok(())
     }
 
-    fn upstream_headers(&self) -> HeaderMap {
+    fn upstream_headers(&mut self, id: AttemptId) -> HeaderMap {
         let Call {
             gateway,
             options,
@@ -227,7 +227,9 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                 .clone(),
         );
         fields.insert(&headers::REQUEST_ID, request_id.clone());
-        if options.traced {
+        if let Some(trace) = &mut self.call.trace {
+            trace.sending(id, self.call.attempts.all[id].started, &mut fields);
+        } else if self.call.options.traced {
             for name in [&headers::TRACEPARENT, &headers::TRACESTATE] {
                 fields.extend(
                     self.call

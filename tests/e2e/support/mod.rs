@@ -12,6 +12,7 @@
 //! Everything listens on loopback, on ports the system picks, and stops when dropped.
 //! Waits are for a condition, with a limit that only a fault reaches.
 
+mod browser;
 mod call;
 mod cluster;
 mod gateway;
@@ -34,6 +35,7 @@ pub use serde_json::{Value, json};
 pub use tonic::Code;
 
 pub use self::{
+    browser::Browser,
     call::{Call, Via},
     cluster::Cluster,
     gateway::{Gateway, GatewayBuilder, http_get},

@@ -1,0 +1,113 @@
+//! The status as one HTML page that needs nothing else. The template escapes every value.
+
+use askama::Template;
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::{Engine, engine::general_purpose::STANDARD};
+
+use super::{
+    chart,
+    clusters::Cluster,
+    history::{ENDINGS, OUTCOMES, STEPS},
+    summary::ending_words,
+    view::Status,
+    words::{self, Tone},
+};
+use crate::telemetry::{AttemptResult, Ending};
+
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = include_str!("page.js");
+/// The rest are in the JSON.
+const ROLES_SHOWN: usize = 3;
+
+#[derive(Template)]
+#[template(path = "page.html", config = "src/admin/status/askama.toml")]
+struct Page<'a> {
+    status: &'a Status,
+    ending_tones: [Tone; ENDINGS],
+    outcome_tones: [Tone; OUTCOMES],
+    /// With one namespace, naming it on every row is noise.
+    names_namespaces: bool,
+}
+
+pub fn render(status: &Status) -> String {
+    let mut roles = status
+        .clusters
+        .items
+        .iter()
+        .flat_map(|cluster| &cluster.roles);
+    let first = roles.next();
+    let page = Page {
+        status,
+        ending_tones: Ending::ALL.map(ending_tone),
+        outcome_tones: AttemptResult::ALL.map(outcome_tone),
+        names_namespaces: first
+            .is_some_and(|first| roles.any(|role| role.namespace != first.namespace)),
+    };
+    page.render().expect("writing to a string cannot fail")
+}
+
+/// Lets the page run its own style and script and fetch itself, and nothing more.
+pub fn content_security_policy() -> String {
+    let [style, script] =
+        [STYLE, SCRIPT].map(|text| STANDARD.encode(digest(&SHA256, text.as_bytes())));
+    format!(
+        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
+         connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    )
+}
+
+fn ending_tone(ending: Ending) -> Tone {
+    match ending {
+        Ending::Allocated => Tone::Good,
+        Ending::FailedOver => Tone::Warn,
+        Ending::Refused => Tone::Idle,
+        Ending::NoServer | Ending::Failed => Tone::Bad,
+    }
+}
+
+fn outcome_tone(outcome: AttemptResult) -> Tone {
+    match outcome {
+        AttemptResult::Allocated => Tone::Good,
+        AttemptResult::Empty | AttemptResult::Contention => Tone::Warn,
+        AttemptResult::Rejected => Tone::Idle,
+        AttemptResult::Unreachable | AttemptResult::Unknown => Tone::Bad,
+    }
+}
+
+impl Cluster {
+    /// Agones allows a blank `clusterName`.
+    pub fn title(&self) -> &str {
+        if self.name.trim().is_empty() {
+            "(unnamed)"
+        } else {
+            &self.name
+        }
+    }
+
+    /// Where the mark on the share bar goes: a later tier should get nothing while the first is well.
+    fn intended_mark(&self) -> Option<f64> {
+        match &self.roles[..] {
+            [only] if only.tier == 1 => Some(only.intended_share),
+            _ => None,
+        }
+    }
+
+    fn has_reason(&self, message: &str) -> bool {
+        self.reason.as_deref() == Some(message)
+    }
+
+    fn outcome_words(&self) -> String {
+        let counts = AttemptResult::ALL
+            .into_iter()
+            .zip(self.attempts.last_minute().counts);
+        let seen = counts.filter(|(_, count)| *count > 0);
+        let words: Vec<_> = seen
+            .map(|(outcome, count)| format!("{} {}", words::count(count), outcome.as_str()))
+            .collect();
+        if words.is_empty() {
+            "no attempts".into()
+        } else {
+            words.join(" · ")
+        }
+    }
+}

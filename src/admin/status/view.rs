@@ -1,0 +1,213 @@
+//! Everything that the page shows, which is also the JSON of `/status`. Every list is bounded.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use serde::Serialize;
+
+use super::{
+    clusters::Cluster,
+    history::{ENDINGS, Window},
+    summary::Summary,
+    words::{Moment, Tone},
+};
+use crate::{
+    protocol::clip,
+    recovery::Pending,
+    telemetry::{CertificateRole, ConfigKind, ConfigReport, JournalEntry},
+};
+
+const MAX_CLUSTERS: usize = 200;
+const MAX_CERTIFICATES: usize = 12;
+const MAX_MESSAGES: usize = 20;
+const MAX_MESSAGE_BYTES: usize = 2000;
+const MAX_RECOVERY_ROWS: usize = 12;
+/// Past the point where cert-manager renews even a certificate of one hour.
+const EXPIRY_ALARM_SECONDS: i64 = 15 * 60;
+const EXPIRY_NOTICE_SECONDS: i64 = 7 * 86_400;
+
+#[derive(Serialize)]
+pub struct Status {
+    pub version: &'static str,
+    pub now: Moment,
+    pub started: Moment,
+    pub ready: bool,
+    pub summary: Summary,
+    pub calls: Window<ENDINGS>,
+    pub clusters: Shown<Cluster>,
+    pub configuration: Vec<Configuration>,
+    /// Soonest end first.
+    pub certificates: Shown<Certificate>,
+    pub recoveries: Recoveries,
+    /// Failed or failed-over calls, latest first.
+    pub recent_calls: Vec<RecentCall>,
+}
+
+/// The start of a list that may be long.
+#[derive(Serialize)]
+pub struct Shown<T> {
+    pub items: Vec<T>,
+    pub omitted: usize,
+}
+
+impl<T> Shown<T> {
+    fn first(limit: usize, mut items: Vec<T>) -> Self {
+        let omitted = items.len().saturating_sub(limit);
+        items.truncate(limit);
+        Self { items, omitted }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Configuration {
+    pub kind: ConfigKind,
+    /// The version in use.
+    pub loaded: Option<Loaded>,
+    /// A later edit that is not in use.
+    pub refused: Option<Refused>,
+}
+
+#[derive(Serialize)]
+pub struct Loaded {
+    pub at: Moment,
+    pub summary: String,
+    pub warnings: Shown<String>,
+}
+
+#[derive(Serialize)]
+pub struct Refused {
+    pub at: Moment,
+    pub errors: Shown<String>,
+}
+
+#[derive(Serialize)]
+pub struct Certificate {
+    pub role: CertificateRole,
+    pub name: String,
+    pub expires: Moment,
+}
+
+#[derive(Serialize)]
+pub struct Recoveries {
+    pub pending: usize,
+    pub by_cluster: BTreeMap<String, usize>,
+}
+
+#[derive(Serialize)]
+pub struct RecentCall {
+    pub at: Moment,
+    #[serde(flatten)]
+    pub call: JournalEntry,
+}
+
+/// What a status is made from.
+pub struct Facts {
+    pub now: SystemTime,
+    pub started: SystemTime,
+    pub ready: bool,
+    pub calls: Window<ENDINGS>,
+    pub clusters: Vec<Cluster>,
+    pub config: ConfigReport,
+    pub pending: Pending,
+    pub journal: Vec<JournalEntry>,
+}
+
+impl Status {
+    pub fn new(facts: Facts) -> Self {
+        let now = facts.now;
+        let configuration = configuration(&facts.config, now);
+        let certificates = certificates(facts.config, now);
+        let mut busiest: Vec<_> = facts.pending.by_cluster.into_iter().collect();
+        busiest.sort_by_key(|(_, pending)| std::cmp::Reverse(*pending));
+        let recent = |call: JournalEntry| RecentCall {
+            at: Moment::new(call.at, now),
+            call,
+        };
+        Self {
+            version: env!("CARGO_PKG_VERSION"),
+            now: Moment::new(now, now),
+            started: Moment::new(facts.started, now),
+            ready: facts.ready,
+            summary: Summary::new(&facts.calls, &facts.clusters, &configuration, &certificates),
+            calls: facts.calls,
+            clusters: Shown::first(MAX_CLUSTERS, facts.clusters),
+            configuration,
+            certificates: Shown::first(MAX_CERTIFICATES, certificates),
+            recoveries: Recoveries {
+                pending: facts.pending.total,
+                by_cluster: busiest.into_iter().take(MAX_RECOVERY_ROWS).collect(),
+            },
+            recent_calls: facts.journal.into_iter().map(recent).collect(),
+        }
+    }
+}
+
+fn configuration(report: &ConfigReport, now: SystemTime) -> Vec<Configuration> {
+    let messages = |all: &[String]| {
+        Shown::first(
+            MAX_MESSAGES,
+            all.iter()
+                .map(|text| clip(text, MAX_MESSAGE_BYTES))
+                .collect(),
+        )
+    };
+    let parts = ConfigKind::ALL.map(|kind| Configuration {
+        kind,
+        loaded: report.loaded.get(&kind).map(|loaded| Loaded {
+            at: Moment::new(loaded.at, now),
+            summary: clip(&loaded.summary, MAX_MESSAGE_BYTES),
+            warnings: messages(&loaded.warnings),
+        }),
+        refused: report.refused.get(&kind).map(|refused| Refused {
+            at: Moment::new(refused.at, now),
+            errors: messages(&refused.errors),
+        }),
+    });
+    parts
+        .into_iter()
+        .filter(|part| part.loaded.is_some() || part.refused.is_some())
+        .collect()
+}
+
+fn certificates(report: ConfigReport, now: SystemTime) -> Vec<Certificate> {
+    let mut certificates = Vec::new();
+    for (role, ends) in report.expiries {
+        certificates.extend(ends.into_iter().map(|(name, end)| Certificate {
+            role,
+            name,
+            expires: Moment::new(end, now),
+        }));
+    }
+    certificates.sort_by_key(|certificate| -certificate.expires.seconds_ago);
+    certificates
+}
+
+impl Configuration {
+    pub fn title(&self) -> &'static str {
+        match self.kind {
+            ConfigKind::Policy => "Policies",
+            ConfigKind::Tls => "Server certificate",
+            ConfigKind::ClientCa => "Client CAs",
+            ConfigKind::Secrets => "Secrets",
+            ConfigKind::Clients => "Clients file",
+        }
+    }
+}
+
+impl Certificate {
+    pub fn purpose(&self) -> &'static str {
+        match self.role {
+            CertificateRole::Server => "shown to callers",
+            CertificateRole::ClientCa => "trusted for callers",
+            CertificateRole::ClusterClient => "shown to clusters",
+            CertificateRole::ClusterCa => "trusted for clusters",
+        }
+    }
+
+    pub fn tone(&self) -> Tone {
+        match -self.expires.seconds_ago {
+            ..EXPIRY_ALARM_SECONDS => Tone::Bad,
+            ..EXPIRY_NOTICE_SECONDS => Tone::Warn,
+            _ => Tone::Idle,
+        }
+    }
+}
