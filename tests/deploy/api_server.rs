@@ -3,67 +3,69 @@
 //! Tests that run at the same time share one, each in namespaces of its own.
 
 use std::{
-    fs,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Command,
     sync::{Arc, Weak},
 };
 
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::sync::Mutex;
 
 use crate::{
     chart::helm,
-    programs::{Port, Server, curl, read, run},
+    programs::{command, curl, read, run, until_served},
+    support::{Process, ReservedPort, write},
 };
 
 pub struct Kubernetes {
-    api_server: Option<Server>,
-    _etcd: Server,
-    etcd_port: Port,
-    pub port: Port,
+    api_server: Option<Process>,
+    _etcd: Process,
+    etcd_port: ReservedPort,
+    pub port: ReservedPort,
     admin_token: String,
     dir: TempDir,
 }
 
 impl Kubernetes {
-    pub fn shared() -> Arc<Self> {
-        static RUNNING: Mutex<Weak<Kubernetes>> = Mutex::new(Weak::new());
-        let mut running = RUNNING.lock();
-        running.upgrade().unwrap_or_else(|| {
-            let started = Arc::new(Self::start());
-            *running = Arc::downgrade(&started);
-            started
-        })
+    pub async fn shared() -> Arc<Self> {
+        static RUNNING: Mutex<Weak<Kubernetes>> = Mutex::const_new(Weak::new());
+        let mut running = RUNNING.lock().await;
+        if let Some(kubernetes) = running.upgrade() {
+            return kubernetes;
+        }
+        let started = Arc::new(Self::start().await);
+        *running = Arc::downgrade(&started);
+        started
     }
 
-    fn start() -> Self {
+    pub async fn start() -> Self {
         let dir = TempDir::new().unwrap();
         let admin_token = format!("{:x}", fastrand::u128(..));
         let tokens = format!("{admin_token},admin,admin,system:masters\n");
-        fs::write(dir.path().join("tokens.csv"), tokens).unwrap();
-        let mut openssl = Command::new("openssl");
+        write(dir.path().join("tokens.csv"), tokens);
+        let mut openssl = command("openssl");
         openssl.args(["genrsa", "-out", "accounts.key", "2048"]);
         run(openssl.current_dir(&dir), "").unwrap();
 
-        let etcd_port = Port::reserve();
-        let mut etcd = Command::new("etcd");
+        let etcd_port = ReservedPort::default();
+        let etcd_url = format!("http://{}", etcd_port.address);
+        let mut etcd = command("etcd");
         etcd.current_dir(&dir)
-            .args(["--listen-client-urls", &etcd_port.url("")])
-            .args(["--advertise-client-urls", &etcd_port.url("")])
+            .args(["--listen-client-urls", &etcd_url])
+            .args(["--advertise-client-urls", &etcd_url])
             .args(["--listen-peer-urls", "http://127.0.0.1:0"]);
         let mut this = Self {
             api_server: None,
-            _etcd: Server::start(&mut etcd, dir.path().join("etcd.log")),
+            _etcd: Process::spawn(etcd),
             etcd_port,
-            port: Port::reserve(),
+            port: ReservedPort::default(),
             admin_token,
             dir,
         };
-        this.api_server = Some(this.start_api_server(&this.port));
+        this.api_server = Some(this.start_api_server(&this.port).await);
         let admin = this.kubeconfig(&this.port, &this.admin_token);
-        fs::write(this.admin_kubeconfig(), admin).unwrap();
+        write(this.admin_kubeconfig(), admin);
         let crd = read("tests/deploy/fixtures/policy-crd.yaml");
         run(&mut this.kubectl("default", "create -f -"), &crd).unwrap();
         let established = "wait crd --all --for condition=Established --timeout 180s";
@@ -72,11 +74,11 @@ impl Kubernetes {
     }
 
     /// One more API server on the same etcd, which a test may stop without disturbing the others.
-    pub fn start_api_server(&self, port: &Port) -> Server {
-        let mut command = Command::new("kube-apiserver");
+    pub async fn start_api_server(&self, port: &ReservedPort) -> Process {
+        let mut command = command("kube-apiserver");
         command.current_dir(&self.dir).args([
-            &format!("--etcd-servers={}", self.etcd_port.url("")),
-            &format!("--secure-port={}", port.number),
+            &format!("--etcd-servers=http://{}", self.etcd_port.address),
+            &format!("--secure-port={}", port.port()),
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
@@ -88,13 +90,12 @@ impl Kubernetes {
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-cluster-ip-range=10.0.0.0/24",
         ]);
-        let log = self.dir.path().join(format!("api-{}.log", port.number));
-        let mut server = Server::start(&mut command, log);
+        let server = Process::spawn(command);
         let mut ready = curl();
         ready.args(["--fail", "--oauth2-bearer", &self.admin_token, "--cacert"]);
         ready.arg(self.certificate());
-        ready.arg(format!("https://{}/readyz", port.address()));
-        server.until(|| run(&mut ready, ""));
+        ready.arg(format!("https://{}/readyz", port.address));
+        until_served(&server, "the API server", || run(&mut ready, "").ok()).await;
         server
     }
 
@@ -106,8 +107,8 @@ impl Kubernetes {
         self.dir.path().join("kubeconfig")
     }
 
-    pub fn kubeconfig(&self, port: &Port, token: &str) -> String {
-        let server = format!("https://{}", port.address());
+    pub fn kubeconfig(&self, port: &ReservedPort, token: &str) -> String {
+        let server = format!("https://{}", port.address);
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
@@ -120,14 +121,15 @@ impl Kubernetes {
     }
 
     fn as_admin(&self, mut command: Command, namespace: &str) -> Command {
-        let home: &Path = self.dir.path();
         command.env("KUBECONFIG", self.admin_kubeconfig());
-        command.env("HOME", home).args(["--namespace", namespace]);
+        command
+            .env("HOME", self.dir.path())
+            .args(["--namespace", namespace]);
         command
     }
 
     fn kubectl(&self, namespace: &str, arguments: &str) -> Command {
-        let mut kubectl = self.as_admin(Command::new("kubectl"), namespace);
+        let mut kubectl = self.as_admin(command("kubectl"), namespace);
         kubectl.args(arguments.split(' '));
         kubectl
     }

@@ -4,13 +4,13 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::programs::{in_repository, run};
+use crate::programs::{command, in_repository, run};
 
 pub const CHART: &str = "deploy/helm/allocgate";
 
 /// `helm VERB allocgate CHART`, reading values from standard input.
 pub fn helm(verb: &str) -> Command {
-    let mut helm = Command::new("helm");
+    let mut helm = command("helm");
     helm.args([verb, "allocgate", "--values", "-"]);
     helm.arg(in_repository(CHART));
     helm

@@ -9,9 +9,9 @@ use crate::{
     chart::{items, text},
 };
 
-#[test]
-fn upgrades_go_through_every_service_type_and_strategy() {
-    let namespace = Kubernetes::shared().namespace("upgrades");
+#[tokio::test]
+async fn upgrades_go_through_every_service_type_and_strategy() {
+    let namespace = Kubernetes::shared().await.namespace("upgrades");
     let rolling = |surge: Value, unavailable: Value| {
         let numbers = json!({"maxSurge": surge, "maxUnavailable": unavailable});
         json!({"type": "RollingUpdate", "rollingUpdate": numbers})
@@ -59,9 +59,9 @@ fn upgrades_go_through_every_service_type_and_strategy() {
     }
 }
 
-#[test]
-fn the_api_server_stores_every_optional_part() {
-    let namespace = Kubernetes::shared().namespace("options");
+#[tokio::test]
+async fn the_api_server_stores_every_optional_part() {
+    let namespace = Kubernetes::shared().await.namespace("options");
     let monitoring = json!([{"namespaceSelector": {"matchLabels": {"team": "sre"}}}]);
     let tolerations = json!([{"key": "dedicated", "operator": "Exists"}]);
     let notes = namespace.install(json!({
@@ -109,9 +109,9 @@ fn the_api_server_stores_every_optional_part() {
     );
 }
 
-#[test]
-fn generated_certificates_are_kept_and_follow_the_names() {
-    let namespace = Kubernetes::shared().namespace("certificates");
+#[tokio::test]
+async fn generated_certificates_are_kept_and_follow_the_names() {
+    let namespace = Kubernetes::shared().await.namespace("certificates");
     let secrets = || {
         ["tls", "client", "client-ca"]
             .map(|name| namespace.get(&format!("secret/allocgate-{name}"))["data"].clone())

@@ -2,8 +2,14 @@
 
 mod api_server;
 mod chart;
+mod pod;
 mod programs;
+#[path = "../e2e/support/mod.rs"]
+pub mod support;
 
 mod install;
+mod monitoring;
+mod policy_watch;
 mod rendering;
+mod running;
 mod values;

@@ -58,7 +58,9 @@ impl GatewayBuilder {
     pub fn command(&self) -> Command {
         let mut command = allocgate(["serve"]);
         for (name, value) in DEFAULT_FLAGS {
-            if !self.flags.iter().any(|flag| flag.starts_with(name)) {
+            let variable = name[2..].to_uppercase().replace('-', "_");
+            let in_env = self.env.iter().any(|(set, _)| *set == variable);
+            if !in_env && !self.flags.iter().any(|flag| flag.starts_with(name)) {
                 command.args([name, value]);
             }
         }

@@ -31,6 +31,10 @@ pub fn program(name: &str) -> PathBuf {
     candidates.find(|file| file.is_file()).unwrap_or_else(|| {
         let how = match name {
             "grpcurl" => "micromamba install -c conda-forge grpcurl".to_owned(),
+            "helm" => "micromamba install -c conda-forge kubernetes-helm".to_owned(),
+            "kubectl" => "micromamba install -c conda-forge kubernetes-client".to_owned(),
+            "kube-apiserver" => "micromamba install -c conda-forge kubernetes-server".to_owned(),
+            "etcd" => "apt-get install etcd-server".to_owned(),
             "promtool" => "apt-get install prometheus".to_owned(),
             "redis-cli" => "apt-get install redis-tools".to_owned(),
             package => format!("apt-get install {package}"),

@@ -1,0 +1,111 @@
+//! The binary, started with the arguments, environment and volumes of an installed release.
+
+use crate::{
+    api_server::Kubernetes,
+    chart::{items, named, render, text},
+    pod::{Pod, cluster_secret},
+    programs::run,
+    support::*,
+};
+
+#[tokio::test]
+async fn the_default_release_starts_and_answers_its_probes() {
+    let namespace = Kubernetes::shared().await.namespace("defaults");
+    let pod = Pod::install(&namespace, json!({})).await;
+    let deployment = namespace.get("deployment/allocgate");
+    let container = &deployment["spec"]["template"]["spec"]["containers"][0];
+    for probe in ["startupProbe", "livenessProbe", "readinessProbe"] {
+        let request = &container[probe]["httpGet"];
+        let port = &named(&container["ports"], text(&request["port"]))["containerPort"];
+        let url = format!("http://127.0.0.1:{port}{}", text(&request["path"]));
+        assert_eq!(http_get(&url).await.0, 200, "{probe}");
+    }
+    let call = pod.call(&namespace);
+    for client in Via::BOTH {
+        let reply = call.clone().via(client).await;
+        reply.assert_status(400, Code::FailedPrecondition);
+    }
+    assert!(!call.anonymous().rest().await.answered);
+}
+
+#[tokio::test]
+async fn values_reach_the_process() {
+    let namespace = Kubernetes::shared().await.namespace("configured");
+    let (eu, local) = (Cluster::start("eu", 2), Cluster::start("local", 1));
+    namespace.apply(cluster_secret("allocator-client", &PKI.secret));
+    namespace.apply(cluster_secret("local-client", &PKI.secret));
+    namespace.kubectl("create secret generic store --from-literal url=memory");
+    let values = json!({
+        "service": {"http": {"unallocatedStatusCode": 404}, "grpc": {"port": 9443}},
+        "policies": {
+            "files": {"eu.yaml": eu.policy().namespace(namespace.name).0},
+            "secretNames": ["allocator-client"],
+        },
+        "localAllocator": {"address": local.endpoint(), "secretName": "local-client"},
+        "clients": {"rules": [{
+            "name": "ours",
+            "match": {"commonName": "matchmaker"},
+            "namespaces": [namespace.name, "default"],
+        }]},
+        "idempotency": {"redis": {"existingSecret": "store"}},
+        "maxInFlight": 2_000_000,
+        "readinessShutdownDuration": 0,
+    });
+    let pod = Pod::install(&namespace, values).await;
+    let service = namespace.get("service/allocgate");
+    let target = |name| &named(&service["spec"]["ports"], name)["targetPort"];
+    assert_eq!(*target("https"), pod.gateway.http.unwrap().port());
+    assert_eq!(*target("grpc"), pod.gateway.grpc.unwrap().port());
+
+    let call = pod.call(&namespace);
+    for client in Via::BOTH {
+        assert_eq!(call.clone().via(client).await.cluster(), "eu");
+    }
+    for client in Via::BOTH {
+        let reply = call.clone().via(client).await;
+        reply.assert_status(404, Code::NotFound);
+    }
+    // The alert on capacity must not depend on the status.
+    pod.gateway
+        .wait_for_metric("allocgate_unallocated_total", "", 2.0)
+        .await;
+    let reply = call.clone().json(json!({})).rest().await;
+    assert_eq!(reply.server(), local.allocated()[0].name);
+    let reply = call.field("namespace", "other").rest().await;
+    reply.assert_status(403, Code::PermissionDenied);
+}
+
+#[tokio::test]
+async fn a_plaintext_release_needs_no_certificates() {
+    let namespace = Kubernetes::shared().await.namespace("plaintext");
+    let pod = Pod::install(&namespace, json!({"disableTLS": true})).await;
+    assert!(
+        !namespace
+            .kubectl("get secrets")
+            .contains("kubernetes.io/tls")
+    );
+    let reply = pod.gateway.call().plaintext().rest().await;
+    reply.assert_status(400, Code::FailedPrecondition);
+}
+
+/// A misspelt variable would be ignored without a word.
+#[test]
+fn every_variable_of_the_chart_is_a_flag() {
+    let help = run(&mut allocgate(["serve", "--help"]), "").unwrap();
+    let common = json!({
+        "localAllocator": {"address": "local:443", "secretName": "local"},
+        "clients": {"existingConfigMap": "clients"},
+        "idempotency": {"redis": {"existingSecret": "redis"}},
+    });
+    let watching = json!({"policies": {"source": "kubernetes", "namespaces": ["games"]}});
+    for objects in [render(common), render(watching)] {
+        for variable in items(&objects.container()["env"]) {
+            let flag = format!(
+                "--{}",
+                text(&variable["name"]).to_lowercase().replace('_', "-")
+            );
+            let mut words = help.split([' ', '[', '\n']);
+            assert!(words.any(|word| word == flag), "serve has no {flag}");
+        }
+    }
+}
