@@ -1,5 +1,7 @@
 //! Every row of the failure table and of the configured statuses, in both protocols.
 
+use futures_util::{StreamExt, stream};
+
 use crate::support::*;
 
 const STATUSES: [(u16, Code); 12] = [
@@ -16,6 +18,15 @@ const STATUSES: [(u16, Code); 12] = [
     (503, Code::Unavailable),
     (504, Code::DeadlineExceeded),
 ];
+
+/// For gateways that start together, and so may be slow to connect.
+const PATIENT: &str = "--connect-timeout=20s";
+
+async fn each<T>(cases: impl IntoIterator<Item = T>, check: impl AsyncFn(T)) {
+    stream::iter(cases)
+        .for_each_concurrent(4, |case| check(case))
+        .await;
+}
 
 async fn expect(call: Call, http: u16, code: Code, says: &str) {
     for via in Via::BOTH {
@@ -199,23 +210,26 @@ async fn the_first_row_that_applies_wins_in_either_order() {
         ),
         (Fault::status(7, "denied"), 503, Code::Unavailable, ""),
     ];
-    let (a, b) = (Cluster::start("a", 0), Cluster::start("b", 0));
-    for (index, (fault, http, code, says)) in rows.iter().enumerate() {
-        for (other, ..) in &rows[index..] {
-            a.fail(fault.clone());
-            b.fail(other.clone());
-            let policies = [
-                a.policy().namespace("ab"),
-                b.policy().namespace("ab").priority(2),
-                b.policy().namespace("ba"),
-                a.policy().namespace("ba").priority(2),
-            ];
-            let gateway = Gateway::start(&policies).await;
-            for order in ["ab", "ba"] {
-                expect(gateway.call().field("namespace", order), *http, *code, says).await;
-            }
+    let pairs = rows
+        .iter()
+        .enumerate()
+        .flat_map(|(index, row)| rows[index..].iter().map(move |later| (row, &later.0)));
+    each(pairs, async |((fault, http, code, says), other)| {
+        let (a, b) = (Cluster::start("a", 0), Cluster::start("b", 0));
+        a.fail(fault.clone());
+        b.fail(other.clone());
+        let policies = [
+            a.policy().namespace("ab"),
+            b.policy().namespace("ab").priority(2),
+            b.policy().namespace("ba"),
+            a.policy().namespace("ba").priority(2),
+        ];
+        let gateway = Gateway::with(&policies).flag(PATIENT).start().await;
+        for order in ["ab", "ba"] {
+            expect(gateway.call().field("namespace", order), *http, *code, says).await;
         }
-    }
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -316,7 +330,7 @@ async fn check_configured(
         empty.policy().namespace("unallocated"),
         down.namespace("unavailable"),
     ]);
-    let gateway = configure(configure(setup, "unallocated"), "unavailable")
+    let gateway = configure(configure(setup.flag(PATIENT), "unallocated"), "unavailable")
         .start()
         .await;
     for (case, code) in ["unallocated", "unavailable"].into_iter().zip(codes) {
@@ -347,19 +361,21 @@ fn by_variable(status: u16) -> impl Fn(GatewayBuilder, &str) -> GatewayBuilder {
 
 #[tokio::test]
 async fn every_status_can_be_set_by_flag_which_wins_over_the_environment() {
-    for (status, code) in STATUSES {
+    each(STATUSES, async |(status, code)| {
         check_configured(status, [code; 2], |setup, case| {
             by_flag(status)(by_variable(418)(setup, case), case)
         })
         .await;
-    }
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn every_status_can_be_set_in_the_environment() {
-    for (status, code) in STATUSES {
+    each(STATUSES, async |(status, code)| {
         check_configured(status, [code; 2], by_variable(status)).await;
-    }
+    })
+    .await;
 }
 
 #[tokio::test]
