@@ -11,6 +11,7 @@ use hyper_util::{
 };
 use rustls::{
     ClientConfig, RootCertStore,
+    crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use tokio::sync::watch;
@@ -33,7 +34,8 @@ impl Matchmaker {
         roots.add(CertificateDer::from_pem_file(certs.join("ca.crt"))?)?;
         let chain = vec![CertificateDer::from_pem_file(certs.join("tls.crt"))?];
         let key = PrivateKeyDer::from_pem_file(certs.join("tls.key"))?;
-        let tls = ClientConfig::builder()
+        let tls = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_client_auth_cert(chain, key)?;
         let connector = HttpsConnectorBuilder::new()

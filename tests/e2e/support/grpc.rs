@@ -13,6 +13,7 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 use rustls::{
     ClientConfig, RootCertStore,
+    crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use serde_json::Value;
@@ -102,7 +103,10 @@ fn connect(call: &Call) -> Channel {
     };
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates(call.ca_pem.as_deref().unwrap_or_default()));
-    let tls = ClientConfig::builder().with_root_certificates(roots);
+    let tls = ClientConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots);
     let tls = match &call.identity {
         Some(identity) => {
             let key = PrivateKeyDer::from_pem_slice(identity.key_pem.as_bytes()).unwrap();
