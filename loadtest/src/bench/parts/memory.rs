@@ -3,6 +3,7 @@
 use std::{io, time::Duration};
 
 use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{Bench, p50};
 use crate::{
@@ -24,6 +25,8 @@ const WAITING: Shape = Shape {
 const WAITING_CALLS: usize = WAITING.connections * WAITING.streams;
 const ALLOCATOR_DELAY: Duration = Duration::from_millis(500);
 const IDLE_CONNECTIONS: usize = 2000;
+/// Few, or the peak of many calls at once would be counted as the connections' cost.
+const OPENING_AT_ONCE: usize = 16;
 /// Time for a proxy to give back what it frees lazily.
 const SETTLE: Duration = Duration::from_secs(1);
 
@@ -83,14 +86,22 @@ pub async fn idle_connections(bench: &Bench) -> Result<Section> {
     let one_call = Plan::closed_loop(Bound::Calls(1));
     for subject in Subject::grpc_proxies(&bench.rig) {
         let running = subject.start(&bench.rig).await?;
-        let mut connections = vec![running.warmed_up(ONE_CALL).await?];
+        let few = Shape {
+            connections: OPENING_AT_ONCE,
+            streams: 1,
+        };
+        let _warm = running.warmed_up(few).await?;
         let before = procfs::resident_mib(running.pid())?;
-        // One at a time, or the peak of many calls at once would be counted as well.
-        for _ in 0..IDLE_CONNECTIONS {
+        let open = async |_| {
             let mut connection = running.connect(ONE_CALL).await?;
             running.measure(&mut connection, one_call).await?;
-            connections.push(connection);
-        }
+            Ok::<_, Error>(connection)
+        };
+        let _connections: Vec<_> = stream::iter(0..IDLE_CONNECTIONS)
+            .map(open)
+            .buffer_unordered(OPENING_AT_ONCE)
+            .try_collect()
+            .await?;
         tokio::time::sleep(SETTLE).await;
         let after = procfs::resident_mib(running.pid())?;
         let each = (after - before) * 1024.0 / IDLE_CONNECTIONS as f64;
