@@ -122,7 +122,7 @@ async fn the_printed_lines_allocate_and_show_a_failover() {
             .contains(r#""gameServerName": "arena-"#)
     );
     assert!(demo.served_by().await.starts_with("eu-"));
-    assert_eq!(demo.admin("ready").await.0, 200);
+    assert_eq!(demo.admin("").await.0, 200);
 
     demo.paste("eu-1/kill").await;
     assert_eq!(demo.served_by().await, "eu-2");
