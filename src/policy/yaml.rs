@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 64;
 const MAX_EXPANSION_FACTOR: usize = 256;
 const MAX_EXPANDED_BYTES: usize = 128 << 20;
 /// What a value counts for, beside its text.
-const NODE_BYTES: usize = 16;
+const NODE_BYTES: usize = 32;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {message}")]
