@@ -19,14 +19,14 @@ mod yaml;
 pub use changes::changes;
 pub use clients::{Client, Clients};
 pub use clients_file::{ClientsReading, read_clients};
-pub use document::{Node, objects};
+pub use document::objects;
 pub use endpoint::Endpoint;
 pub use fields::{Field, Report};
 pub use findings::{Findings, Lines, closest, quote};
 pub use object::is_secret_name;
 pub use reader::{Reading, combine, documents, read_file, read_object};
 pub use set::{DEFAULT_NAMESPACE, Policy, PolicySet};
-pub use yaml::{MAX_FILE_BYTES, SyntaxError, decode_text, read_documents};
+pub use yaml::MAX_FILE_BYTES;
 
 #[cfg(test)]
 mod tests;

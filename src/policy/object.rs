@@ -247,7 +247,7 @@ fn server_ca(field: &Field<'_>) -> Option<Vec<u8>> {
     else {
         return field.refuse(format_args!("is not valid base64; {FIX}"));
     };
-    let text = super::decode_text(&pem);
+    let text = super::yaml::decode_text(&pem);
     let mut certificates = 0;
     for block in Pem::iter_from_buffer(text.as_bytes()) {
         match block {

@@ -192,6 +192,14 @@ async fn a_bad_edit_changes_nothing_until_it_is_fixed() {
         write(&good, file(&us));
         assert_eq!(gateway.call().grpc().await.cluster(), "eu");
     }
+    eventually("the status page to say why", async || {
+        gateway
+            .status()
+            .await
+            .to_string()
+            .contains("not valid YAML")
+    })
+    .await;
     assert_eq!(gateway.get("/ready").await.0, 200);
 
     fs::remove_file(&bad).unwrap();

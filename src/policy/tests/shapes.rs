@@ -5,7 +5,8 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::policy::{changes, read_documents, read_object};
+use crate::policy::yaml::read_documents;
+use crate::policy::{changes, read_object};
 use crate::tls::dev::Authority;
 
 fn as_json(yaml: &str) -> Value {
