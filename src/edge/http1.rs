@@ -50,7 +50,7 @@ pub async fn serve(
         used.store(true, Relaxed);
         let (respond, response) = oneshot::channel();
         // hyper drops this future when the caller hangs up. The call must go on without it.
-        tokio::spawn(exchange(session.clone(), request, respond));
+        tokio::spawn(Box::pin(exchange(session.clone(), request, respond)));
         async {
             let mut response = response.await?.map(Full::new);
             if session.is_closing() {

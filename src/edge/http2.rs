@@ -13,6 +13,7 @@ use tokio::{sync::oneshot, time::timeout_at};
 
 use super::{
     BODY_TIMEOUT, Limit, MAX_HEADER_BYTES,
+    batched::Batched,
     connection::Io,
     dispatch::{self, Target},
     replies,
@@ -47,7 +48,7 @@ pub async fn serve(
         .max_concurrent_streams(streams.try_into().unwrap_or(u32::MAX))
         // The default, 20, closes the connection of a matchmaker that cancels a burst.
         .max_pending_accept_reset_streams(streams)
-        .handshake::<_, Bytes>(io);
+        .handshake::<_, Bytes>(Batched(io));
     let mut connection = match Box::pin(timeout_at(start_by, handshake)).await {
         Ok(Ok(connection)) => connection,
         Ok(Err(_)) => return,
@@ -63,7 +64,10 @@ pub async fn serve(
             _ = &mut closing, if !closing.is_terminated() => connection.graceful_shutdown(),
             accepted = connection.accept() => match accepted {
                 // Ends with the call, which its deadline and the attempt timeout bound.
-                Some(Ok((request, respond))) => drop(tokio::spawn(stream(session.clone(), request, respond))),
+                Some(Ok((request, respond))) => {
+                    // Boxed once here, the call's state is not copied at each step of the spawn.
+                    tokio::spawn(Box::pin(stream(session.clone(), request, respond)));
+                }
                 Some(Err(_)) | None => return,
             },
         }

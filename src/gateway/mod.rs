@@ -27,7 +27,7 @@ pub use self::{options::request_id, snapshot::Snapshot};
 use crate::{
     idempotency::Keys,
     policy::Clients,
-    protocol::{Failure, Server, Status, StatusTable, grpc},
+    protocol::{Failure, Server, Status, StatusTable},
     recovery::Recovery,
     reload::Routing,
     routing::Rules,
@@ -56,8 +56,6 @@ pub struct Gateway {
     snapshot: ArcSwap<Snapshot>,
     admission: Admission,
     lines: Lines,
-    /// The attempt timeout, not the caller's: we want to hear a late answer.
-    upstream_timeout: HeaderValue,
 }
 
 /// A call as the edge hands it over.
@@ -105,7 +103,6 @@ impl Gateway {
             snapshot: ArcSwap::default(),
             admission: Admission::new(settings.max_in_flight, metrics.registry()),
             lines: Lines::new(settings.max_in_flight.div_ceil(2), metrics.registry()),
-            upstream_timeout: grpc::timeout_value(settings.attempt_timeout),
             settings,
             metrics,
             upstreams,

@@ -84,11 +84,6 @@ pub fn parse_timeout(value: &[u8]) -> Option<Duration> {
     })
 }
 
-pub fn timeout_value(timeout: Duration) -> HeaderValue {
-    let millis = timeout.as_millis().min(99_999_999);
-    HeaderValue::try_from(format!("{millis}m")).expect("digits and a letter")
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Write;

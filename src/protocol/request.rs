@@ -3,6 +3,7 @@
 use std::{
     borrow::Cow,
     hash::BuildHasher,
+    ops::Range,
     sync::{LazyLock, OnceLock},
 };
 
@@ -32,6 +33,8 @@ const ALLOCATED: u64 = pb::game_server_selector::GameServerState::Allocated as u
 #[derive(Debug)]
 pub struct Request {
     message: Bytes,
+    /// Where the namespace is in `message`.
+    namespace: Range<usize>,
     multi_cluster: bool,
     backfill: bool,
     has_selector_list: bool,
@@ -59,15 +62,21 @@ pub enum Lookup {
 impl Request {
     pub fn parse(message: Bytes) -> Result<Self, Malformed> {
         schema::REQUEST.check(&message)?;
-        let mut multi_cluster = false;
+        let (mut namespace, mut read) = (0..0, 0);
+        let (mut multi_cluster, mut backfill) = (false, false);
         let (mut has_selector_list, mut has_metadata, mut has_meta_patch) = (false, false, false);
         for field in wire::valid_fields(&message) {
+            read += field.raw.len();
             match field.number {
+                NAMESPACE => namespace = read - field.bytes().len()..read,
                 MULTI_CLUSTER => {
                     let enabled = wire::number(field.bytes(), MULTI_CLUSTER_ENABLED);
                     multi_cluster = enabled.map_or(multi_cluster, |value| value != 0);
                 }
-                SELECTORS => has_selector_list = true,
+                SELECTORS => {
+                    has_selector_list = true;
+                    backfill |= is_allocated(field.bytes());
+                }
                 METADATA => has_metadata = true,
                 META_PATCH => has_meta_patch = true,
                 _ => {}
@@ -77,7 +86,8 @@ impl Request {
         let mut request = Self {
             message,
             multi_cluster,
-            backfill: false,
+            namespace,
+            backfill,
             has_selector_list,
             patch_field: if only_meta_patch {
                 META_PATCH
@@ -86,15 +96,17 @@ impl Request {
             },
             selectors_hash: OnceLock::new(),
         };
-        let backfill = request.selectors().any(|selector| is_allocated(&selector));
-        request.backfill = backfill;
+        if !has_selector_list {
+            let backfill = request.selectors().any(|selector| is_allocated(&selector));
+            request.backfill = backfill;
+        }
         Ok(request)
     }
 
     pub fn namespace(&self) -> &str {
-        match wire::text(&self.message, NAMESPACE) {
-            "" => DEFAULT_NAMESPACE,
-            namespace => namespace,
+        match str::from_utf8(&self.message[self.namespace.clone()]) {
+            Ok("") | Err(_) => DEFAULT_NAMESPACE,
+            Ok(namespace) => namespace,
         }
     }
 

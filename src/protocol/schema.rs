@@ -50,11 +50,11 @@ impl Shape {
     /// As [`check`](Self::check), showing `unknown` each field that the schema lacks.
     pub fn walk<'a>(
         &self,
-        message: &'a [u8],
+        mut message: &'a [u8],
         unknown: &mut impl FnMut(&'a [u8]),
     ) -> Result<(), Malformed> {
-        for field in wire::fields(message) {
-            let field = field?;
+        while !message.is_empty() {
+            let field = wire::take_field(&mut message)?;
             let shape = self.0.get(field.number as usize).and_then(Option::as_ref);
             match (shape, field.value) {
                 (None, _) => unknown(field.raw),

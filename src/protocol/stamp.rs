@@ -80,10 +80,14 @@ pub(super) fn put_label(out: &mut Vec<u8>, value: &[u8]) {
 
 /// Copies a metadata message, leaving the attempt label out.
 pub(super) fn copy_without_label(out: &mut Vec<u8>, metadata: &[u8]) {
+    let (mut kept_from, mut read) = (0, 0);
     for field in wire::valid_fields(metadata) {
         let key = || wire::payloads(field.bytes(), ENTRY_KEY).last();
-        if field.number != LABELS || key() != Some(ATTEMPT_LABEL.as_bytes()) {
-            out.extend_from_slice(field.raw);
+        if field.number == LABELS && key() == Some(ATTEMPT_LABEL.as_bytes()) {
+            out.extend_from_slice(&metadata[kept_from..read]);
+            kept_from = read + field.raw.len();
         }
+        read += field.raw.len();
     }
+    out.extend_from_slice(&metadata[kept_from..]);
 }

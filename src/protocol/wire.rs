@@ -39,23 +39,57 @@ const FIXED_32: u64 = 5;
 const MAX_FIELD_NUMBER: u64 = (1 << 29) - 1;
 
 /// The fields of a message in wire order. Ends after the first error.
+#[inline]
 pub fn fields(mut message: &[u8]) -> impl Iterator<Item = Result<Field<'_>, Malformed>> {
     std::iter::from_fn(move || {
-        if message.is_empty() {
-            return None;
+        let field = (!message.is_empty()).then(|| take_field(&mut message))?;
+        if field.is_err() {
+            message = &[];
         }
-        let field = first_field(message);
-        message = field.map_or(&[], |field| &message[field.raw.len()..]);
         Some(field)
     })
 }
 
 /// The fields of a message that has already been validated.
+#[inline]
 pub fn valid_fields(message: &[u8]) -> impl Iterator<Item = Field<'_>> {
-    fields(message).map_while(Result::ok)
+    ValidFields(message)
+}
+
+struct ValidFields<'a>(&'a [u8]);
+
+impl<'a> Iterator for ValidFields<'a> {
+    type Item = Field<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Field<'a>> {
+        if self.0.is_empty() {
+            return None;
+        }
+        take_field(&mut self.0).ok()
+    }
+}
+
+/// Takes the first field off a message. A call reads about a hundred, nearly all of them a
+/// short string or message, so that case is inlined.
+#[inline(always)]
+pub fn take_field<'a>(message: &mut &'a [u8]) -> Result<Field<'a>, Malformed> {
+    if let [key @ 8..0x80, length @ ..0x80, ..] = **message
+        && u64::from(key & 7) == LENGTH_DELIMITED
+    {
+        let raw = message
+            .split_off(..2 + usize::from(length))
+            .ok_or(Malformed)?;
+        let (number, value) = (u32::from(key >> 3), Value::Bytes(&raw[2..]));
+        return Ok(Field { number, value, raw });
+    }
+    let field = first_field(message)?;
+    *message = &message[field.raw.len()..];
+    Ok(field)
 }
 
 /// The payload of every occurrence of a string or message field.
+#[inline]
 pub fn payloads(message: &[u8], number: u32) -> impl Iterator<Item = &[u8]> {
     valid_fields(message)
         .filter(move |field| field.number == number)
@@ -76,7 +110,7 @@ pub fn number(message: &[u8], number: u32) -> Option<u64> {
     })
 }
 
-#[inline]
+#[inline(never)]
 fn first_field(message: &[u8]) -> Result<Field<'_>, Malformed> {
     let mut rest = message;
     let key = varint(&mut rest)?;
@@ -112,20 +146,29 @@ fn varint(rest: &mut &[u8]) -> Result<u64, Malformed> {
     }
 }
 
-pub fn put_varint(out: &mut Vec<u8>, number: u32, value: u64) {
-    encode_varint(u64::from(number) << 3 | VARINT, out);
-    encode_varint(value, out);
+#[inline(always)]
+fn push_varint(out: &mut Vec<u8>, value: u64) {
+    match u8::try_from(value) {
+        Ok(byte @ ..0x80) => out.push(byte),
+        _ => encode_varint(value, out),
+    }
 }
 
+pub fn put_varint(out: &mut Vec<u8>, number: u32, value: u64) {
+    push_varint(out, u64::from(number) << 3 | VARINT);
+    push_varint(out, value);
+}
+
+#[inline]
 pub fn put_bytes(out: &mut Vec<u8>, number: u32, payload: &[u8]) {
-    encode_varint(u64::from(number) << 3 | LENGTH_DELIMITED, out);
-    encode_varint(payload.len() as u64, out);
+    push_varint(out, u64::from(number) << 3 | LENGTH_DELIMITED);
+    push_varint(out, payload.len() as u64);
     out.extend_from_slice(payload);
 }
 
 /// Appends a message field whose payload `fill` writes in place.
 pub fn put_message<T>(out: &mut Vec<u8>, number: u32, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-    encode_varint(u64::from(number) << 3 | LENGTH_DELIMITED, out);
+    push_varint(out, u64::from(number) << 3 | LENGTH_DELIMITED);
     let length_at = out.len();
     out.push(0);
     let result = fill(out);
@@ -136,7 +179,9 @@ pub fn put_message<T>(out: &mut Vec<u8>, number: u32, fill: impl FnOnce(&mut Vec
         let mut encoded = [0; 10];
         encode_varint(length as u64, &mut encoded.as_mut_slice());
         let used = prost::length_delimiter_len(length);
-        out.splice(length_at..=length_at, encoded[..used].iter().copied());
+        out.resize(out.len() + used - 1, 0);
+        out.copy_within(length_at + 1..=length_at + length, length_at + used);
+        out[length_at..][..used].copy_from_slice(&encoded[..used]);
     }
     result
 }

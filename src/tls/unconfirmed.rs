@@ -4,7 +4,7 @@
 //! HTTP/2 library would reduce it to text, or trip over the closed socket before reading it.
 
 use super::{Refusal, explain_io_error};
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
@@ -63,6 +63,7 @@ impl AsyncRead for Unconfirmed {
     }
 }
 
+/// Without vectored writes, h2 gathers many calls' frames into one write.
 impl AsyncWrite for Unconfirmed {
     fn poll_write(
         mut self: Pin<&mut Self>,
@@ -70,18 +71,6 @@ impl AsyncWrite for Unconfirmed {
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         self.poll_out(cx, |stream, cx| stream.poll_write(cx, buf))
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        bufs: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_out(cx, |stream, cx| stream.poll_write_vectored(cx, bufs))
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {

@@ -21,7 +21,7 @@ use super::{
     snapshot::Course,
 };
 use crate::{
-    protocol::{ClusterReport, Failure, Forward, Lookup, Request, Server, Stamp, grpc, headers},
+    protocol::{ClusterReport, Failure, Forward, Lookup, Request, Server, Stamp, headers},
     routing::{AttemptId, Failover, Sighting, Step, Verdict},
     upstream::{Found, Lease, Outcome, Route},
 };
@@ -209,6 +209,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
         Ok(())
     }
 
+    /// No `grpc-timeout`: a cluster allocates past it anyway, and its late answer is worth having.
     fn upstream_headers(&mut self, id: AttemptId) -> HeaderMap {
         let Call {
             gateway,
@@ -217,7 +218,6 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
             ..
         } = &*self.call;
         let mut fields = HeaderMap::with_capacity(6);
-        fields.insert(&grpc::TIMEOUT, gateway.upstream_timeout.clone());
         fields.insert(
             &headers::VIA,
             options
