@@ -13,7 +13,7 @@ use prometheus::{IntCounterVec, Opts, PullingGauge, Registry};
 
 use crate::{
     policy::{Client, Clients},
-    protocol::{Failure, clip},
+    protocol::{Failure, Request, clip},
     telemetry::{LogLimit, label_enum, register},
     tls::Peer,
 };
@@ -21,6 +21,10 @@ use crate::{
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
 /// The part of `--max-in-flight` that is kept for callers below their even share of it.
 const RESERVE_DIVISOR: usize = 5;
+
+/// Requests up to this size are bounded by their number alone.
+const SMALL_REQUEST: usize = 16 << 10;
+const MAX_LARGE_BYTES: usize = 256 << 20;
 
 static REFUSAL_LOG: LogLimit = LogLimit::new();
 
@@ -35,6 +39,7 @@ label_enum! {
 pub struct Admission {
     max_in_flight: usize,
     in_flight: Arc<AtomicUsize>,
+    large_bytes: AtomicUsize,
     /// `None` without a clients file.
     clients: ArcSwapOption<Clients>,
     refusals: IntCounterVec,
@@ -42,7 +47,8 @@ pub struct Admission {
 
 /// A call's place among those in flight.
 pub struct Permit<'a> {
-    in_flight: &'a AtomicUsize,
+    admission: &'a Admission,
+    large_bytes: usize,
     pub client: Option<Arc<Client>>,
 }
 
@@ -73,6 +79,7 @@ impl Admission {
         Self {
             max_in_flight,
             in_flight,
+            large_bytes: AtomicUsize::new(0),
             clients: ArcSwapOption::empty(),
             refusals,
         }
@@ -105,15 +112,22 @@ impl Admission {
         self.in_flight.load(Relaxed)
     }
 
-    pub fn admit(&self, peer: Option<&Peer>, namespace: &str) -> Result<Permit<'_>, Failure> {
+    pub fn admit(&self, peer: Option<&Peer>, request: &Request) -> Result<Permit<'_>, Failure> {
         let clients = self.clients.load();
         let client = clients
             .as_deref()
-            .map(|clients| self.authorize(clients, peer, namespace));
+            .map(|clients| self.authorize(clients, peer, request.namespace()));
         let permit = Permit {
             client: client.transpose()?,
-            in_flight: &self.in_flight,
+            admission: self,
+            large_bytes: if request.size() > SMALL_REQUEST {
+                request.size()
+            } else {
+                0
+            },
         };
+        let too_many_bytes = permit.large_bytes > 0
+            && self.large_bytes.fetch_add(permit.large_bytes, Relaxed) >= MAX_LARGE_BYTES;
         let others = self.in_flight.fetch_add(1, Relaxed);
         let own = permit
             .client
@@ -128,7 +142,7 @@ impl Admission {
         } else {
             self.max_in_flight - self.max_in_flight / RESERVE_DIVISOR
         };
-        if others >= limit {
+        if others >= limit || too_many_bytes {
             self.count(permit.client.as_deref(), Refusal::Overloaded);
             let reason = "the gateway has too many calls in flight".into();
             return Err(Failure::Busy {
@@ -181,7 +195,12 @@ impl Admission {
 
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        self.in_flight.fetch_sub(1, Relaxed);
+        self.admission.in_flight.fetch_sub(1, Relaxed);
+        if self.large_bytes > 0 {
+            self.admission
+                .large_bytes
+                .fetch_sub(self.large_bytes, Relaxed);
+        }
         if let Some(client) = &self.client {
             client.in_flight.fetch_sub(1, Relaxed);
         }

@@ -33,6 +33,8 @@ pub struct Attempt {
     pub untracked: bool,
     /// Its server came from a lookup, ahead of its own answer.
     pub found_early: bool,
+    /// When its silence counts against the cluster, however long or short the caller's deadline.
+    pub slow_at: Option<Instant>,
     /// How it ended and how long that took.
     pub end: Option<(Outcome, Duration)>,
     /// Set if an earlier call with the same key made it.
@@ -47,6 +49,7 @@ impl Attempt {
             stamp: None,
             untracked: false,
             found_early: false,
+            slow_at: None,
             end: None,
             earlier: None,
         }
@@ -122,15 +125,6 @@ impl Attempts {
         attempt.end = Some((outcome, took));
     }
 
-    pub fn overdue(&mut self, id: AttemptId) {
-        for (_, _, work) in self.under_way.iter_mut().filter(|(owner, ..)| *owner == id) {
-            if let Work::Sent(sent) = work {
-                sent.overdue(&self.all[id].route);
-            }
-        }
-        self.seek(id);
-    }
-
     /// If the attempt is waiting for its answer, looks for its server meanwhile.
     pub fn seek(&mut self, id: AttemptId) {
         let attempt = &self.all[id];
@@ -187,7 +181,12 @@ impl Attempts {
     }
 
     pub fn earliest_expiry(&self) -> Option<Instant> {
-        self.under_way.iter().map(|(_, expires, _)| *expires).min()
+        let due = |(id, expires, _): &(AttemptId, Instant, Work)| {
+            self.all[*id]
+                .slow_at
+                .map_or(*expires, |at| at.min(*expires))
+        };
+        self.under_way.iter().map(due).min()
     }
 
     /// The next thing to happen, by `until` at the latest. One timer serves all the work.
@@ -244,6 +243,14 @@ impl Attempts {
     }
 
     fn expire(&mut self, now: Instant) -> Event {
+        for (id, _, work) in &mut self.under_way {
+            let attempt = &mut self.all[*id];
+            if attempt.slow_at.take_if(|at| *at <= now).is_some()
+                && let Work::Sent(sent) = work
+            {
+                sent.overdue(&attempt.route);
+            }
+        }
         let Some(index) = self
             .under_way
             .iter()

@@ -135,7 +135,7 @@ impl<C: Caller> Call<'_, C> {
             self.deadline = self.deadline.min(self.arrived + timeout);
         }
         self.backfill = request.is_backfill();
-        self.permit = Some(self.gateway.admission.admit(peer, request.namespace())?);
+        self.permit = Some(self.gateway.admission.admit(peer, request)?);
         Ok(())
     }
 

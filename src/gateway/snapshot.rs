@@ -6,7 +6,7 @@ use arc_swap::ArcSwap;
 use smallvec::SmallVec;
 
 use crate::{
-    policy::{Policy, PolicySet},
+    policy::{Policy, PolicySet, is_namespace},
     protocol::{Failure, Request, clip},
     reload::{Access, Routing},
     routing::{Placement, Plan},
@@ -82,6 +82,12 @@ impl Snapshot {
         placement: Option<&Placement>,
     ) -> Result<Course<'_>, Failure> {
         if let Some((route, plan)) = self.local.as_ref().filter(|_| !request.multi_cluster()) {
+            // The caller's namespace goes into logs and recovery records from here on.
+            if !is_namespace(request.namespace()) {
+                return Err(Failure::BadRequest(
+                    "the namespace is not a Kubernetes namespace name".into(),
+                ));
+            }
             let local = Some(route.in_namespace(request.namespace()));
             return Ok(Course {
                 plan: plan.clone(),

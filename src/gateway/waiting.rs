@@ -1,6 +1,6 @@
 //! The lines of calls that wait for capacity, one for each set of selectors and clusters.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use prometheus::{IntGauge, Registry};
@@ -68,7 +68,11 @@ impl Ticket<'_> {
     }
 
     pub fn found_empty(&self) {
-        self.with_line(WaitingLine::found_empty);
+        self.with_line(|line| line.found_empty(Instant::now()));
+    }
+
+    pub fn is_freshly_empty(&self) -> bool {
+        self.with_line(|line| line.is_freshly_empty(Instant::now()))
     }
 
     pub fn is_stalled(&self) -> bool {

@@ -205,12 +205,17 @@ pub fn is_secret_name(name: &str) -> bool {
             .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
+pub fn is_namespace(name: &str) -> bool {
+    let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+    name.len() <= 63 && name.bytes().all(allowed)
+}
+
 /// Strict, because `Default` would be a namespace that no request names.
 pub fn namespace_name(field: &Field<'_>) -> Option<String> {
     let name = object_name(field)?;
-    if name.contains(|c: char| c.is_ascii_uppercase() || c == '.' || c == '_') {
+    if !is_namespace(&name) {
         return field.refuse(format_args!(
-            "{} is not a Kubernetes namespace; use lower-case letters, digits and -",
+            "{} is not a Kubernetes namespace; use up to 63 lower-case letters, digits and -",
             quote(&name)
         ));
     }

@@ -110,6 +110,10 @@ impl Request {
         }
     }
 
+    pub fn size(&self) -> usize {
+        self.message.len()
+    }
+
     pub fn multi_cluster(&self) -> bool {
         self.multi_cluster
     }

@@ -13,7 +13,9 @@ mod waiting_line;
 
 pub use breaker::Breaker;
 pub use empty_memory::EmptyMemory;
-pub use failover::{Answer, AttemptId, Failover, Rules, Sighting, Standing, Step, Verdict};
+pub use failover::{
+    Answer, AttemptId, Failover, OVERDUE, Rules, Sighting, Standing, Step, Verdict,
+};
 pub use placement::Placement;
 pub use plan::{LeftOut, Plan};
 pub use waiting_line::WaitingLine;

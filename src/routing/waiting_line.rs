@@ -3,11 +3,16 @@
 //! While the clusters are empty, only the first call asks them. Once servers appear, the front
 //! of the line widens with each success, so that a long line drains in a few round trips.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 /// The first few servers go strictly in order; after that, a call may pass a few neighbours.
 const SUCCESSES_PER_EXTRA_TURN: usize = 3;
 const MAX_TURNS: usize = 256;
+/// Longer than a round over several healthy clusters; a front that takes longer is stuck on a bad one.
+const EMPTY_HOLDS_FOR: Duration = Duration::from_secs(3);
 
 /// `W` is whatever wakes a waiting call.
 #[derive(Debug)]
@@ -16,6 +21,7 @@ pub struct WaitingLine<W> {
     next_ticket: u64,
     /// Since the last "empty". `None` until there has been one: nobody is held back.
     successes: Option<usize>,
+    empty_at: Option<Instant>,
 }
 
 impl<W> Default for WaitingLine<W> {
@@ -24,6 +30,7 @@ impl<W> Default for WaitingLine<W> {
             calls: BTreeMap::new(),
             next_ticket: 0,
             successes: None,
+            empty_at: None,
         }
     }
 }
@@ -42,8 +49,13 @@ impl<W> WaitingLine<W> {
         }
     }
 
-    pub fn found_empty(&mut self) {
-        self.successes = Some(0);
+    pub fn found_empty(&mut self, now: Instant) {
+        (self.successes, self.empty_at) = (Some(0), Some(now));
+    }
+
+    /// Whether the front's last "empty" can stand for a call that has not asked itself.
+    pub fn is_freshly_empty(&self, now: Instant) -> bool {
+        self.is_stalled() && self.empty_at.is_some_and(|at| now < at + EMPTY_HOLDS_FOR)
     }
 
     /// Whether the last word from the clusters was "empty".

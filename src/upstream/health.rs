@@ -67,8 +67,8 @@ async fn check_links(address: &Arc<Address>) -> Result<(), String> {
 }
 
 async fn check_link(link: &Arc<Link>, dialer: &Dialer) -> Result<(), String> {
-    let Some((_slot, mut sender)) = link.reserve() else {
-        // A link that is full of calls is judged by them.
+    let Some((_slot, mut sender)) = link.reserve_for_check() else {
+        // The peer allows a single stream, and a call has it.
         return if link.is_closed() {
             Err("the connection closed".into())
         } else {

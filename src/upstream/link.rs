@@ -111,8 +111,10 @@ impl Link {
                     .store(connection.max_concurrent_send_streams(), Relaxed);
                 return Poll::Pending;
             }
-            shared.closed.store(true, Relaxed);
-            on_close.notify_one();
+            // A link that we retired ourselves is no news, and must not bring the next check forward.
+            if !shared.closed.swap(true, Relaxed) {
+                on_close.notify_one();
+            }
             Poll::Ready(())
         }));
         Ok(Arc::new(Self {
@@ -146,14 +148,27 @@ impl Link {
         self.driver.abort();
     }
 
-    /// `None` if the link is full, closed, or has had a GOAWAY.
+    /// A stream for a call. `None` if the link is full, closed, or has had a GOAWAY.
     pub fn reserve(self: &Arc<Self>) -> Option<(Slot, SendRequest<Bytes>)> {
+        // One is kept for health checks: a link that has gone silent soon fills up with calls.
+        self.reserve_below((self.max_streams().saturating_sub(1)).max(1))
+    }
+
+    pub fn reserve_for_check(self: &Arc<Self>) -> Option<(Slot, SendRequest<Bytes>)> {
+        self.reserve_below(self.max_streams())
+    }
+
+    fn max_streams(&self) -> usize {
+        self.driven.max_streams.load(Relaxed).min(MAX_STREAMS)
+    }
+
+    fn reserve_below(self: &Arc<Self>, limit: usize) -> Option<(Slot, SendRequest<Bytes>)> {
         if self.is_closed() {
             return None;
         }
         let taken = self.streams.fetch_add(1, Relaxed);
         let slot = Slot { link: self.clone() };
-        if taken >= self.driven.max_streams.load(Relaxed).min(MAX_STREAMS) {
+        if taken >= limit {
             return None;
         }
         let mut sender = self.sender.clone();

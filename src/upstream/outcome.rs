@@ -76,7 +76,7 @@ impl Outcome {
             | Code::OutOfRange
             | Code::Unimplemented
             | Code::Unauthenticated => Self::Refused(described()),
-            _ if from_gateway => Self::Refused(described()),
+            code if from_gateway && code != Code::DeadlineExceeded => Self::Refused(described()),
             _ => Self::Unknown(described()),
         }
     }

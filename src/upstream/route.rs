@@ -103,7 +103,10 @@ impl Route {
         let crowded = self
             .max_in_flight
             .is_some_and(|limit| !self.cluster.has_seat(limit));
-        if crowded || recently_empty() || !self.cluster.breaker.admit(now) {
+        if crowded {
+            return Standing::Crowded;
+        }
+        if recently_empty() || !self.cluster.breaker.admit(now) {
             return Standing::Later;
         }
         Standing::Ready
@@ -115,7 +118,8 @@ impl Route {
             Some(limit) => Some(self.cluster.take_seat(limit)?),
             None => None,
         };
-        self.reserve_healthy(now).map(|lease| lease.seated(seat))
+        self.reserve(|address| address.breaker.admit(now))
+            .map(|lease| lease.seated(seat))
     }
 
     /// A stream, after waiting for a seat and connecting if need be. Sends nothing, so it is
@@ -125,23 +129,28 @@ impl Route {
             Some(limit) => Some(self.cluster.wait_for_seat(limit).await),
             None => None,
         };
-        Ok(self.connect().await?.seated(seat))
+        let lease = match self.reserve(|address| address.breaker.admit(Instant::now())) {
+            Some(lease) => lease,
+            None => self.connect().await?,
+        };
+        Ok(lease.seated(seat))
     }
 
-    fn reserve_healthy(&self, now: Instant) -> Option<Lease> {
+    fn reserve(&self, admits: impl Fn(&Address) -> bool) -> Option<Lease> {
         let endpoints = self.endpoints();
         endpoints.iter().for_each(Endpoint::touch);
         from_a_random_start(endpoints).find_map(|endpoint| {
             from_a_random_start(&endpoint.addresses.load())
-                .filter(|address| !address.is_down() && address.breaker.admit(now))
+                .filter(|address| !address.is_down() && admits(address))
                 .find_map(|address| Some(Lease::new(address, address.reserve()?)))
         })
     }
 
-    /// Races the addresses, so that a silent one holds nothing up.
+    /// Races the addresses, so that a silent one holds nothing up. Uses up no breaker's trial:
+    /// lookups come this way, and only an attempt can close a breaker.
     async fn connect(&self) -> Result<Lease, String> {
         let endpoints = self.endpoints.as_ref().map_err(String::clone)?;
-        if let Some(lease) = self.reserve_healthy(Instant::now()) {
+        if let Some(lease) = self.reserve(|address| !address.breaker.is_open()) {
             return Ok(lease);
         }
         let by_preference: [fn(&Address) -> bool; 2] = [

@@ -195,3 +195,41 @@ async fn attempts_past_a_clusters_limit_spill_and_then_wait_for_a_place() {
     assert!(calls.await.unwrap().iter().all(Reply::is_allocated));
     assert_eq!((eu.allocated().len(), us.allocated().len()), (4, 3));
 }
+
+#[tokio::test]
+async fn a_cluster_at_its_limit_goes_behind_one_that_was_empty() {
+    let (eu, us) = (Cluster::start("eu", 9), Cluster::start("us", 0));
+    let policies = [
+        eu.policy().annotation("max-in-flight", "1"),
+        us.policy().priority(0),
+    ];
+    let gateway = Gateway::start(&policies).await;
+    eu.fail(Fault::Hold);
+    let _held = tokio::spawn(gateway.call().grpc());
+    eventually("eu's one place", async || eu.requests().len() == 1).await;
+    us.set_fleets(vec![Fleet::new("us", 1)]);
+    let reply = gateway.call().grpc().await;
+    assert_eq!((reply.cluster(), reply.attempts()), ("us", 1));
+}
+
+#[tokio::test]
+async fn a_wait_outlasts_a_failure_but_does_not_hide_an_unknown_outcome() {
+    let eu = Cluster::start("eu", 0);
+    let gateway = Gateway::with(&[eu.policy()])
+        .flag("--on-unknown-outcome=fail")
+        .start()
+        .await;
+    eu.fail_next(1, Fault::status(8, NO_SERVER));
+    eu.fail_next(3, Fault::contention());
+    eu.fail(Fault::Hang);
+    let reply = gateway
+        .call()
+        .header("allocgate-wait", "1m")
+        .deadline(ms(3000))
+        .grpc()
+        .await;
+    assert_eq!(
+        reply.assert_status(504, Code::DeadlineExceeded).attempts(),
+        5
+    );
+}

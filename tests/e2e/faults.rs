@@ -365,3 +365,34 @@ async fn gateways_that_point_at_each_other_do_not_loop() {
     }
     assert_eq!(b.metric("allocgate_requests_total", "").await, 1.0);
 }
+
+#[tokio::test]
+async fn lookups_do_not_keep_a_recovered_cluster_out() {
+    let (eu, _us, gateway) = two_tiers(&["--remote-allocation-timeout=200ms"]).await;
+    eu.fail(Fault::Hang);
+    gateway.call().burst(150).await;
+    gateway.wait_for_metric(UP, "cluster=eu", 0.0).await;
+    eu.heal();
+    // Longer than the wait for a trial, with the 150 recoveries asking all the while.
+    tokio::time::sleep(ms(3500)).await;
+    assert!(gateway.metric("allocgate_recoveries_pending", "").await > 0.0);
+    assert_eq!(gateway.call().grpc().await.cluster(), "eu");
+}
+
+#[tokio::test]
+async fn a_callers_short_deadline_leaves_no_mark_on_a_cluster() {
+    let (eu, _us, gateway) = two_tiers(&[]).await;
+    eu.fail_next(6, Fault::Hold);
+    let replies = gateway.call().deadline(ms(1600)).burst(6).await;
+    assert!(replies.iter().all(|reply| reply.attempts() == 2));
+    assert_eq!(gateway.call().grpc().await.cluster(), "eu");
+}
+
+#[tokio::test]
+async fn a_draining_cluster_is_dialled_once_a_second() {
+    let (eu, _us, _gateway) = two_tiers(&[]).await;
+    let started = std::time::Instant::now();
+    eu.set_health(Health::NotServing);
+    eventually("four dials", async || eu.connections_accepted() > 4).await;
+    assert!(started.elapsed() > ms(2000));
+}

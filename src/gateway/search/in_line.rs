@@ -49,20 +49,24 @@ impl<C: Caller> Search<'_, '_, C> {
             let turn = sleep_until(not_before.into()).then(|()| ticket.turn());
             let has_turn = self.unless_gone(turn, give_up).await?;
             // Without a fresh "empty" from the front of the line, a call must ask for itself.
-            let must_ask = !asked && (inherited || !ticket.is_stalled());
+            let must_ask = !asked && (inherited || !ticket.is_freshly_empty());
             if !must_ask && (!has_turn || Instant::now() > give_up) {
                 drop(ticket);
                 self.unless_gone(std::future::pending(), end.min(deadline))
                     .await?;
                 return Ok(Verdict::Empty);
             }
-            let (started, was_stalled) = (Instant::now(), ticket.is_stalled());
+            let (started, was_empty) = (Instant::now(), asked || ticket.is_stalled());
             if asked {
                 self.machine.ask_again();
             }
             match self.round().await? {
                 Verdict::Empty => ticket.found_empty(),
-                Verdict::DeadlinePassed if asked || was_stalled => return Ok(Verdict::Empty),
+                // "No server" outranks these, and a later round may do better.
+                Verdict::Contention | Verdict::Unreachable if was_empty => {}
+                Verdict::DeadlinePassed if was_empty && !gateway.settings.rules.fail_on_unknown => {
+                    return Ok(Verdict::Empty);
+                }
                 verdict => {
                     ticket.got_server = verdict == Verdict::Allocated;
                     return Ok(verdict);

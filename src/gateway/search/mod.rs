@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     protocol::{ClusterReport, Failure, Forward, Lookup, Request, Server, Stamp, headers},
-    routing::{AttemptId, Failover, Sighting, Step, Verdict},
+    routing::{AttemptId, Failover, OVERDUE, Sighting, Step, Verdict},
     upstream::{Found, Lease, Outcome, Route},
 };
 
@@ -133,7 +133,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                     }
                 }
                 Step::LookUp(attempt) => self.look_up(attempt, now),
-                Step::Overdue(attempt) => self.call.attempts.overdue(attempt),
+                Step::Overdue(attempt) => self.call.attempts.seek(attempt),
                 Step::Finish(verdict) => return Ok(verdict),
                 Step::Wait(until) => {
                     let Call {
@@ -185,8 +185,14 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
         {
             let recorded = Box::pin(claim.sending(doubt)).await;
             *now = Instant::now();
+            let in_time = if *now < self.call.deadline {
+                Ok(())
+            } else {
+                Err(self.failure(Verdict::DeadlinePassed).into())
+            };
             if let Err(stop) = recorded
                 .map_err(Stop::from)
+                .and(in_time)
                 .and(self.ensure_caller_waits().await)
             {
                 self.ended(
@@ -200,6 +206,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
         match lease.send(self.upstream_headers(id), frame) {
             Ok(sent) => {
                 self.machine.sent(*now, id);
+                self.call.attempts.all[id].slow_at = Some(*now + OVERDUE);
                 self.call
                     .attempts
                     .begin(id, *now + settings.attempt_timeout, Work::Sent(sent));

@@ -17,8 +17,10 @@ const LAST_RESORTS: usize = 8;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
     Ready,
-    /// Recently empty, or at its in-flight limit: asked after the others.
+    /// Recently empty or failing: asked after the others.
     Later,
+    /// At its in-flight limit: asked last, because that means waiting for a place.
+    Crowded,
     Down,
 }
 
@@ -26,6 +28,7 @@ pub enum Standing {
 pub(super) struct Candidates<'p> {
     order: Order<'p>,
     later: VecDeque<Choice>,
+    crowded: VecDeque<Choice>,
     down: VecDeque<Choice>,
     last_resorts: usize,
     asked: HashSet<usize>,
@@ -36,6 +39,7 @@ impl<'p> Candidates<'p> {
         Self {
             order: Order::new(plan, rng),
             later: VecDeque::new(),
+            crowded: VecDeque::new(),
             down: VecDeque::new(),
             last_resorts: 0,
             asked: HashSet::default(),
@@ -57,10 +61,11 @@ impl<'p> Candidates<'p> {
             match standing(choice.policy) {
                 Standing::Ready => return Some(choice),
                 Standing::Later => self.later.push_back(choice),
+                Standing::Crowded => self.crowded.push_back(choice),
                 Standing::Down => self.down.push_back(choice),
             }
         }
-        std::iter::from_fn(|| self.later.pop_front())
+        std::iter::from_fn(|| self.later.pop_front().or_else(|| self.crowded.pop_front()))
             .find(|choice| !asked.contains(&choice.cluster))
     }
 

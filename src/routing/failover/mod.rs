@@ -23,7 +23,7 @@ const MIN_PATIENCE: Duration = Duration::from_millis(1100);
 /// The least time in which another cluster is likely to answer.
 const WORTH_MOVING_ON: Duration = Duration::from_millis(300);
 /// Twice the slowest answer of a healthy allocator in a burst.
-const OVERDUE: Duration = Duration::from_secs(3);
+pub const OVERDUE: Duration = Duration::from_secs(3);
 /// A lookup any sooner after the loss can overtake the allocation it is looking for.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(600);
 const LOOKUP_ROUND_TRIP: Duration = Duration::from_millis(900);
@@ -46,7 +46,7 @@ pub struct Failover<'p> {
     /// The newest attempt, its policy, and the resends that went before it.
     latest: Option<(AttemptId, Choice, u32)>,
     resend_at: Option<Instant>,
-    /// Clusters known to be down share one connect timeout.
+    /// Clusters known to be down share one connect timeout, until one of them takes the request.
     last_resorts_end: Option<Instant>,
     verdict: Verdict,
 }
@@ -176,6 +176,7 @@ impl<'p> Failover<'p> {
     }
 
     pub fn sent(&mut self, now: Instant, attempt: AttemptId) {
+        self.last_resorts_end = None;
         let share = self.share_of_time(now);
         let holds_until = if self.rules.fail_on_unknown {
             self.deadline

@@ -50,7 +50,7 @@ pub enum Step {
     },
     /// Ask for this attempt's server by its stamp. Report `looked_up`.
     LookUp(AttemptId),
-    /// This attempt has taken far longer than a healthy cluster needs.
+    /// This attempt has had its share of the time: look for its server while waiting on.
     Overdue(AttemptId),
     /// Nothing to do before this time, unless there is something to report.
     Wait(Instant),

@@ -49,7 +49,9 @@ fn a_line_has_one_poller_and_drains_in_few_rounds() {
     let mut line = WaitingLine::default();
     let tickets: Vec<_> = (0..1000).map(|_| line.join(())).collect();
     assert!(line.has_turn(tickets[999]));
-    line.found_empty();
+    let now = Instant::now();
+    line.found_empty(now);
+    assert!(line.is_freshly_empty(now + SECOND) && !line.is_freshly_empty(now + 9 * SECOND));
     assert_eq!(
         tickets
             .iter()

@@ -150,6 +150,7 @@ fn random_faults_never_break_the_invariants() {
                     Standing::Ready,
                     Standing::Ready,
                     Standing::Later,
+                    Standing::Crowded,
                     Standing::Down,
                 ])
                 .unwrap()
