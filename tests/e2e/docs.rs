@@ -16,7 +16,10 @@ fn pages() -> Vec<String> {
 
 fn words_starting(text: &str, prefix: &str) -> BTreeSet<String> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c));
-    let is_name = |word: &&str| word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(char::is_alphabetic));
+    let is_name = |word: &&str| {
+        word.strip_prefix(prefix)
+            .is_some_and(|rest| rest.starts_with(char::is_alphabetic))
+    };
     words.filter(is_name).map(str::to_owned).collect()
 }
 
@@ -34,9 +37,16 @@ async fn every_flag_is_documented() {
     let documented = rows.flat_map(|row| words_starting(row.split('|').nth(1).unwrap(), "--"));
     assert_eq!(flags_of("serve").await, documented.collect());
 
-    let anywhere = words_starting(&pages().iter().map(|page| read(page)).collect::<String>(), "--");
+    let anywhere = words_starting(
+        &pages().iter().map(|page| read(page)).collect::<String>(),
+        "--",
+    );
     for command in ["demo", "check", "explain", "simulate", "certs"] {
-        let missing: Vec<_> = flags_of(command).await.difference(&anywhere).cloned().collect();
+        let missing: Vec<_> = flags_of(command)
+            .await
+            .difference(&anywhere)
+            .cloned()
+            .collect();
         assert!(missing.is_empty(), "{command}: {missing:?}");
     }
 }
@@ -45,8 +55,14 @@ async fn every_flag_is_documented() {
 async fn every_metric_is_documented() {
     let eu = Cluster::start("eu", 1);
     let metrics = Gateway::start(&[eu.policy()]).await.get("/metrics").await.1;
-    let types: String = metrics.split_inclusive('\n').filter(|line| line.starts_with("# TYPE")).collect();
-    assert_eq!(words_starting(&types, "allocgate_"), words_starting(&read("docs/metrics.md"), "allocgate_"));
+    let types: String = metrics
+        .split_inclusive('\n')
+        .filter(|line| line.starts_with("# TYPE"))
+        .collect();
+    assert_eq!(
+        words_starting(&types, "allocgate_"),
+        words_starting(&read("docs/metrics.md"), "allocgate_")
+    );
 }
 
 #[test]
@@ -57,9 +73,16 @@ fn the_readme_lists_every_page_and_every_link_leads_somewhere() {
     }
     for page in pages().into_iter().chain(["README.md".into()]) {
         let path = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(&page);
-        for link in read(&page).split("](").skip(1).filter(|link| !link.starts_with("http")) {
+        for link in read(&page)
+            .split("](")
+            .skip(1)
+            .filter(|link| !link.starts_with("http"))
+        {
             let target = link.split([')', '#']).next().unwrap();
-            assert!(path.with_file_name(target).exists(), "{page} links to {target}");
+            assert!(
+                path.with_file_name(target).exists(),
+                "{page} links to {target}"
+            );
         }
     }
 }

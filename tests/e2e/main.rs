@@ -6,6 +6,7 @@ mod certificates;
 mod check;
 mod clients_file;
 mod demo;
+mod docs;
 mod explain;
 mod failures;
 mod faults;
