@@ -106,26 +106,22 @@ impl Trust {
         let mut trusted_by: Vec<String> = Vec::new();
         let mut not_after = None;
         let mut refusal: Option<Refusal> = None;
+        let is_untrusted = |refusal: &Refusal| refusal.cause == RefusalCause::Untrusted;
 
         // Each entry is tried alone: a caller's rights may depend on any file that trusts it.
         for entry in &self.entries {
             match chain.verify_against(entry) {
-                None => {}
                 Some(Ok(end)) => {
                     not_after = not_after.max(Some(end));
                     if trusted_by.last() != Some(&entry.source) {
                         trusted_by.push(entry.source.clone());
                     }
                 }
-                Some(Err(reason)) => {
-                    // A CA's successor often has its name. Its "not mine" must not hide the cause.
-                    if refusal
-                        .as_ref()
-                        .is_none_or(|first| first.cause == RefusalCause::Untrusted)
-                    {
-                        refusal = Some(reason);
-                    }
+                // A CA's successor often has its name. Its "not mine" must not hide the cause.
+                Some(Err(reason)) if refusal.as_ref().is_none_or(is_untrusted) => {
+                    refusal = Some(reason)
                 }
+                Some(Err(_)) | None => {}
             }
         }
         match not_after {

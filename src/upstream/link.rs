@@ -94,7 +94,7 @@ impl Link {
         let mut pings = connection.ping_pong().expect("taken once");
         tokio::select! {
             biased;
-            pong = pings.ping(h2::Ping::opaque()) => drop(pong.map_err(failed)?),
+            pong = pings.ping(h2::Ping::opaque()) => pong.map(|_| ()).map_err(failed)?,
             end = &mut connection => return Err(failed(end.err().unwrap_or(h2::Reason::NO_ERROR.into()))),
         }
 

@@ -8,7 +8,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::{
     ClientConfig, HandshakeKind, RootCertStore, SupportedProtocolVersion,
-    crypto::aws_lc_rs::sign::any_supported_type,
+    crypto::aws_lc_rs::{default_provider, sign::any_supported_type},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
@@ -27,7 +27,9 @@ pub fn config(identity: &Issued, version: &'static SupportedProtocolVersion) -> 
         vec![certificate(&identity.cert_pem)],
         any_supported_type(&key).unwrap(),
     );
-    ClientConfig::builder_with_protocol_versions(&[version])
+    ClientConfig::builder_with_provider(default_provider().into())
+        .with_protocol_versions(&[version])
+        .unwrap()
         .with_root_certificates(roots)
         .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair)))
 }
