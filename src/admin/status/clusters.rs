@@ -14,6 +14,7 @@ use super::{
 use crate::{
     gateway::Snapshot,
     policy::Policy,
+    protocol::DEFAULT_NAMESPACE,
     routing::{Placement, Plan},
     telemetry::{AttemptResult, label_enum},
     upstream::{AddressReport, Route},
@@ -64,7 +65,7 @@ pub struct Cluster {
     /// Why it is not simply up.
     pub reason: Option<String>,
     pub last_error: Option<LastError>,
-    /// Its place for a request with no selector or placement header, in each namespace.
+    /// Its place for a request with no selector or placement header, in each namespace, `default` first.
     pub roles: Vec<Role>,
     /// Its part of all the servers allocated in the last minute.
     pub actual_share: Option<f64>,
@@ -141,7 +142,8 @@ fn roles(policies: &[Policy]) -> BTreeMap<&str, Vec<Role>> {
         namespaces.entry(&policy.namespace).or_default().push(index);
     }
     let mut roles: BTreeMap<&str, Vec<Role>> = BTreeMap::new();
-    for (namespace, selected) in namespaces {
+    let default = namespaces.remove_entry(DEFAULT_NAMESPACE);
+    for (namespace, selected) in default.into_iter().chain(namespaces) {
         let plan = Plan::new(policies, &selected, &Placement::default(), false);
         for (number, tier) in (1..).zip(&plan.tiers) {
             for choice in &tier.choices {

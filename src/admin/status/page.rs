@@ -7,7 +7,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use super::{
     chart,
     clusters::Cluster,
-    history::{ENDINGS, OUTCOMES, STEPS},
+    history::{ENDINGS, OUTCOMES, STEP, STEPS},
     summary::ending_words,
     view::Status,
     words::{self, Tone},
@@ -16,8 +16,7 @@ use crate::telemetry::{AttemptResult, Ending};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
-/// The rest are in the JSON.
-const ROLES_SHOWN: usize = 3;
+const STEPS_A_MINUTE: usize = 60 / STEP.as_secs() as usize;
 
 #[derive(Template)]
 #[template(path = "page.html", config = "src/admin/status/askama.toml")]
@@ -27,6 +26,15 @@ struct Page<'a> {
     outcome_tones: [Tone; OUTCOMES],
     /// With one namespace, naming it on every row is noise.
     names_namespaces: bool,
+    /// A young replica's charts stretch over the time it has had.
+    chart_minutes: usize,
+}
+
+impl Page<'_> {
+    fn chart_box(&self) -> String {
+        let steps = self.chart_minutes * STEPS_A_MINUTE;
+        format!("{} 0 {steps} 100", STEPS - steps)
+    }
 }
 
 pub fn render(status: &Status) -> String {
@@ -38,6 +46,8 @@ pub fn render(status: &Status) -> String {
     let first = roles.next();
     let page = Page {
         status,
+        chart_minutes: (status.started.seconds_ago.max(0) as usize / 60 + 1)
+            .min(STEPS / STEPS_A_MINUTE),
         ending_tones: Ending::ALL.map(ending_tone),
         outcome_tones: AttemptResult::ALL.map(outcome_tone),
         names_namespaces: first
@@ -86,28 +96,31 @@ impl Cluster {
 
     /// Where the mark on the share bar goes: a later tier should get nothing while the first is well.
     fn intended_mark(&self) -> Option<f64> {
-        match &self.roles[..] {
-            [only] if only.tier == 1 => Some(only.intended_share),
-            _ => None,
-        }
+        let role = self.roles.first()?;
+        (role.tier == 1).then_some(role.intended_share)
+    }
+
+    fn role_words(&self) -> String {
+        let lines = self.roles.iter().map(|role| {
+            let share = words::percent(role.intended_share);
+            format!(
+                "{}: tier {} (priority {}), {share}",
+                role.namespace, role.tier, role.priority
+            )
+        });
+        lines.collect::<Vec<_>>().join("\n")
     }
 
     fn has_reason(&self, message: &str) -> bool {
         self.reason.as_deref() == Some(message)
     }
 
-    fn outcome_words(&self) -> String {
+    fn outcome_words(&self) -> Vec<String> {
         let counts = AttemptResult::ALL
             .into_iter()
             .zip(self.attempts.last_minute().counts);
         let seen = counts.filter(|(_, count)| *count > 0);
-        let words: Vec<_> = seen
-            .map(|(outcome, count)| format!("{} {}", words::count(count), outcome.as_str()))
-            .collect();
-        if words.is_empty() {
-            "no attempts".into()
-        } else {
-            words.join(" · ")
-        }
+        seen.map(|(outcome, count)| format!("{} {}", words::count(count), outcome.as_str()))
+            .collect()
     }
 }
