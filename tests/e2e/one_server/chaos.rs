@@ -20,7 +20,6 @@ const CALLERS_AT_ONCE: usize = 64;
 #[derive(Default)]
 struct Seen {
     servers: HashSet<String>,
-    answers: usize,
     hung_up: bool,
 }
 
@@ -83,11 +82,10 @@ async fn caller(
         for reply in join_all(calls).await {
             seen.hung_up |= !reply.answered;
             if reply.is_allocated() {
-                seen.answers += 1;
                 seen.servers.insert(reply.server().to_owned());
             }
         }
-        if seen.answers > 0 && random.bool() {
+        if !seen.servers.is_empty() && random.bool() {
             break;
         }
     }
@@ -102,9 +100,16 @@ async fn caller(
     seen
 }
 
-async fn total(gateways: &[Gateway], name: &str, labels: &str) -> usize {
-    let values = join_all(gateways.iter().map(|gateway| gateway.metric(name, labels))).await;
-    values.into_iter().sum::<f64>() as usize
+/// The servers that the gateways' access logs say were sent to a caller.
+fn answered_with(gateways: &[Gateway]) -> HashSet<String> {
+    let logs: String = gateways.iter().map(|gateway| gateway.stdout()).collect();
+    let calls = logs
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap());
+    calls
+        .filter(|call| call["code"] == "OK")
+        .map(|call| call["server"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 async fn chaos(replicas: usize, store: String) {
@@ -117,6 +122,7 @@ async fn chaos(replicas: usize, store: String) {
     let gateways = join_all((0..replicas).map(|_| {
         Gateway::with(&clusters.each_ref().map(Cluster::policy))
             .flag(&store)
+            .flag("--access-log")
             .flag(format!("--idempotency-ttl={}s", TTL.as_secs()))
             .flag("--remote-allocation-timeout=1s")
             .start()
@@ -165,60 +171,64 @@ async fn chaos(replicas: usize, store: String) {
         "two callers share a server"
     );
     let allocated = || clusters.iter().flat_map(|cluster| cluster.allocated());
-    let answers: usize = seen.values().map(|seen| seen.answers).sum();
 
-    // The one excuse for a server: its answer was on the wire when its caller hung up.
-    let crossed = total(&gateways, "allocgate_requests_total", "code=OK").await - answers;
     let unaccounted = || -> Vec<_> {
+        let answered = answered_with(&gateways);
         allocated()
-            .filter(|server| !server.is_orphaned() && !handed.contains(&server.name))
+            .filter(|server| !server.is_orphaned() && !answered.contains(&server.name))
             .collect()
     };
-    let excused = |servers: &[GameServer]| {
-        servers.len() <= crossed
-            && servers
-                .iter()
-                .all(|server| seen[&server.labels["call"]].hung_up)
-    };
     let (mut left, mut progressed) = (unaccounted(), Instant::now());
-    while !excused(&left) {
+    while !left.is_empty() {
         assert!(
             progressed.elapsed() < LIMIT,
-            "seed {seed}: {crossed} answers crossed a hang-up, and these leaked: {left:#?}"
+            "seed {seed}: leaked {left:#?}"
         );
-        tokio::time::sleep(ms(200)).await;
+        tokio::time::sleep(ms(500)).await;
         let before = std::mem::replace(&mut left, unaccounted());
         if left.len() < before.len() {
             progressed = Instant::now();
         }
     }
-    let recovered = total(&gateways, UNKNOWN, "result=recovered").await;
     join_all(gateways.iter().map(stop)).await;
 
-    let labelled: Vec<_> = clusters.iter().flat_map(orphans).collect();
-    let live: Vec<_> = labelled
-        .iter()
-        .filter(|name| handed.contains(name))
-        .collect();
+    let answered = answered_with(&gateways);
+    let (mut labelled, mut crossed) = (0, 0);
+    for server in allocated() {
+        let (received, was_sent) = (
+            handed.contains(&server.name),
+            answered.contains(&server.name),
+        );
+        assert!(
+            was_sent || !received,
+            "seed {seed}: not in the access log: {server:?}"
+        );
+        assert_ne!(was_sent, server.is_orphaned(), "seed {seed}: {server:?}");
+        labelled += usize::from(server.is_orphaned());
+        if was_sent && !received {
+            // The one excuse: the answer was on its way when its caller hung up.
+            assert!(
+                seen[&server.labels["call"]].hung_up,
+                "seed {seed}: lost {server:?}"
+            );
+            crossed += 1;
+        }
+    }
+    let lookups = clusters.iter().flat_map(|cluster| cluster.lookups());
+    let found: HashSet<_> = lookups.filter_map(|lookup| lookup.server).collect();
+    let recovered = found.iter().filter(|name| handed.contains(name)).count();
     assert!(
-        live.is_empty(),
-        "seed {seed}: handed over and labelled: {live:?}"
-    );
-    assert!(
-        recovered > 0 && !labelled.is_empty() && reloads > 0,
+        recovered > 0 && labelled > 0 && reloads > 0,
         "the faults did not bite"
     );
     println!(
         "replicas {replicas}, seed {seed}: {calls} callers, {} requests, {} hung up, {reloads} reloads; \
-         {} allocated, {} handed over ({recovered} recovered), {} labelled, \
-         {} neither ({crossed} answers crossed a hang-up), {} handed over and labelled",
+         {} allocated, {} received ({recovered} after a lookup), {labelled} labelled, \
+         {crossed} sent as the caller hung up",
         sent.into_inner(),
         seen.values().filter(|seen| seen.hung_up).count(),
         allocated().count(),
         handed.len(),
-        labelled.len(),
-        unaccounted().len(),
-        live.len(),
     );
 }
 
