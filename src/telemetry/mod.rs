@@ -38,6 +38,7 @@ macro_rules! label_enum {
         }
 
         impl $name {
+            #[allow(dead_code, reason = "not every set is listed somewhere")]
             pub const ALL: [Self; [$($label),+].len()] = [$(Self::$variant),+];
 
             pub fn as_str(self) -> &'static str {

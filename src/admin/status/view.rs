@@ -206,7 +206,7 @@ impl Certificate {
     pub fn tone(&self) -> Tone {
         match -self.expires.seconds_ago {
             ..EXPIRY_ALARM_SECONDS => Tone::Bad,
-            ..EXPIRY_NOTICE_SECONDS => Tone::Warn,
+            EXPIRY_ALARM_SECONDS..EXPIRY_NOTICE_SECONDS => Tone::Warn,
             _ => Tone::Idle,
         }
     }
