@@ -12,7 +12,8 @@
 {{- if and (eq $v.service.clusterIP "None") (ne $v.service.serviceType "ClusterIP") }}
   {{- fail "service.clusterIP None needs service.serviceType ClusterIP" }}
 {{- end }}
-{{- if and (eq ($v.updateStrategy.type | default "") "Recreate") $v.updateStrategy.rollingUpdate }}
+{{- $strategy := $v.updateStrategy | default dict }}
+{{- if and (eq ($strategy.type | default "") "Recreate") $strategy.rollingUpdate }}
   {{- fail "updateStrategy.rollingUpdate cannot be set with type Recreate" }}
 {{- end }}
 {{- $drain := include "allocgate.drainSeconds" . | int }}

@@ -1,4 +1,5 @@
 {{- $v := .Values }}
+{{- $strategy := $v.updateStrategy | default dict }}
 {{- $listeners := include "allocgate.listeners" . | fromYaml }}
 {{- $volumes := include "allocgate.volumes" . | fromYaml }}
 {{- $selector := include "allocgate.selectorLabels" . | fromYaml }}
@@ -13,12 +14,12 @@ spec:
   {{- if not $v.autoscaling.enabled }}
   replicas: {{ int $v.replicas }}
   {{- end }}
-  {{- if eq ($v.updateStrategy.type | default "") "Recreate" }}
+  {{- if eq ($strategy.type | default "") "Recreate" }}
   strategy:
     type: Recreate
-  {{- else if $v.updateStrategy }}
+  {{- else if $strategy }}
   {{- /* Kubernetes's own defaults are spelt out: Helm cannot remove a field it never set, and Recreate forbids these. */}}
-  {{- $given := $v.updateStrategy.rollingUpdate | default dict }}
+  {{- $given := $strategy.rollingUpdate | default dict }}
   strategy:
     type: RollingUpdate
     rollingUpdate:
@@ -40,7 +41,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict) $selector $v.labels | toYaml | nindent 8 }}
+        {{- merge (dict) $selector ($v.labels | default dict) | toYaml | nindent 8 }}
       {{- with $v.annotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -84,7 +85,7 @@ spec:
           {{- end }}
           imagePullPolicy: {{ $v.image.pullPolicy }}
           args:
-            {{- prepend $v.extraArgs "serve" | toYaml | nindent 12 }}
+            {{- prepend ($v.extraArgs | default list) "serve" | toYaml | nindent 12 }}
           env:
             {{- range $name, $value := $environment }}
             {{- if $value }}
