@@ -50,9 +50,20 @@ impl Shape {
     /// As [`check`](Self::check), showing `unknown` each field that the schema lacks.
     pub fn walk<'a>(
         &self,
-        mut message: &'a [u8],
+        message: &'a [u8],
         unknown: &mut impl FnMut(&'a [u8]),
     ) -> Result<(), Malformed> {
+        self.walk_within(message, false, unknown)
+    }
+
+    /// Most small messages are ASCII from end to end, and one look then covers all their strings.
+    fn walk_within<'a>(
+        &self,
+        mut message: &'a [u8],
+        all_ascii: bool,
+        unknown: &mut impl FnMut(&'a [u8]),
+    ) -> Result<(), Malformed> {
+        let all_ascii = all_ascii || message.is_ascii();
         while !message.is_empty() {
             let field = wire::take_field(&mut message)?;
             let shape = self.0.get(field.number as usize).and_then(Option::as_ref);
@@ -60,9 +71,9 @@ impl Shape {
                 (None, _) => unknown(field.raw),
                 (Some(FieldShape::Number), Value::Varint(_)) => {}
                 (Some(FieldShape::Text), Value::Bytes(text))
-                    if text.is_ascii() || str::from_utf8(text).is_ok() => {}
+                    if all_ascii || text.is_ascii() || str::from_utf8(text).is_ok() => {}
                 (Some(FieldShape::Message(inner)), Value::Bytes(payload)) => {
-                    inner.walk(payload, unknown)?;
+                    inner.walk_within(payload, all_ascii, unknown)?;
                 }
                 _ => return Err(Malformed),
             }
