@@ -1,6 +1,7 @@
 //! `allocgate certs`: development certificates, where `serve` looks for them by default.
 
 use super::Error;
+use super::flags::Switch;
 use crate::tls::dev;
 use rustls::pki_types::ServerName;
 use std::fs;
@@ -18,7 +19,7 @@ pub struct CertsArgs {
     san: Vec<String>,
 
     /// Replace files that exist
-    #[arg(long)]
+    #[arg(long, switch = false)]
     force: bool,
 }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use self::explanation::{Explanation, Request};
 use super::Error;
+use super::flags::Switch;
 use crate::policy::{DEFAULT_NAMESPACE, Endpoint, Policy, PolicySet};
 use crate::protocol::parse_duration;
 use crate::reload::{Invalid, PolicyFolder, Resolver, SecretFolder};
@@ -47,7 +48,7 @@ pub struct ExplainArgs {
     wait: Option<Duration>,
 
     /// The request has an ALLOCATED selector, so drained clusters are asked too
-    #[arg(long)]
+    #[arg(long, switch = false)]
     backfill: bool,
 
     /// Also leave out the clusters whose secret in this folder cannot be used
@@ -63,7 +64,7 @@ pub struct ExplainArgs {
     local_allocator_secret: Option<String>,
 
     /// Print JSON
-    #[arg(long)]
+    #[arg(long, switch = false)]
     json: bool,
 }
 
