@@ -74,7 +74,6 @@ pub enum StartError {
 }
 
 pub struct Running {
-    pub grpc: Option<SocketAddr>,
     pub http: Option<SocketAddr>,
     pub admin: Option<SocketAddr>,
     gateway: Arc<Gateway>,
@@ -175,7 +174,6 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
         "listening"
     );
     Ok(Running {
-        grpc,
         http,
         admin,
         gateway,

@@ -82,11 +82,12 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
     if let Some(dir) = &args.tls_dir {
         checker.listener(dir);
     }
-    if let Some(dir) = &args.client_ca_dir {
-        checker.client_cas(dir);
-    }
+    let ca_files = args
+        .client_ca_dir
+        .as_ref()
+        .map(|dir| checker.client_cas(dir));
     if let Some(file) = &args.clients_file {
-        checker.clients(file);
+        checker.clients(file, ca_files.as_deref());
     }
     match (&args.policy_dir, &args.secrets_dir) {
         (Some(dir), _) => checker.routing(dir, &args).await,
@@ -149,7 +150,8 @@ impl Checker {
         self.report("listener", &summary, &findings);
     }
 
-    fn client_cas(&mut self, dir: &Path) {
+    /// Returns the names of the files that trust someone.
+    fn client_cas(&mut self, dir: &Path) -> Vec<String> {
         let (mut findings, mut files) = (Findings::default(), Vec::new());
         match CaFiles::read(dir).map(|files| files.parse()) {
             Ok(cas) => {
@@ -164,15 +166,27 @@ impl Checker {
             Err(error) => findings.errors.push(error.to_string()),
         }
         self.report("client CAs", &files.join(", "), &findings);
+        files
     }
 
-    fn clients(&mut self, file: &Path) {
+    fn clients(&mut self, file: &Path, ca_files: Option<&[String]>) {
         let reading = ClientsFile::new(file).read();
         let mut findings = reading.findings.clone();
         if findings.errors.is_empty() && reading.rules.is_empty() {
             findings
                 .errors
                 .push(format!("{}: lists no client", file.display()));
+        }
+        for rule in &reading.rules {
+            let named = rule
+                .matchers
+                .iter()
+                .filter_map(|matcher| matcher.trusted_by.as_ref());
+            for name in named.filter(|name| ca_files.is_some_and(|files| !files.contains(name))) {
+                findings.warnings.push(format!(
+            "{}: client {:?}: trustedBy {name:?} is no usable file in --client-ca-dir, so it matches nobody",
+            file.display(), rule.name));
+            }
         }
         self.report(
             "clients",

@@ -4,6 +4,7 @@ use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Args, ValueEnum};
 use http::StatusCode;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     Error, Stop,
@@ -219,6 +220,7 @@ impl ServeArgs {
 
 pub async fn run(args: ServeArgs) -> Result<ExitCode, Error> {
     let mut stop = Stop::listen()?;
+    survive_hangups()?;
     let running = tokio::select! {
         started = app::start(args.into_settings()) => started?,
         () = stop.requested() => return Ok(ExitCode::SUCCESS),
@@ -228,4 +230,15 @@ pub async fn run(args: ServeArgs) -> Result<ExitCode, Error> {
         () = running.shut_down() => Ok(ExitCode::SUCCESS),
         () = stop.requested() => Err("stopped by a second signal before the drain had ended".into()),
     }
+}
+
+/// Operators send SIGHUP to reload a proxy. Left alone, it would end this one without a drain.
+fn survive_hangups() -> std::io::Result<()> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            tracing::info!("SIGHUP is ignored: files reload by themselves");
+        }
+    });
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! Who may call, how often, and how many calls the gateway holds at once.
 
 use std::{
+    borrow::Cow,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -112,6 +113,21 @@ impl Admission {
         self.in_flight.load(Relaxed)
     }
 
+    /// With a clients file, only a name configured there; without, one from the certificate.
+    pub fn name_of<'p>(&self, peer: Option<&'p Peer>) -> Option<Cow<'p, str>> {
+        if let Some(clients) = &*self.clients.load() {
+            return Some(clients.find(peer)?.name.clone().into());
+        }
+        let Peer {
+            common_name,
+            uris,
+            dns_names,
+            ..
+        } = peer?;
+        let name = common_name.iter().chain(uris).chain(dns_names).next()?;
+        Some(name.as_str().into())
+    }
+
     pub fn admit(&self, peer: Option<&Peer>, request: &Request) -> Result<Permit<'_>, Failure> {
         let clients = self.clients.load();
         let client = clients
@@ -160,7 +176,7 @@ impl Admission {
         namespace: &str,
     ) -> Result<Arc<Client>, Failure> {
         let Some(client) = clients.find(peer) else {
-            self.count(None, Refusal::Forbidden);
+            self.count_stranger(peer);
             return Err(Failure::Forbidden(
                 "no entry of the clients file matches this caller".into(),
             ));
@@ -189,6 +205,21 @@ impl Admission {
         self.refusals.with_label_values(&[client, reason]).inc();
         if let Some(suppressed) = REFUSAL_LOG.allow() {
             tracing::warn!(client, reason, suppressed, "call refused");
+        }
+    }
+
+    /// The log tells which certificate it was without repeating the names in it.
+    fn count_stranger(&self, peer: Option<&Peer>) {
+        let reason = Refusal::Forbidden.as_str();
+        self.refusals.with_label_values(&["", reason]).inc();
+        if let Some(suppressed) = REFUSAL_LOG.allow() {
+            tracing::warn!(
+                reason,
+                sha256 = peer.map(|peer| hex::encode(peer.sha256)),
+                trusted_by = peer.map(|peer| peer.trusted_by.join(", ")),
+                suppressed,
+                "call refused: no entry of the clients file matches"
+            );
         }
     }
 }

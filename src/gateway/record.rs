@@ -1,6 +1,6 @@
 //! Describes a call to telemetry, leaving out what may quote the request.
 
-use std::time::Instant;
+use std::{borrow::Cow, time::Instant};
 
 use percent_encoding::percent_decode;
 use tonic::Code;
@@ -119,19 +119,15 @@ impl<C> Call<'_, C> {
         }
     }
 
-    fn caller_name(&self) -> Option<&str> {
-        let client = self
+    fn caller_name(&self) -> Option<Cow<'_, str>> {
+        match self
             .permit
             .as_ref()
-            .and_then(|permit| permit.client.as_ref());
-        let name = client.map(|client| &client.name).or_else(|| {
-            let peer = self.peer?;
-            peer.common_name
-                .as_ref()
-                .or(peer.uris.first())
-                .or(peer.dns_names.first())
-        });
-        name.map(String::as_str)
+            .and_then(|permit| permit.client.as_ref())
+        {
+            Some(client) => Some(client.name.as_str().into()),
+            None => self.gateway.admission.name_of(self.peer),
+        }
     }
 }
 

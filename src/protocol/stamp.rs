@@ -26,7 +26,6 @@ thread_local! {
 }
 
 impl Stamp {
-    #[expect(clippy::new_without_default, reason = "no two are equal")]
     pub fn new() -> Self {
         NEXT.with_borrow_mut(|next| {
             *next = next.wrapping_add(1);

@@ -38,7 +38,6 @@ pub enum Failure {
     Unreachable,
     Unimplemented(String),
     NotFound,
-    Internal(String),
 }
 
 /// One status in both protocols.
@@ -154,9 +153,6 @@ impl StatusTable {
                 (codes(Http::NOT_IMPLEMENTED, Code::Unimplemented), message)
             }
             Failure::NotFound => (codes(Http::NOT_FOUND, Code::NotFound), "Not Found".into()),
-            Failure::Internal(message) => {
-                (codes(Http::INTERNAL_SERVER_ERROR, Code::Internal), message)
-            }
         };
         Status {
             codes,

@@ -19,6 +19,8 @@ pub enum Look {
 }
 
 pub trait Clusters: Send + Sync {
+    /// False until policies have loaded.
+    fn knows_any(&self) -> bool;
     fn knows(&self, place: &Place) -> bool;
     fn label<'a>(&'a self, doubt: &'a Doubt) -> BoxFuture<'a, Look>;
     fn count(&self, cluster: &str, result: UnknownResult);
@@ -30,6 +32,10 @@ pub struct RealClusters {
 }
 
 impl Clusters for RealClusters {
+    fn knows_any(&self) -> bool {
+        self.upstreams.has_routes()
+    }
+
     fn knows(&self, place: &Place) -> bool {
         !self.upstreams.routes_to(place).is_empty()
     }
@@ -44,11 +50,17 @@ impl Clusters for RealClusters {
                     .await
                 {
                     Found::Server(..) => return Look::Labelled,
-                    Found::Miss => return Look::Miss,
+                    Found::Miss if route.place.shares_an_endpoint(&doubt.place) => {
+                        return Look::Miss;
+                    }
+                    Found::Miss => {}
                     Found::Failed(cause) => first_cause = first_cause.or(Some(cause)),
                 }
             }
-            Look::Failed(first_cause.unwrap_or_else(|| "no route to the cluster".to_owned()))
+            Look::Failed(
+                first_cause
+                    .unwrap_or_else(|| "no route to the endpoints that were asked".to_owned()),
+            )
         })
     }
 

@@ -221,7 +221,9 @@ impl Inner {
             return false;
         };
         if !doubt.can_be_labelled() || !self.clusters.knows(&doubt.place) {
-            let given_up = stored.overdue > Some(search::PATIENCE) && mirror.delete(&stored).await;
+            let given_up = self.clusters.knows_any()
+                && stored.overdue > Some(search::PATIENCE)
+                && mirror.delete(&stored).await;
             if given_up {
                 self.report(
                     &doubt,

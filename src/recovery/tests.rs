@@ -1,6 +1,7 @@
 //! The worker on a paused clock, against scripted clusters.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -22,6 +23,7 @@ pub struct Scripted {
     looks: Mutex<Vec<(Stamp, Instant)>>,
     down_until: Option<Instant>,
     routeless: bool,
+    awaiting_policies: AtomicBool,
 }
 
 impl Scripted {
@@ -46,8 +48,12 @@ impl Scripted {
 }
 
 impl Clusters for Scripted {
+    fn knows_any(&self) -> bool {
+        !self.awaiting_policies.load(Relaxed)
+    }
+
     fn knows(&self, _: &Place) -> bool {
-        !self.routeless
+        self.knows_any() && !self.routeless
     }
 
     fn label<'a>(&'a self, doubt: &'a Doubt) -> BoxFuture<'a, Look> {
@@ -274,6 +280,18 @@ async fn a_replica_without_a_route_leaves_the_job_until_it_is_hopeless() {
     assert!(!is_shared(&store, &job).await);
     assert_eq!(routeless.counted(UnknownResult::Abandoned), 1);
     assert!(routeless.looks.lock().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_gives_nothing_up_before_its_policies_have_loaded() {
+    let (store, clusters) = (shared_store(), Arc::new(Scripted::default()));
+    clusters.awaiting_policies.store(true, Relaxed);
+    leave_doubt_behind(&store, &clusters.allocated("eu")).await;
+    let _recovery = clusters.recovery(Some(&store));
+    sleep(PATIENCE * 2).await;
+    clusters.awaiting_policies.store(false, Relaxed);
+    sleep(seconds(3)).await;
+    assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -182,11 +182,19 @@ impl Secrets {
             SecretContent::Files(files) => self.load(files, last_good.as_deref()),
         };
         match loaded {
-            Ok(credentials) => Resolved {
-                name,
-                credentials: Some(credentials),
-                problem: None,
-            },
+            Ok(credentials) => {
+                if credentials.ca().is_none() && last_good.is_some_and(|last| last.ca().is_some()) {
+                    tracing::warn!(
+                        secret = name,
+                        "a secret has lost its ca.crt; its clusters are now verified by serverCa, or else the system's roots"
+                    );
+                }
+                Resolved {
+                    name,
+                    credentials: Some(credentials),
+                    problem: None,
+                }
+            }
             Err(cause) => {
                 let problem = Some(format!("secret {name} is refused: {cause}"));
                 Resolved {

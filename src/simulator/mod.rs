@@ -144,10 +144,6 @@ impl Simulator {
         self.allocator.faults.lock().lookups.always = Some(fault);
     }
 
-    pub fn fail_next_lookups(&self, calls: usize, fault: Fault) {
-        self.allocator.faults.lock().lookups.queue(calls, fault);
-    }
-
     /// Gives this share of all calls, lookups too, one of the faults.
     pub fn fail_randomly(&self, seed: u64, share: f64, faults: Vec<Fault>) {
         self.allocator.faults.lock().randomize(seed, share, faults);

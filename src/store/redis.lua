@@ -51,6 +51,9 @@ if body == '' then
 elseif not current and redis.call('ZCARD', index_key(table_name)) >= tonumber(most) then
   return {'full', {}}
 else
+  -- At maxmemory Redis refuses a script's first write unless it frees memory. A call that has
+  -- its key must be able to finish.
+  if current then redis.call('DEL', record_key(table_name, id)) end
   put(table_name, id, revision, body, due_in)
 end
 for at = 10, #ARGV, 3 do

@@ -191,7 +191,7 @@ impl Metrics {
         series
     }
 
-    /// Drops the series of a cluster that has left the policies.
+    /// Drops the call series of a cluster that has left the policies.
     pub fn retire_cluster(&self, name: &str) {
         self.clusters.lock().remove(name);
         for result in AttemptResult::ALL {
@@ -199,10 +199,9 @@ impl Metrics {
         }
         let _ = self.attempt_duration.remove_label_values(&[name]);
         let _ = self.cluster_up.remove_label_values(&[name]);
-        self.forget_unknown_outcomes(name);
     }
 
-    /// Recoveries outlive their cluster's policies and bring these series back; this ends them.
+    /// For when no recovery can reach the cluster any more.
     pub fn forget_unknown_outcomes(&self, name: &str) {
         for result in UnknownResult::ALL {
             let _ = self

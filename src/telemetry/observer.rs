@@ -30,7 +30,7 @@ pub struct CallRecord<'a> {
     pub request_id: String,
     pub protocol: Protocol,
     /// Its name in the clients file, else its certificate's.
-    pub caller: Option<&'a str>,
+    pub caller: Option<Cow<'a, str>>,
     /// Empty if the request could not be read.
     pub namespace: String,
     pub ending: Ending,

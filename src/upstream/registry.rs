@@ -181,18 +181,27 @@ impl Upstreams {
         state.retired.retain(|place, _| !in_use.contains(place));
         let until = Instant::now() + self.settings.retention;
         for (name, routes) in previous.current {
-            if !state.current.contains_key(&name) {
-                self.metrics.retire_cluster(&name);
-            }
+            let mut still_reachable = false;
             for route in routes
                 .into_iter()
                 .filter(|route| route.unusable().is_none())
             {
                 if !in_use.contains(&route.place) && state.retired.len() < MAX_RETIRED_ROUTES {
                     state.retired.insert(route.place.clone(), (route, until));
+                    still_reachable = true;
+                }
+            }
+            if !state.current.contains_key(&name) {
+                self.metrics.retire_cluster(&name);
+                if !still_reachable {
+                    self.metrics.forget_unknown_outcomes(&name);
                 }
             }
         }
+    }
+
+    pub fn has_routes(&self) -> bool {
+        !self.state.lock().current.is_empty()
     }
 
     /// The ways to reach the place of an earlier attempt, best first: through its own

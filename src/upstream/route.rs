@@ -26,6 +26,14 @@ pub struct Place {
     pub endpoints: Vec<String>,
 }
 
+impl Place {
+    pub fn shares_an_endpoint(&self, other: &Self) -> bool {
+        self.endpoints
+            .iter()
+            .any(|own| other.endpoints.contains(own))
+    }
+}
+
 #[derive(Clone)]
 pub struct Route {
     pub cluster: Arc<Cluster>,

@@ -177,3 +177,16 @@ async fn a_probe_asks_each_endpoint_for_its_health_and_never_allocates() {
     }
     assert!(clusters.iter().all(|cluster| cluster.received().is_empty()));
 }
+
+#[tokio::test]
+async fn a_trusted_by_that_names_no_file_gets_a_warning() {
+    let clients = "clients: [{name: a, match: [{trustedBy: ca.crt}, {trustedBy: studio.crt}]}]";
+    let setup = Gateway::with(&[]).file("clients.yaml", clients);
+    let ended = check(
+        &setup,
+        "--client-ca-dir certs/client-ca --clients-file clients.yaml",
+    )
+    .await;
+    assert_ends(&ended, 0, r#"trustedBy "studio.crt" is no usable file"#);
+    assert_eq!(ended.stderr.lines().count(), 1);
+}

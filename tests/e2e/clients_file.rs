@@ -257,3 +257,25 @@ async fn a_bad_file_stops_the_start() {
         "{ended:?}"
     );
 }
+
+#[tokio::test]
+async fn a_refused_caller_is_logged_by_its_configured_name_or_by_none() {
+    let eu = Cluster::start("eu", 1);
+    let gateway = setup(
+        &eu,
+        "{name: tester, match: {commonName: own-name}, namespaces: []}",
+    )
+    .flag("--access-log")
+    .start()
+    .await;
+    for common_name in ["other-own-name", "own-name"] {
+        let reply = call_as(&gateway, common_name).grpc().await;
+        reply.assert_status(403, Code::PermissionDenied);
+    }
+    let refusal = gateway.wait_for_log("no entry of the clients file").await;
+    assert_eq!(refusal["trusted_by"], "ca.crt");
+    eventually("two lines", async || gateway.stdout().lines().count() == 2).await;
+    let access_log = gateway.stdout();
+    assert!(access_log.contains(r#""caller":"tester""#), "{access_log}");
+    assert!(!(access_log + &gateway.logs()).contains("own-name"));
+}

@@ -169,3 +169,15 @@ async fn expiry_gauges_leave_with_their_cluster() {
         None
     );
 }
+
+#[tokio::test]
+async fn a_secret_that_loses_its_ca_gets_a_warning() {
+    let eu = Cluster::start("eu", 1);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    fs::remove_file(gateway.path(SECRET).join("ca.crt")).unwrap();
+    let line = gateway.wait_for_log("has lost its ca.crt").await;
+    assert_eq!(
+        (&line["level"], &line["secret"]),
+        (&json!("WARN"), &json!("allocator-client"))
+    );
+}

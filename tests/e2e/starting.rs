@@ -152,3 +152,12 @@ async fn logs_are_json_and_hold_no_annotation_or_key() {
         assert!(!logs.contains(secret), "{secret}: {logs}");
     }
 }
+
+#[tokio::test]
+async fn sighup_does_not_end_the_gateway() {
+    let eu = Cluster::start("eu", 1);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    gateway.signal("HUP");
+    gateway.wait_for_log("files reload by themselves").await;
+    assert_eq!(gateway.call().grpc().await.cluster(), "eu");
+}

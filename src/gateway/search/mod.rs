@@ -74,6 +74,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                 .into_iter()
                 .next()
             else {
+                self.machine.inherit_unfindable();
                 continue;
             };
             let mut choices = self.course.plan.choices();

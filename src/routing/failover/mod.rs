@@ -48,6 +48,8 @@ pub struct Failover<'p> {
     resend_at: Option<Instant>,
     /// Clusters known to be down share one connect timeout, until one of them takes the request.
     last_resorts_end: Option<Instant>,
+    /// An earlier call's attempt may have allocated, in a cluster that cannot be asked.
+    unfindable: bool,
     verdict: Verdict,
 }
 
@@ -93,6 +95,7 @@ impl<'p> Failover<'p> {
             latest: None,
             resend_at: None,
             last_resorts_end: None,
+            unfindable: false,
             verdict: Verdict::Unreachable,
         }
     }
@@ -101,6 +104,11 @@ impl<'p> Failover<'p> {
     pub fn inherit(&mut self, now: Instant, cluster: Option<usize>, long_ago: bool) -> AttemptId {
         let (state, holds_until) = self.lost(now, long_ago);
         self.add(cluster, holds_until, state)
+    }
+
+    /// Like [`Self::inherit`], when there is no route to look by.
+    pub fn inherit_unfindable(&mut self) {
+        self.unfindable = true;
     }
 
     /// Starts over after a verdict, for a call that waits for capacity.
@@ -126,7 +134,8 @@ impl<'p> Failover<'p> {
         if let Some(step) = self.open.iter_mut().find_map(|open| open.due(now)) {
             return step;
         }
-        let in_doubt = self.open.iter().any(|open| open.state == State::Doubtful);
+        let in_doubt =
+            self.unfindable || self.open.iter().any(|open| open.state == State::Doubtful);
         let barred = in_doubt && self.rules.fail_on_unknown;
         let held = self.open.iter().any(|open| open.holds(now));
         if !held

@@ -21,6 +21,8 @@ const CALLERS_AT_ONCE: usize = 64;
 struct Seen {
     servers: HashSet<String>,
     hung_up: bool,
+    /// It was given a server more than once, while its key was sure to last.
+    repeat_checked: bool,
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -60,6 +62,7 @@ async fn caller(
     } else {
         (1, 0)
     };
+    let mut successes = 0;
     for _ in 0..=retries {
         let calls = (0..duplicates).map(|_| {
             let mut call = gateways[random.usize(..gateways.len())].call();
@@ -83,19 +86,21 @@ async fn caller(
             seen.hung_up |= !reply.answered;
             if reply.is_allocated() {
                 seen.servers.insert(reply.server().to_owned());
+                successes += 1;
             }
+        }
+        // Any later, and the key may rightly have expired between two calls.
+        if started.elapsed() < TTL {
+            assert!(
+                seen.servers.len() <= 1,
+                "key {index} got {:?}",
+                seen.servers
+            );
+            seen.repeat_checked = successes > 1;
         }
         if !seen.servers.is_empty() && random.bool() {
             break;
         }
-    }
-    // Any later, and the key may rightly have expired between two calls.
-    if started.elapsed() < TTL {
-        assert!(
-            seen.servers.len() <= 1,
-            "key {index} got {:?}",
-            seen.servers
-        );
     }
     seen
 }
@@ -217,14 +222,15 @@ async fn chaos(replicas: usize, store: String) {
     let lookups = clusters.iter().flat_map(|cluster| cluster.lookups());
     let found: HashSet<_> = lookups.filter_map(|lookup| lookup.server).collect();
     let recovered = found.iter().filter(|name| handed.contains(name)).count();
+    let repeats = seen.values().filter(|seen| seen.repeat_checked).count();
     assert!(
-        recovered > 0 && labelled > 0 && reloads > 0,
+        recovered > 0 && labelled > 0 && reloads > 0 && repeats > 0,
         "the faults did not bite"
     );
     println!(
         "replicas {replicas}, seed {seed}: {calls} callers, {} requests, {} hung up, {reloads} reloads; \
          {} allocated, {} received ({recovered} after a lookup), {labelled} labelled, \
-         {crossed} sent as the caller hung up",
+         {crossed} sent as the caller hung up; {repeats} keys answered again with the same server",
         sent.into_inner(),
         seen.values().filter(|seen| seen.hung_up).count(),
         allocated().count(),

@@ -158,6 +158,11 @@ async fn the_search_goes_on_through_an_outage_and_after_the_cluster_has_left_the
     eu.refuse();
     gateway.wait_for_metric(PENDING, "", 1.0).await;
     gateway.set_policies(&[us.policy()]).await;
+    // An alert sees a rise only in a series that was there before.
+    assert_eq!(
+        gateway.metric(UNKNOWN, "cluster=eu,result=abandoned").await,
+        0.0
+    );
 
     // The dead cluster holds up no other.
     hang_up(&gateway, &us, gateway.call(), Via::Tonic).await;
@@ -166,6 +171,21 @@ async fn the_search_goes_on_through_an_outage_and_after_the_cluster_has_left_the
     assert!(orphans(&eu).is_empty());
     eu.heal();
     wait_for_orphans(&eu, 1).await;
+}
+
+#[tokio::test]
+async fn misses_in_another_cluster_of_the_same_name_do_not_clear_an_attempt() {
+    let (eu, successor) = (Cluster::start("eu", 1), Cluster::start("eu", 1));
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    eu.fail_lookups(Fault::Drop(Loss::Unavailable));
+    hang_up(&gateway, &eu, gateway.call(), Via::Tonic).await;
+    eu.release();
+    gateway.set_policies(&[successor.policy()]).await;
+    // Shutdown takes misses as final only for an attempt that is too old to allocate.
+    tokio::time::sleep(Duration::from_secs(16)).await;
+    eventually("lookups", async || successor.lookups().len() >= 2).await;
+    stop(&gateway).await;
+    gateway.wait_for_log("a server may have leaked").await;
 }
 
 #[tokio::test]

@@ -176,7 +176,7 @@ async fn redis_holds_versioned_records_without_the_key_and_outlasts_them() {
 }
 
 #[tokio::test]
-async fn a_full_redis_refuses_new_keys_and_replays_old_ones() {
+async fn a_full_redis_refuses_new_keys_and_serves_those_it_has() {
     let (eu, redis) = (Cluster::start("eu", 10), Redis::start().await);
     let gateway = Gateway::with(&[eu.policy()])
         .flag(redis.flag())
@@ -185,7 +185,12 @@ async fn a_full_redis_refuses_new_keys_and_replays_old_ones() {
     let old = gateway.call().header(KEY, "old");
     let server = old.clone().grpc().await;
     assert!(old.clone().grpc().await.is_allocated());
+    eu.fail_next(1, Fault::Hold);
+    let under_way = tokio::spawn(gateway.call().header(KEY, "under-way").grpc());
+    wait_for_requests(&eu, 2).await;
     redis.cli(&["CONFIG", "SET", "maxmemory", "1"]).await;
+    eu.release();
+    assert_eq!(under_way.await.unwrap().cluster(), "eu");
     gateway
         .call()
         .header(KEY, "new")
@@ -194,7 +199,7 @@ async fn a_full_redis_refuses_new_keys_and_replays_old_ones() {
         .assert_status(503, Code::Unavailable)
         .assert_says("full");
     assert_eq!(old.grpc().await.server(), server.server());
-    assert_eq!(eu.requests().len(), 1);
+    assert_eq!(eu.requests().len(), 2);
 }
 
 #[tokio::test]

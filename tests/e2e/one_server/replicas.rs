@@ -136,3 +136,28 @@ async fn a_replica_that_shuts_down_leaves_its_recoveries_to_the_next() {
     wait_for_orphans(&eu, 1).await;
     wait_for_shared_recoveries(&redis, 0).await;
 }
+
+#[tokio::test]
+async fn under_fail_a_replica_that_cannot_look_for_a_keys_server_allocates_no_other() {
+    let (eu, us, redis) = (
+        Cluster::start("eu", 1),
+        Cluster::start("us", 1),
+        Redis::start().await,
+    );
+    let [first, second] = [&eu, &us].map(|cluster| {
+        Gateway::with(&[cluster.policy()])
+            .flag(redis.flag())
+            .flag("--on-unknown-outcome=fail")
+    });
+    eu.fail_lookups(Fault::Drop(Loss::Unavailable));
+    eu.fail_next(1, Fault::Lose(Loss::Reset));
+    let gateways = [first.start().await, second.start().await];
+    for gateway in &gateways {
+        let reply = gateway.call().header(KEY, "k").grpc().await;
+        reply.assert_status(504, Code::DeadlineExceeded);
+    }
+    assert!(us.requests().is_empty());
+    eu.heal();
+    let retry = gateways[0].call().header(KEY, "k").grpc().await;
+    assert_eq!(retry.server(), eu.allocated()[0].name);
+}

@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::OsStr,
-    io::{BufRead, BufReader, Read, Write},
+    io::{BufRead, BufReader, Read},
     net::SocketAddr,
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
@@ -96,7 +96,7 @@ impl Capture {
 impl Process {
     pub fn spawn(mut command: Command) -> Self {
         command
-            .stdin(Stdio::piped())
+            .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
@@ -161,10 +161,6 @@ impl Process {
                 .unwrap()
                 .success()
         );
-    }
-
-    pub fn type_line(&self, line: &str) {
-        writeln!(self.child.lock().stdin.as_mut().unwrap(), "{line}").unwrap();
     }
 
     /// Waits for the exit, and for the last of its output.
