@@ -6,7 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair,
+    PKCS_ECDSA_P256_SHA256,
+};
 use rustls::{ClientConfig, ServerConfig};
 
 use crate::{
@@ -41,7 +44,7 @@ impl Pki {
 
     pub fn create(dir: &Path) -> Result<Self> {
         let pki = Self::at(dir);
-        let ca = CertifiedIssuer::self_signed(authority("loadtest CA")?, KeyPair::generate()?)?;
+        let ca = CertifiedIssuer::self_signed(authority("loadtest CA")?, new_key()?)?;
         write(&pki.ca, &ca.pem())?;
         write(&pki.client_cert.with_file_name("ca.crt"), &ca.pem())?;
         for (name, cert_path, key_path) in [
@@ -50,7 +53,7 @@ impl Pki {
         ] {
             let mut params = CertificateParams::new(["localhost".into(), "127.0.0.1".into()])?;
             params.distinguished_name.push(DnType::CommonName, name);
-            let key = KeyPair::generate()?;
+            let key = new_key()?;
             let (cert, key) = (params.signed_by(&key, &ca)?.pem(), key.serialize_pem());
             write(cert_path, &cert)?;
             write(key_path, &key)?;
@@ -70,7 +73,7 @@ impl Pki {
 
     /// Adds or replaces a second, unused client CA, so that the gateway reloads its trust.
     pub fn rotate_spare_ca(&self) -> Result<()> {
-        let spare = authority("spare CA")?.self_signed(&KeyPair::generate()?)?;
+        let spare = authority("spare CA")?.self_signed(&new_key()?)?;
         write(&self.ca.with_file_name("spare.crt"), &spare.pem())
     }
 
@@ -81,6 +84,11 @@ impl Pki {
     pub fn server_config(&self) -> Result<ServerConfig> {
         tls::server_config(&self.ca, (&self.server_cert, &self.server_key))
     }
+}
+
+/// The curve is named because it sets the cost of a handshake, and rcgen's default is P-384.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
 }
 
 fn authority(name: &str) -> Result<CertificateParams> {
@@ -95,4 +103,19 @@ fn write(path: &Path, text: &str) -> Result<()> {
         .map_or(Ok(()), fs::create_dir_all)
         .and_then(|()| fs::write(path, text))
         .map_err(Error::in_file(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_keys_are_on_the_curve_that_the_report_names() {
+        let dir = tempfile::tempdir().unwrap();
+        let pki = Pki::create(dir.path()).unwrap();
+        for path in [&pki.server_key, &pki.client_key] {
+            let key = KeyPair::from_pem(&fs::read_to_string(path).unwrap()).unwrap();
+            assert_eq!(key.algorithm(), &PKCS_ECDSA_P256_SHA256);
+        }
+    }
 }
