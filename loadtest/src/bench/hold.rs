@@ -62,9 +62,9 @@ pub async fn hold(args: HoldArgs) -> Result<ExitCode> {
     eprintln!(
         "{}\n{name}: {:.1} µs of CPU a call, {:.0}% of it in the kernel; {:.0}% busy; peak {:.1} MiB",
         measured.summary,
-        measured.microseconds_per_call(),
-        measured.kernel_percent(),
-        measured.busy_percent(),
+        measured.usage.microseconds_per_call(),
+        measured.usage.kernel_percent(),
+        measured.usage.busy_percent(),
         procfs::peak_resident_mib(pid)?,
     );
     Ok(ExitCode::SUCCESS)

@@ -1,7 +1,6 @@
 //! What stands between the generator and the backend, and one measured run through it.
 //!
-//! Every run gets fresh processes, so nothing carries over from the run before it and no
-//! idle proxy shares the core.
+//! Every round gets fresh processes, so nothing carries over from the round before it.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -51,6 +50,14 @@ pub struct Running {
 
 pub struct Measured {
     pub summary: Summary,
+    pub usage: Usage,
+}
+
+/// The proxy's CPU for some calls, and how long their load lasted.
+#[derive(Default)]
+pub struct Usage {
+    pub calls: u64,
+    pub seconds: f64,
     pub cpu: Cpu,
 }
 
@@ -148,19 +155,27 @@ impl Running {
     pub async fn measure(&self, generator: &mut Generator, plan: Plan) -> Result<Measured> {
         let before = procfs::cpu(self.pid())?;
         let summary = flawless(&self.name, generator.run(plan).await)?;
-        let cpu = procfs::cpu(self.pid())? - before;
-        Ok(Measured { summary, cpu })
+        let usage = Usage {
+            calls: summary.calls,
+            seconds: summary.seconds,
+            cpu: procfs::cpu(self.pid())? - before,
+        };
+        Ok(Measured { summary, usage })
     }
 }
 
-impl Measured {
+impl Usage {
+    pub fn calls_per_second(&self) -> f64 {
+        self.calls as f64 / self.seconds
+    }
+
     pub fn microseconds_per_call(&self) -> f64 {
-        self.cpu.total() * 1e6 / self.summary.calls as f64
+        self.cpu.total() * 1e6 / self.calls as f64
     }
 
     /// Of one core.
     pub fn busy_percent(&self) -> f64 {
-        100.0 * self.cpu.total() / self.summary.seconds
+        100.0 * self.cpu.total() / self.seconds
     }
 
     pub fn kernel_percent(&self) -> f64 {

@@ -1,16 +1,14 @@
 //! CPU per call under the main load.
 
-use super::Bench;
+use super::{Bench, turns};
 use crate::{
     bench::{
         chart::{Bar, Chart},
         peers::Peer,
-        procfs,
         report::{
             Cell::{Median, Spread},
             Limit, Section,
         },
-        rig::MAIN_SHAPE,
         samples::Samples,
         subject::{Proxy, Subject},
     },
@@ -103,13 +101,9 @@ async fn table(
     ratio: &str,
     subjects: &[Subject],
 ) -> Result<(Section, Vec<Costs>)> {
-    let run = async |subject: &Subject| {
-        let running = subject.start(&bench.rig).await?;
-        let mut generator = running.warmed_up(MAIN_SHAPE).await?;
-        let measured = running.measure(&mut generator, bench.closed_loop()).await?;
-        Ok((measured, procfs::peak_resident_mib(running.pid())?))
-    };
-    let results = bench.interleave(subjects, run).await?;
+    let results = bench
+        .each_round(async || turns::round(bench, subjects).await)
+        .await?;
 
     let columns = [
         "",
@@ -122,13 +116,14 @@ async fn table(
     ];
     let mut section = Section::new(title, note, &columns);
     let mut costs: Vec<Costs> = Vec::new();
-    for (subject, rounds) in subjects.iter().zip(&results) {
+    for (index, subject) in subjects.iter().enumerate() {
+        let rounds = &Vec::from_iter(results.iter().map(|round| &round[index]));
         let microseconds = Samples::of(rounds, |(run, _)| run.microseconds_per_call());
         let peak_mib = Samples::of(rounds, |(_, mib)| *mib);
         let reference = costs
             .first()
             .map_or(&microseconds, |first| &first.microseconds);
-        let rate = Samples::of(rounds, |(run, _)| run.summary.calls_per_second);
+        let rate = Samples::of(rounds, |(run, _)| run.calls_per_second());
         let cells = [
             Spread(&microseconds, 1),
             Spread(&microseconds.over(reference), 2),

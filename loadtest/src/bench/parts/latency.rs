@@ -53,7 +53,10 @@ pub async fn added(bench: &Bench) -> Result<Section> {
             Spread(&p50.minus(&direct_p50), 0),
             Spread(&p99.minus(&direct_p99), 0),
             Median(&Samples::of(rounds, |run| run.summary.calls_per_second), 0),
-            Median(&Samples::of(rounds, Measured::microseconds_per_call), 0),
+            Median(
+                &Samples::of(rounds, |run| run.usage.microseconds_per_call()),
+                0,
+            ),
         ];
         section.row(&subject.name, &cells);
     }

@@ -8,6 +8,7 @@ pub mod latency;
 pub mod memory;
 pub mod reload;
 pub mod threads;
+mod turns;
 
 use std::{path::PathBuf, time::Duration};
 

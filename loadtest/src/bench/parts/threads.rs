@@ -33,13 +33,13 @@ pub async fn spread(bench: &Bench) -> Result<Section> {
          {:.0} calls/s at {:.1} µs a call.",
         shape.connections,
         measured.summary.calls_per_second,
-        measured.microseconds_per_call(),
+        measured.usage.microseconds_per_call(),
     );
     let mut section = Section::new("Threads", note, &["Thread", "Share of the CPU used, %"]);
     let mut working = 0.0;
     for (id, (name, cpu)) in procfs::threads(running.pid())? {
         let earlier = before.get(&id).map_or(Cpu::default(), |(_, cpu)| *cpu);
-        let share = (cpu - earlier).total() / measured.cpu.total();
+        let share = (cpu - earlier).total() / measured.usage.cpu.total();
         section.text_row(vec![name, format!("{:.0}", 100.0 * share)]);
         if share >= 0.5 / cores as f64 {
             working += 1.0;
