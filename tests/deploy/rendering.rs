@@ -84,7 +84,7 @@ fn a_change_of_policies_or_certificates_restarts_nothing() {
     let [before, after] = ["first", "second"].map(|text| {
         render(json!({
             "policies": {"files": {format!("{text}.yaml"): text}, "secretNames": ["eu"]},
-            "clients": {"rules": [{"name": text}]},
+            "clients": {"rules": [{"name": text, "match": {}}]},
             "clientCAs": {"ca.crt": text},
             "tls": {"dnsNames": [text]},
         }))

@@ -93,6 +93,27 @@ fn a_wrong_value_is_refused_by_name() {
         ("terminationGracePeriodSeconds", json!(60)),
         ("autoscaling", json!({"enabled": true, "maxReplicas": 2})),
         ("pdb", json!({"minAvailable": 1, "maxUnavailable": 0})),
+        (
+            "updateStrategy",
+            json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "0%"}}),
+        ),
+        (
+            "service.grpc",
+            json!({"port": 444, "targetPort": 8444, "portName": "https"}),
+        ),
+        (
+            "service",
+            json!({"serviceType": "NodePort", "http": {"nodePort": 30001}, "grpc": {"port": 444, "nodePort": 30001}}),
+        ),
+        ("idempotency.ttl", json!("169h")),
+        (
+            "clients.rules",
+            json!([{"name": "a", "match": {}, "namespace": "x"}]),
+        ),
+        (
+            "clients.rules",
+            json!([{"name": "a", "match": [{"cn": "x"}]}]),
+        ),
         ("generateTLS", json!(false)),
         ("generateClientTLS", json!(false)),
         ("tlsCert", json!("without its key")),

@@ -16,6 +16,23 @@
 {{- if and (eq ($strategy.type | default "") "Recreate") $strategy.rollingUpdate }}
   {{- fail "updateStrategy.rollingUpdate cannot be set with type Recreate" }}
 {{- end }}
+{{- $rolling := $strategy.rollingUpdate | default dict }}
+{{- $none := list "0" "0%" }}
+{{- if and (has (toString $rolling.maxSurge) $none) (has (toString $rolling.maxUnavailable) $none) }}
+  {{- fail "updateStrategy.rollingUpdate.maxSurge and maxUnavailable cannot both be 0" }}
+{{- end }}
+{{- if and $v.service.http.enabled $v.service.grpc.enabled (not (include "allocgate.onePort" .)) }}
+  {{- if eq $v.service.http.portName $v.service.grpc.portName }}
+    {{- fail "service.http.portName and service.grpc.portName must differ while the ports do" }}
+  {{- end }}
+  {{- if and (eq $v.service.serviceType "NodePort") $v.service.http.nodePort (eq (int $v.service.http.nodePort) (int $v.service.grpc.nodePort)) }}
+    {{- fail "service.http.nodePort and service.grpc.nodePort must differ while the ports do" }}
+  {{- end }}
+{{- end }}
+{{- $start := toDate "2006-01-02" "2000-01-01" }}
+{{- if (mustDateModify $v.idempotency.ttl $start).After (mustDateModify "168h" $start) }}
+  {{- fail "idempotency.ttl is above 168h" }}
+{{- end }}
 {{- $drain := include "allocgate.drainSeconds" . | int }}
 {{- if and $v.terminationGracePeriodSeconds (le (int $v.terminationGracePeriodSeconds) $drain) }}
   {{- fail (printf "terminationGracePeriodSeconds must be above the drain, which can take %d s; 0 computes it" $drain) }}
