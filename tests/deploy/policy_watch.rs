@@ -180,6 +180,24 @@ async fn it_serves_through_an_outage_and_catches_up() {
     until_valid(&pod, "secrets", true).await;
 }
 
+#[tokio::test]
+async fn a_silent_api_server_is_reported() {
+    let kubernetes = Kubernetes::shared().await;
+    let namespace = kubernetes.namespace("silence");
+    let eu = Cluster::start("eu", PLENTY);
+    namespace.apply(cluster_secret("allocator-client", &PKI.secret));
+    apply(&namespace, eu.policy());
+    let port = ReservedPort::default();
+    let api_server = kubernetes.start_api_server(&port).await;
+    let pod = Pod::install_on(&namespace, watching(&namespace), &port).await;
+
+    api_server.signal("STOP");
+    until_valid(&pod, "policy", false).await;
+    assert_eq!(pod.call(&namespace).grpc().await.cluster(), "eu");
+    api_server.signal("CONT");
+    until_valid(&pod, "policy", true).await;
+}
+
 /// On a control plane of its own, since it watches every namespace.
 #[tokio::test]
 async fn the_roles_grant_what_is_watched_and_no_more() {

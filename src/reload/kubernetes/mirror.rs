@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -21,6 +22,8 @@ use tokio_util::task::AbortOnDropHandle;
 const LIST_TIMEOUT: Duration = Duration::from_secs(15);
 /// How often a watch is renewed, which is how soon a silently dead connection is noticed.
 const WATCH_SECONDS: u32 = 60;
+/// After this long without an event, we ask whether the API server is still there.
+const LONGEST_QUIET: Duration = Duration::from_secs(20);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
@@ -121,20 +124,28 @@ where
         let mut events = pin!(watcher::watcher(self.api.clone(), self.config.clone()));
         let key = |object: &K| (object.namespace(), object.name_any());
         let mut listed = BTreeMap::new();
-        let mut limit = LIST_TIMEOUT;
-        while let Some(event) = timeout(limit, events.next())
-            .await
-            .map_err(|_| "the API server does not answer")?
-        {
+        let mut is_listing = true;
+        loop {
+            let limit = if is_listing {
+                LIST_TIMEOUT
+            } else {
+                LONGEST_QUIET
+            };
+            let event = match timeout(limit, events.next()).await {
+                Ok(Some(event)) => event,
+                Ok(None) => break,
+                Err(_) if !is_listing && self.api_server_answers().await => continue,
+                Err(_) => return Err("the API server does not answer".to_owned()),
+            };
             match event {
-                Ok(Event::Init) => limit = LIST_TIMEOUT,
+                Ok(Event::Init) => is_listing = true,
                 Ok(Event::InitApply(object)) => {
                     let key = key(&object);
                     let kept = (self.keep)(object, self.seen.borrow().objects.get(&key));
                     listed.insert(key, kept);
                 }
                 Ok(Event::InitDone) => {
-                    limit = Duration::MAX;
+                    is_listing = false;
                     self.change(|seen| {
                         seen.objects = std::mem::take(&mut listed);
                         seen.status = Status::Current;
@@ -154,6 +165,17 @@ where
             }
         }
         Ok(())
+    }
+
+    /// Any answer will do: the watch reports errors by itself, but takes silence for calm.
+    async fn api_server_answers(&self) -> bool {
+        let one = ListParams {
+            field_selector: self.config.field_selector.clone(),
+            limit: Some(1),
+            ..ListParams::default()
+        };
+        let answer = timeout(LIST_TIMEOUT, self.api.list_metadata(&one)).await;
+        matches!(answer, Ok(Ok(_) | Err(kube::Error::Api(_))))
     }
 
     fn change(&self, edit: impl FnOnce(&mut Seen<T>)) {
