@@ -132,7 +132,7 @@ impl Checker {
         let (mut findings, mut summary) = (Findings::default(), String::new());
         match PairFiles::read(dir).and_then(|files| files.parse()) {
             Ok(identity) => {
-                let lines = if identity.has_expired(self.now) {
+                let lines = if identity.out_of_date(self.now).is_some() {
                     &mut findings.errors
                 } else {
                     &mut findings.warnings
@@ -155,10 +155,10 @@ impl Checker {
         let (mut findings, mut files) = (Findings::default(), Vec::new());
         match CaFiles::read(dir).map(|files| files.parse()) {
             Ok(cas) => {
-                let lines = if cas.trust.is_empty() {
-                    &mut findings.errors
-                } else {
+                let lines = if cas.trust.admits_anyone(self.now) {
                     &mut findings.warnings
+                } else {
+                    &mut findings.errors
                 };
                 lines.extend(cas.warnings(self.now));
                 files.extend(cas.trust.expiries().into_iter().map(|(name, _)| name));
@@ -235,7 +235,9 @@ impl Checker {
             warnings: resolver.warnings(self.now),
             ..Findings::default()
         };
-        findings.errors.extend(resolver.secrets().expired(self.now));
+        findings
+            .errors
+            .extend(resolver.secrets().out_of_date(self.now));
         if let (Err(error), true) = (secrets_dir.read_dir(), args.secrets_dir.is_some()) {
             findings
                 .errors
@@ -261,9 +263,19 @@ impl Checker {
             secrets
                 .all()
                 .filter_map(|secret| secret.problem.clone())
-                .chain(secrets.expired(self.now)),
+                .chain(secrets.out_of_date(self.now)),
         );
-        findings.warnings.extend(secrets.warnings(self.now));
+        findings.warnings.extend(
+            secrets
+                .warnings(self.now)
+                .chain(secrets.ca_warnings(self.now)),
+        );
+        if findings.errors.is_empty() && secrets.all().next().is_none() {
+            findings.warnings.push(format!(
+                "{}: holds no secret; each is a folder in it, as in NAME/tls.crt",
+                dir.display()
+            ));
+        }
         self.report("secrets", &secrets.summary(), &findings);
     }
 

@@ -103,9 +103,11 @@ impl Part for Identity {
 
     fn parse(files: &PairFiles, in_use: Option<&Self>) -> Result<Self, ListenerError> {
         let (new, now) = (files.parse()?, SystemTime::now());
-        if new.has_expired(now) && in_use.is_some_and(|old| !old.has_expired(now)) {
+        if let Some(reason) = new.out_of_date(now)
+            && in_use.is_some_and(|old| old.out_of_date(now).is_none())
+        {
             let dir = files.dir.clone();
-            return Err(ListenerError::PairExpired { dir });
+            return Err(ListenerError::PairOutOfDate { dir, reason });
         }
         Ok(new)
     }
@@ -167,6 +169,8 @@ struct Live<P: Part> {
     dir: PathBuf,
     health: Arc<ConfigHealth>,
     on_disk: Result<P::Files, ListenerError>,
+    /// What is on disk was refused for its dates, which time alone can change.
+    waits_for_its_date: bool,
     value: P,
     reporter: Reporter,
     reported: Fingerprints,
@@ -180,6 +184,7 @@ impl<P: Part> Live<P> {
             health: health.clone(),
             value: P::parse(&files, None)?,
             on_disk: Ok(files),
+            waits_for_its_date: false,
             reporter: Reporter::new(P::KIND, health.clone()),
             reported: Fingerprints::new(),
         })
@@ -187,19 +192,26 @@ impl<P: Part> Live<P> {
 
     /// Whether there is a new version.
     fn refresh(&mut self) -> bool {
-        let Some(files) = self.read_change() else {
+        let change = self.read_change();
+        let is_news = change.is_some();
+        if let Some(files) = change {
+            self.on_disk = files;
+        } else if !self.waits_for_its_date {
             return false;
-        };
-        self.on_disk = files;
+        }
         let files = self.on_disk.as_ref().map_err(Clone::clone);
-        match files.and_then(|files| P::parse(files, Some(&self.value))) {
+        let parsed = files.and_then(|files| P::parse(files, Some(&self.value)));
+        self.waits_for_its_date = matches!(parsed, Err(ListenerError::PairOutOfDate { .. }));
+        match parsed {
             Ok(value) => {
                 self.value = value;
                 true
             }
             Err(error) => {
-                self.reporter
-                    .refused(&Lines::from_iter([error.to_string()]));
+                if is_news {
+                    self.reporter
+                        .refused(&Lines::from_iter([error.to_string()]));
+                }
                 false
             }
         }

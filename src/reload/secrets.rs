@@ -116,12 +116,23 @@ impl Secrets {
         })
     }
 
-    pub fn expired(&self, now: SystemTime) -> impl Iterator<Item = String> {
-        let expired = self
-            .usable()
-            .filter(move |(_, credentials)| credentials.identity.has_expired(now));
-        expired
-            .map(|(name, _)| format!("secret {name} has expired, so its clusters will refuse it"))
+    pub fn ca_warnings(&self, now: SystemTime) -> impl Iterator<Item = String> {
+        self.usable().flat_map(move |(name, credentials)| {
+            let warnings = credentials
+                .tls
+                .iter()
+                .flat_map(move |tls| tls.ca_warnings(now));
+            warnings.map(move |warning| format!("secret {name}: ca.crt: {warning}"))
+        })
+    }
+
+    pub fn out_of_date(&self, now: SystemTime) -> impl Iterator<Item = String> {
+        self.usable().filter_map(move |(name, credentials)| {
+            let reason = credentials.identity.out_of_date(now)?;
+            Some(format!(
+                "secret {name} will be refused by its clusters: {reason}"
+            ))
+        })
     }
 
     /// Returns the names of the secrets that are new, or differ from the last time.
@@ -221,10 +232,10 @@ impl Secrets {
             None => self.parse(files)?,
         };
         let now = SystemTime::now();
-        if credentials.identity.has_expired(now)
-            && last_good.is_some_and(|last| !last.identity.has_expired(now))
+        if let Some(reason) = credentials.identity.out_of_date(now)
+            && last_good.is_some_and(|last| last.identity.out_of_date(now).is_none())
         {
-            return Err("its new certificate has already expired".to_owned());
+            return Err(reason);
         }
         Ok(credentials)
     }

@@ -50,8 +50,12 @@ impl Identity {
         self.chain[0].label()
     }
 
-    pub fn has_expired(&self, now: SystemTime) -> bool {
-        now > self.chain[0].not_after
+    /// Why every peer would refuse it now: it has ended, or has not begun.
+    pub fn out_of_date(&self, now: SystemTime) -> Option<String> {
+        self.chain[0]
+            .check_dates(now)
+            .err()
+            .map(|refusal| refusal.message)
     }
 
     /// Why peers may refuse it, now or soon.

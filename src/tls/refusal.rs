@@ -152,7 +152,10 @@ fn refuses_certificate(alert: Alert) -> bool {
 
 fn rejection(alert: Alert, remote: Remote) -> String {
     let (who, fix) = match (remote, alert) {
-        (Remote::Caller, Alert::CertificateExpired) => ("caller", "it has expired: renew tls.crt"),
+        (Remote::Caller, Alert::CertificateExpired) => (
+            "caller",
+            "it has expired or is not valid yet: renew tls.crt, or check the clocks",
+        ),
         (Remote::Caller, _) => (
             "caller",
             "give the caller the CA of tls.crt, and have it dial a name in that certificate",
@@ -161,9 +164,10 @@ fn rejection(alert: Alert, remote: Remote) -> String {
             "cluster",
             "it needs one: set the policy's secretName to a secret with tls.crt and tls.key",
         ),
-        (Remote::Cluster, Alert::CertificateExpired) => {
-            ("cluster", "it has expired: renew the secret's tls.crt")
-        }
+        (Remote::Cluster, Alert::CertificateExpired) => (
+            "cluster",
+            "it has expired or is not valid yet: renew the secret's tls.crt, or check the clocks",
+        ),
         (Remote::Cluster, _) => (
             "cluster",
             "add the secret's tls.crt, or its CA, to that allocator's client CAs",

@@ -56,6 +56,12 @@ impl Trust {
         self.entries.is_empty()
     }
 
+    pub fn admits_anyone(&self, now: SystemTime) -> bool {
+        let mut certificates = self.entries.iter().map(|entry| &entry.certificate);
+        certificates
+            .any(|certificate| !certificate.is_version_1 && certificate.check_dates(now).is_ok())
+    }
+
     /// Each source with the earliest end in it.
     pub fn expiries(&self) -> Vec<(String, SystemTime)> {
         let sources = self.entries.chunk_by(|a, b| a.source == b.source);

@@ -113,23 +113,44 @@ async fn what_a_reload_would_refuse_fails() {
 }
 
 #[tokio::test]
-async fn a_certificate_near_its_end_warns_and_one_past_it_fails() {
+async fn a_certificate_near_its_end_warns_and_one_outside_its_dates_fails() {
     let (eu, now) = (Cluster::start("eu", 1), SystemTime::now());
     let setup = Gateway::with(&[eu.policy()]);
-    for (end, code, text) in [(now + DAY, 0, "expires soon"), (now - DAY, 1, "expired at")] {
-        let identity = PKI
-            .clusters
-            .issue_valid("old", LOOPBACK, now - 90 * DAY..end);
+    for (valid, code, text) in [
+        (now - 90 * DAY..now + DAY, 0, "expires soon"),
+        (now - 90 * DAY..now - DAY, 1, "expired at"),
+        (now + DAY..now + 90 * DAY, 1, "is not valid before"),
+    ] {
+        let identity = PKI.clusters.issue_valid("old", LOOPBACK, valid);
+        write(setup.path("certs/client-ca/ca.crt"), &identity.cert_pem);
         write_identity(setup.path("certs/secrets/allocator-client"), &identity);
         write_identity(setup.path("certs/tls"), &identity);
         for flags in [
             ROUTING,
             "--secrets-dir certs/secrets",
             "--tls-dir certs/tls",
+            "--client-ca-dir certs/client-ca",
         ] {
             assert_ends(&check(&setup, flags).await, code, text);
         }
     }
+}
+
+#[tokio::test]
+async fn a_secrets_folder_checked_alone_warns_of_an_old_ca_and_of_a_wrong_level() {
+    let (eu, now) = (Cluster::start("eu", 1), SystemTime::now());
+    let old = PKI
+        .clusters
+        .issue_valid("old", LOOPBACK, now - 2 * DAY..now - DAY);
+    let setup =
+        Gateway::with(&[eu.policy()]).file("certs/secrets/allocator-client/ca.crt", &old.cert_pem);
+    assert_ends(
+        &check(&setup, "--secrets-dir certs/secrets").await,
+        0,
+        "expired at",
+    );
+    let too_deep = "--secrets-dir certs/secrets/allocator-client";
+    assert_ends(&check(&setup, too_deep).await, 0, "holds no secret");
 }
 
 #[tokio::test]

@@ -19,10 +19,8 @@ pub enum ListenerError {
     PairUnreadable { path: PathBuf, reason: String },
     #[error("tls.crt and tls.key in {dir}: {reason}")]
     PairInvalid { dir: PathBuf, reason: TlsError },
-    #[error(
-        "tls.crt in {dir} has expired, and the certificate in use has not; install a current one"
-    )]
-    PairExpired { dir: PathBuf },
+    #[error("tls.crt in {dir}: {reason}")]
+    PairOutOfDate { dir: PathBuf, reason: String },
     #[error(
         "cannot read {dir}: {reason}; --client-ca-dir needs a folder with the certificates that callers are trusted by"
     )]

@@ -79,9 +79,7 @@ async fn an_expired_pair_does_not_replace_a_current_one() {
     let cluster = Cluster::start("eu", 5);
     let gateway = Gateway::start(&[cluster.policy()]).await;
     write_identity(gateway.path("certs/tls"), &expired(&PKI.callers, "old"));
-    gateway
-        .wait_for_log("has expired, and the certificate in use has not")
-        .await;
+    gateway.wait_for_log("expired at").await;
     write_identity(
         gateway.path("certs/secrets/allocator-client"),
         &expired(&PKI.clusters, "old"),
@@ -97,6 +95,40 @@ async fn an_expired_pair_does_not_replace_a_current_one() {
         gateway.call().rest().await.is_allocated()
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_pair_that_is_not_valid_yet_takes_over_only_once_it_is() {
+    let cluster = Cluster::start("eu", 5);
+    let gateway = Gateway::start(&[cluster.policy()]).await;
+    let folders = [
+        ("tls", "tls", &PKI.callers),
+        ("secrets", "secrets/allocator-client", &PKI.clusters),
+    ];
+    let install = |delay| {
+        let start = std::time::SystemTime::now() + ms(delay);
+        for (_, folder, ca) in folders {
+            let pair = ca.issue_valid("early", LOOPBACK, start..start + ms(86_400_000));
+            write_identity(gateway.path("certs").join(folder), &pair);
+        }
+    };
+    let are_valid = async |value| {
+        for (kind, ..) in folders {
+            gateway
+                .wait_for_metric(VALID, &format!("kind={kind}"), value)
+                .await;
+        }
+    };
+    install(3_600_000);
+    are_valid(0.0).await;
+    gateway.wait_for_log("is not valid before").await;
+    gateway.call().rest().await.server();
+
+    install(3000);
+    are_valid(1.0).await;
+    gateway.call().rest().await.server();
+    let shown = cluster.requests().pop().unwrap().peer.unwrap();
+    assert_eq!(shown.common_name.as_deref(), Some("early"));
 }
 
 #[tokio::test]
