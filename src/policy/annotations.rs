@@ -33,7 +33,16 @@ pub fn read(annotations: &Field<'_>, policy: &mut Policy) {
             Some((domain, name)) if closest(domain, &[DOMAIN, "allocgate"]).is_some() => {
                 warn_of_prefix(&field, name)
             }
-            None => warn_of_prefix(&field, field.key()),
+            None => {
+                let key = field
+                    .key()
+                    .trim_start_matches(DOMAIN)
+                    .trim_start_matches("allocgate");
+                warn_of_prefix(
+                    &field,
+                    key.trim_start_matches(|c: char| c.is_ascii_punctuation()),
+                )
+            }
             Some(_) => {}
         }
     }

@@ -27,7 +27,7 @@ pub struct ClientRule {
 }
 
 /// Every condition given must hold. With none, everyone matches, even without a certificate.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Matcher {
     pub common_name: Option<String>,
     pub dns_name: Option<String>,

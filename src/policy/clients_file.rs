@@ -65,6 +65,8 @@ struct List {
     rules: Vec<ClientRule>,
     places: HashMap<String, String>,
     catch_all: Option<String>,
+    /// The first client with each match.
+    owners: HashMap<Matcher, String>,
 }
 
 impl List {
@@ -89,9 +91,26 @@ impl List {
                 None if rule.matchers.iter().any(Matcher::matches_everyone) => {
                     self.catch_all = Some(rule.name.clone())
                 }
-                None => {}
+                None => self.warn_of_repeats(&item, &rule),
             }
             self.rules.push(rule);
+        }
+    }
+
+    fn warn_of_repeats(&mut self, item: &Field<'_>, rule: &ClientRule) {
+        if rule.matchers.is_empty() {
+            item.warn("its match is an empty list, so it matches nobody");
+        }
+        for matcher in &rule.matchers {
+            let owner = self
+                .owners
+                .entry(matcher.clone())
+                .or_insert_with(|| rule.name.clone());
+            if *owner != rule.name {
+                return item.warn(format_args!(
+                    "repeats a match of {owner}, which comes first and wins"
+                ));
+            }
         }
     }
 }

@@ -132,6 +132,7 @@ pub fn combine<'a>(readings: impl IntoIterator<Item = &'a Reading>) -> Reading {
     let mut set = Reading::default();
     let mut by_name = HashMap::<(&str, &str), &Policy>::default();
     let mut by_cluster = HashMap::<(&str, &str), &Policy>::default();
+    let mut by_cluster_anywhere = HashMap::<&str, &Policy>::default();
     for reading in readings {
         set.findings.absorb(&reading.findings);
         for policy in &reading.policies {
@@ -157,8 +158,26 @@ pub fn combine<'a>(readings: impl IntoIterator<Item = &'a Reading>) -> Reading {
                     policy.origin, quote(&policy.cluster_name), first.origin
                 ));
             }
+            let namesake = *by_cluster_anywhere
+                .entry(&policy.cluster_name)
+                .or_insert(policy);
+            if is_another_cluster(namesake, policy) {
+                set.findings.warnings.push(format!(
+                    "{}: spec.connectionInfo.clusterName: {} has other endpoints at {}; the two share their metrics, breaker and in-flight limit, so give different clusters different names",
+                    policy.origin, quote(&policy.cluster_name), namesake.origin
+                ));
+            }
             set.policies.push(policy.clone());
         }
     }
     set
+}
+
+/// Within one namespace, any repeat of a name has a warning of its own.
+fn is_another_cluster(first: &Policy, namesake: &Policy) -> bool {
+    let shared = |endpoint| first.endpoints.contains(endpoint);
+    first.namespace != namesake.namespace
+        && !first.cluster_name.is_empty()
+        && first.endpoints != namesake.endpoints
+        && !namesake.endpoints.iter().any(shared)
 }

@@ -67,6 +67,8 @@ fn warnings() {
         ("cloud: metal", "allocgate.dev/drain: \"true\"", "7: ", "belongs under metadata.annotations"),
         ("allocgate.dev/region", "allocgate.io/region", "9: ", "did you mean allocgate.dev/region?"),
         ("allocgate.dev/region", "region", "9: ", "did you mean allocgate.dev/region?"),
+        ("allocgate.dev/region", "allocgate.dev.region", "9: ", "did you mean allocgate.dev/region?"),
+        ("allocgate.dev/region", "allocgate-region", "9: ", "did you mean allocgate.dev/region?"),
     ] {
         let reading = read(edited(from, to));
         assert_one_line(&reading.findings.warnings, &format!("p.yaml:{place}"), cause);
