@@ -20,7 +20,7 @@ use crate::{
 };
 
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
-/// The part of `--max-in-flight` that is kept for callers below their even share of it.
+/// The part of a shared limit that is kept for callers below their even share of it.
 const RESERVE_DIVISOR: usize = 5;
 
 /// Requests up to this size are bounded by their number alone.
@@ -51,6 +51,8 @@ pub struct Permit<'a> {
     admission: &'a Admission,
     large_bytes: usize,
     pub client: Option<Arc<Client>>,
+    /// How many clients share the gateway.
+    clients: usize,
 }
 
 impl Admission {
@@ -135,6 +137,7 @@ impl Admission {
             .map(|clients| self.authorize(clients, peer, request.namespace()));
         let permit = Permit {
             client: client.transpose()?,
+            clients: clients.as_ref().map_or(1, |clients| clients.all().len()),
             admission: self,
             large_bytes: if request.size() > SMALL_REQUEST {
                 request.size()
@@ -145,20 +148,10 @@ impl Admission {
         let too_many_bytes = permit.large_bytes > 0
             && self.large_bytes.fetch_add(permit.large_bytes, Relaxed) >= MAX_LARGE_BYTES;
         let others = self.in_flight.fetch_add(1, Relaxed);
-        let own = permit
-            .client
-            .as_ref()
-            .map_or(0, |client| client.in_flight.fetch_add(1, Relaxed));
-        let even_share = self.max_in_flight
-            / clients
-                .as_ref()
-                .map_or(1, |clients| clients.all().len().max(1));
-        let limit = if own < even_share.max(1) {
-            self.max_in_flight
-        } else {
-            self.max_in_flight - self.max_in_flight / RESERVE_DIVISOR
-        };
-        if others >= limit || too_many_bytes {
+        if let Some(client) = &permit.client {
+            client.in_flight.fetch_add(1, Relaxed);
+        }
+        if others >= permit.part_of(self.max_in_flight) || too_many_bytes {
             self.count(permit.client.as_deref(), Refusal::Overloaded);
             let reason = "the gateway has too many calls in flight".into();
             return Err(Failure::Busy {
@@ -220,6 +213,21 @@ impl Admission {
                 suppressed,
                 "call refused: no entry of the clients file matches"
             );
+        }
+    }
+}
+
+impl Permit<'_> {
+    /// How much of a shared limit may be in use before this caller is turned away.
+    pub fn part_of(&self, limit: usize) -> usize {
+        let Some(client) = &self.client else {
+            return limit;
+        };
+        let even_share = (limit / self.clients).max(1);
+        if self.clients == 1 || client.in_flight.load(Relaxed) <= even_share {
+            limit
+        } else {
+            limit - limit / RESERVE_DIVISOR
         }
     }
 }

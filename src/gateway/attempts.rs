@@ -261,10 +261,16 @@ impl Attempts {
         let (id, work) = self.take(index);
         match work {
             Work::Seeking(_) => unreachable!("its `Sent` is ahead of it, with the same expiry"),
-            Work::Connecting(_) => Event::Ended(
-                id,
-                Outcome::Unreachable("no connection or free place in time".into()),
-            ),
+            Work::Connecting(lease) => {
+                // If it had a place, that is free again now.
+                drop(lease);
+                let outcome = if self.all[id].route.is_crowded() {
+                    Outcome::Crowded
+                } else {
+                    Outcome::Unreachable("no connection in time".into())
+                };
+                Event::Ended(id, outcome)
+            }
             Work::LookingUp(_) => Event::LookedUp(id, Found::Failed("no answer in time".into())),
             Work::Sent(mut sent) => {
                 sent.overdue(&self.all[id].route);

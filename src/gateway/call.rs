@@ -1,6 +1,9 @@
 //! One call from admission to its last attempt's end, and who gets the server.
 
-use std::{task::Poll, time::Instant};
+use std::{
+    task::{Context, Poll, Waker},
+    time::Instant,
+};
 
 use http::{HeaderMap, HeaderValue};
 
@@ -14,7 +17,7 @@ use super::{
     snapshot::Course,
 };
 use crate::{
-    idempotency::{Answer, Begin, Claim, Ending, KeyError},
+    idempotency::{Answer, Begin, Claim, Ending, KeyError, by_deadline},
     protocol::{ClusterReport, Failure, Request, Server},
     routing::AttemptId,
     telemetry::{CallTrace, Protocol, UnknownResult},
@@ -155,8 +158,19 @@ impl<C: Caller> Call<'_, C> {
             (None, None) => String::new(),
         };
         let (keys, deadline) = (&self.gateway.keys, self.deadline.into());
-        keys.begin(&caller, key.as_bytes(), &request.canonical(), deadline)
-            .await
+        let is_gone = || {
+            self.caller
+                .poll_gone(&mut Context::from_waker(Waker::noop()))
+                .is_ready()
+        };
+        keys.begin(
+            &caller,
+            key.as_bytes(),
+            &request.canonical(),
+            deadline,
+            is_gone,
+        )
+        .await
     }
 
     async fn search(&mut self, request: &Request) -> Result<(AttemptId, Server), Stop> {
@@ -204,7 +218,7 @@ impl<C: Caller> Call<'_, C> {
         let Some(mut claim) = self.claim.take() else {
             return;
         };
-        let delivered = match claim.hand_over(&answer).await {
+        let delivered = match by_deadline(self.deadline.into(), claim.hand_over(&answer)).await {
             Ok(()) => self.reply(&success),
             Err(error) => {
                 self.refuse(error.into());

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use prometheus::{IntGauge, Registry};
 use tokio::sync::Notify;
 
+use super::admission::Permit;
 use crate::{routing::WaitingLine, telemetry::register};
 
 /// Only calls that ask to wait touch this lock.
@@ -38,9 +39,9 @@ impl Lines {
     }
 
     /// `None` when too many calls are waiting already.
-    pub fn join(&self, line: u64) -> Option<Ticket<'_>> {
+    pub fn join(&self, line: u64, permit: &Permit<'_>) -> Option<Ticket<'_>> {
         let mut lines = self.lines.lock();
-        if self.waiting.get() >= self.limit as i64 {
+        if self.waiting.get() >= permit.part_of(self.limit) as i64 {
             return None;
         }
         self.waiting.inc();
@@ -73,10 +74,6 @@ impl Ticket<'_> {
 
     pub fn is_freshly_empty(&self) -> bool {
         self.with_line(|line| line.is_freshly_empty(Instant::now()))
-    }
-
-    pub fn is_stalled(&self) -> bool {
-        self.with_line(|line| line.is_stalled())
     }
 }
 

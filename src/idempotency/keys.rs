@@ -75,17 +75,24 @@ impl Keys {
         })
     }
 
-    /// `request` is in canonical form. Waits until `deadline` for a call that owns the key.
+    /// `request` is in canonical form. Waits for a call that owns the key until `deadline`, or
+    /// until the caller `is_gone`.
     pub async fn begin(
         &self,
         caller: &str,
         key: &[u8],
         request: &[u8],
         deadline: Instant,
+        is_gone: impl FnMut() -> bool,
     ) -> Result<Begin, KeyError> {
         let result = if (1..=MAX_KEY_BYTES).contains(&key.len()) {
-            self.acquire(hash(&[caller.as_bytes(), key]), &hash(&[request]), deadline)
-                .await
+            self.acquire(
+                hash(&[caller.as_bytes(), key]),
+                &hash(&[request]),
+                deadline,
+                is_gone,
+            )
+            .await
         } else {
             Err(KeyError::Invalid(format!(
                 "idempotency-key must be 1 to {MAX_KEY_BYTES} bytes long, not {}",
@@ -123,6 +130,7 @@ impl Keys {
         id: String,
         request: &str,
         deadline: Instant,
+        mut is_gone: impl FnMut() -> bool,
     ) -> Result<Begin, KeyError> {
         let ledger = &self.ledger;
         let mut poll = FIRST_POLL;
@@ -154,9 +162,8 @@ impl Keys {
             } else {
                 record.owner = Some(store::token());
                 let asked_at = Instant::now();
-                let written = ledger
-                    .write(&id, expected, &record, GivenUp::default())
-                    .await?;
+                let claiming = ledger.write(&id, expected, &record, GivenUp::default());
+                let written = by_deadline(deadline, async { Ok(claiming.await?) }).await?;
                 if let Written::Done(revision) = written {
                     return Ok(Begin::Claimed(Claim::new(
                         ledger.clone(),
@@ -168,11 +175,21 @@ impl Keys {
                 }
             }
             out_of_time = KeyError::StillRunning;
-            if Instant::now() >= deadline {
+            if Instant::now() >= deadline || is_gone() {
                 return Err(out_of_time);
             }
         }
     }
+}
+
+/// A write that is cut short is like one that failed: it may still have happened.
+pub async fn by_deadline<T>(
+    deadline: Instant,
+    write: impl Future<Output = Result<T, KeyError>>,
+) -> Result<T, KeyError> {
+    timeout_at(deadline, write)
+        .await
+        .unwrap_or(Err(KeyError::StoreDown))
 }
 
 async fn sweep(ledger: Arc<Ledger>, up: IntGauge) {

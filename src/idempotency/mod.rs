@@ -21,7 +21,7 @@ use std::time::Duration;
 use prometheus::IntGauge;
 
 pub use self::claim::{Claim, Ending};
-pub use self::keys::{Begin, Keys};
+pub use self::keys::{Begin, Keys, by_deadline};
 pub use self::record::Answer;
 use crate::recovery::{RealClusters, Recovery};
 use crate::store::{BadUrl, Store, StoreError};

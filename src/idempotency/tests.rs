@@ -60,6 +60,7 @@ impl Rig {
                 key.as_bytes(),
                 b"request",
                 Instant::now() + seconds(30),
+                || false,
             )
             .await
     }
@@ -185,8 +186,13 @@ async fn a_stale_owner_can_neither_hand_over_nor_undo_a_hand_over() {
 async fn only_a_definite_failure_frees_the_key() {
     let rig = Rig::new();
     let other_request = || {
-        rig.keys
-            .begin("caller", b"k", b"other", Instant::now() + seconds(1))
+        rig.keys.begin(
+            "caller",
+            b"k",
+            b"other",
+            Instant::now() + seconds(1),
+            || false,
+        )
     };
     let (mut claim, attempt) = (rig.claim("k").await, doubt("eu"));
     claim.sending(attempt.clone()).await.unwrap();

@@ -10,6 +10,9 @@ use parking_lot::Mutex;
 /// A trial that fails costs one player a slow call; this still brings a cluster back in 5 s.
 const TRIAL_INTERVAL: Duration = Duration::from_secs(3);
 
+/// A standby gets no calls, so nothing would ever close its breaker.
+const EVIDENCE_LASTS: Duration = Duration::from_secs(60);
+
 /// While closed, it takes no lock and writes nothing.
 #[derive(Debug)]
 pub struct Breaker {
@@ -29,6 +32,15 @@ impl Breaker {
 
     pub fn is_open(&self) -> bool {
         self.failures_in_a_row.load(Relaxed) >= self.threshold
+    }
+
+    /// For reports: it is open, and calls have wanted it lately.
+    pub fn is_failing(&self, now: Instant) -> bool {
+        self.is_open()
+            && self
+                .next_trial
+                .lock()
+                .is_some_and(|at| now < at + EVIDENCE_LASTS)
     }
 
     /// Whether [`admit`](Self::admit) would say yes.

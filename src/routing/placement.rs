@@ -61,7 +61,8 @@ impl Placement {
     }
 
     fn add_players(&mut self, text: &str) -> Result<(), String> {
-        for player in items(text, ';') {
+        // A player with no figures still counts, as unmeasured everywhere.
+        for player in text.trim().split_terminator(';') {
             self.players += 1;
             let mut seen = HashSet::new();
             for pair in items(player, ',') {

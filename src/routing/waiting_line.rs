@@ -55,12 +55,7 @@ impl<W> WaitingLine<W> {
 
     /// Whether the front's last "empty" can stand for a call that has not asked itself.
     pub fn is_freshly_empty(&self, now: Instant) -> bool {
-        self.is_stalled() && self.empty_at.is_some_and(|at| now < at + EMPTY_HOLDS_FOR)
-    }
-
-    /// Whether the last word from the clusters was "empty".
-    pub fn is_stalled(&self) -> bool {
-        self.successes == Some(0)
+        self.successes == Some(0) && self.empty_at.is_some_and(|at| now < at + EMPTY_HOLDS_FOR)
     }
 
     pub fn is_empty(&self) -> bool {

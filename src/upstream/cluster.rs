@@ -63,7 +63,7 @@ impl Cluster {
 
     /// It has failed so many calls in a row that they go elsewhere.
     pub fn is_shunned(&self) -> bool {
-        self.breaker.is_open()
+        self.breaker.is_failing(Instant::now())
     }
 
     pub fn is_hanging(&self) -> bool {

@@ -136,8 +136,9 @@ impl Endpoint {
 
     /// Whether calls have shown, or nothing has yet disproved, that it takes connections.
     pub fn is_up(&self) -> bool {
+        let now = Instant::now().into_std();
         let connected =
-            |address: &Address| !address.breaker.is_open() && !address.links().is_empty();
+            |address: &Address| !address.breaker.is_failing(now) && !address.links().is_empty();
         !self.watched.load(Relaxed)
             || (!self.addresses.load().is_empty() && self.has_address(connected))
     }
@@ -159,7 +160,7 @@ impl Endpoint {
         let report = |address: &Arc<Address>| AddressReport {
             address: Some(address.socket),
             down: address.is_down(),
-            breaker_open: address.breaker.is_open(),
+            breaker_open: address.breaker.is_failing(Instant::now().into_std()),
             connections: address.links().len(),
             last_error: address.last_error(),
             ..unresolved.clone()

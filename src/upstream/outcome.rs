@@ -19,6 +19,8 @@ pub enum Outcome {
     Invalid(String),
     /// An error that comes before any allocation, such as PermissionDenied.
     Refused(String),
+    /// Not sent: no place came free under `allocgate.dev/max-in-flight`.
+    Crowded,
     /// Not sent: there was no connection.
     Unreachable(String),
     /// Not processed: REFUSED_STREAM, or a GOAWAY that left this stream out.
@@ -88,6 +90,7 @@ impl Outcome {
             Self::Contention => Answer::Contention,
             Self::Invalid(_) => Answer::Invalid,
             Self::Refused(_) => Answer::Refused,
+            Self::Crowded => Answer::Crowded,
             Self::Unreachable(_) => Answer::Unreachable,
             Self::Returned(_) => Answer::Returned,
             Self::Unknown(_) => Answer::Unknown,
@@ -100,7 +103,7 @@ impl Outcome {
             Self::Empty => AttemptResult::Empty,
             Self::Contention => AttemptResult::Contention,
             Self::Invalid(_) | Self::Refused(_) => AttemptResult::Rejected,
-            Self::Unreachable(_) | Self::Returned(_) => AttemptResult::Unreachable,
+            Self::Crowded | Self::Unreachable(_) | Self::Returned(_) => AttemptResult::Unreachable,
             Self::Unknown(_) => AttemptResult::Unknown,
         }
     }
@@ -111,6 +114,7 @@ impl Outcome {
             Self::Allocated(_) => "",
             Self::Empty => NO_SERVER_MESSAGE,
             Self::Contention => CONTENTION_MESSAGE,
+            Self::Crowded => "not sent: no place came free under allocgate.dev/max-in-flight",
             Self::Invalid(message)
             | Self::Refused(message)
             | Self::Unreachable(message)

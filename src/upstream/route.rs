@@ -62,7 +62,7 @@ impl Route {
     }
 
     pub fn is_up(&self) -> bool {
-        !self.cluster.breaker.is_open() && self.endpoints().iter().any(|endpoint| endpoint.is_up())
+        !self.cluster.is_shunned() && self.endpoints().iter().any(|endpoint| endpoint.is_up())
     }
 
     pub fn report(&self) -> Vec<AddressReport> {
@@ -108,16 +108,18 @@ impl Route {
                 Standing::Later
             };
         }
-        let crowded = self
-            .max_in_flight
-            .is_some_and(|limit| !self.cluster.has_seat(limit));
-        if crowded {
+        if self.is_crowded() {
             return Standing::Crowded;
         }
         if recently_empty() || !self.cluster.breaker.admit(now) {
             return Standing::Later;
         }
         Standing::Ready
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.max_in_flight
+            .is_some_and(|limit| !self.cluster.has_seat(limit))
     }
 
     /// A stream on an open link to a healthy address, if that takes no waiting.

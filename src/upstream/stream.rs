@@ -85,6 +85,8 @@ impl Sent {
         };
         let outcome = Outcome::of(reply, self.source(route));
         match &outcome {
+            // An answer that comes after its attempt was overdue shows only that the cluster is slow.
+            _ if self.blamed => {}
             Outcome::Allocated(_) | Outcome::Empty | Outcome::Contention | Outcome::Invalid(_) => {
                 self.address.breaker.succeeded();
                 route.cluster.succeeded();

@@ -233,3 +233,65 @@ async fn a_wait_outlasts_a_failure_but_does_not_hide_an_unknown_outcome() {
         5
     );
 }
+
+#[tokio::test]
+async fn an_outage_is_not_passed_off_as_no_server_by_an_old_empty() {
+    let eu = Cluster::start("eu", 0);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let _front = tokio::spawn(gateway.call().header("allocgate-wait", "1m").grpc());
+    eventually("a second poll", async || eu.requests().len() > 1).await;
+    eu.refuse();
+    eventually("the outage to show", async || {
+        let reply = gateway
+            .call()
+            .header("allocgate-wait", "100ms")
+            .grpc()
+            .await;
+        reply.code == Code::Unavailable
+    })
+    .await;
+    assert_eq!(gateway.metric(WAITING, "").await, 1.0);
+}
+
+#[tokio::test]
+async fn a_cluster_left_unasked_at_its_limit_means_busy_and_never_no_server() {
+    let (eu, us) = (Cluster::start("eu", 9), Cluster::start("us", 0));
+    let policies = [
+        eu.policy().annotation("max-in-flight", "1"),
+        us.policy().priority(2),
+    ];
+    let gateway = Gateway::start(&policies).await;
+    eu.fail(Fault::Hold);
+    let _held = tokio::spawn(gateway.call().grpc());
+    eventually("eu's one place", async || eu.requests().len() == 1).await;
+    let reply = gateway.call().deadline(ms(3000)).grpc().await;
+    reply
+        .assert_status(503, Code::Unavailable)
+        .assert_says("max-in-flight");
+    assert_eq!(reply.header("retry-after"), Some("1"));
+    assert_eq!((eu.requests().len(), us.requests().len()), (1, 1));
+}
+
+#[tokio::test]
+async fn an_empty_cluster_does_not_push_back_its_namesake_in_another_namespace() {
+    let [staging, prod, cloud] = [("main", 0), ("main", 1), ("cloud", 1)]
+        .map(|(name, servers)| Cluster::start(name, servers));
+    let policies = [
+        staging
+            .policy()
+            .namespace("staging")
+            .connection("namespace", "default"),
+        prod.policy(),
+        cloud.policy().priority(2),
+    ];
+    let gateway = Gateway::with(&policies)
+        .flag("--remember-empty=1m")
+        .start()
+        .await;
+    let reply = gateway.call().field("namespace", "staging").grpc().await;
+    reply.assert_status(429, Code::ResourceExhausted);
+    assert_eq!(gateway.call().grpc().await.cluster(), "main");
+    gateway
+        .wait_for_log("give different clusters different names")
+        .await;
+}

@@ -119,6 +119,40 @@ async fn a_flood_is_told_to_retry_and_takes_nothing_from_another_caller() {
 }
 
 #[tokio::test]
+async fn one_caller_cannot_take_every_place_in_line() {
+    let eu = Cluster::start("eu", 0);
+    let gateway = setup(
+        &eu,
+        "{name: loud, match: {commonName: loud}}, {name: quiet, match: {}}",
+    )
+    .flag("--max-in-flight=20")
+    .start()
+    .await;
+    let waiting = |name| call_as(&gateway, name).header("allocgate-wait", "1m");
+    let _loud = tokio::spawn(waiting("loud").burst(8));
+    gateway
+        .wait_for_metric("allocgate_waiting_calls", "", 8.0)
+        .await;
+    waiting("loud")
+        .grpc()
+        .await
+        .assert_status(429, Code::ResourceExhausted);
+    let _quiet = tokio::spawn(waiting("quiet").grpc());
+    gateway
+        .wait_for_metric("allocgate_waiting_calls", "", 9.0)
+        .await;
+}
+
+#[tokio::test]
+async fn an_entry_that_can_never_match_gets_a_warning() {
+    let eu = Cluster::start("eu", 0);
+    let clients = "{name: a, match: {commonName: x}}, {name: b, match: {commonName: x}}, {name: c, match: []}";
+    let gateway = setup(&eu, clients).start().await;
+    gateway.wait_for_log("repeats a match of a").await;
+    gateway.wait_for_log("matches nobody").await;
+}
+
+#[tokio::test]
 async fn a_caller_without_a_rate_cannot_take_every_place_in_flight() {
     const CALLS: usize = 40;
     let (stuck, free) = (Cluster::start("stuck", CALLS), Cluster::start("free", 1));

@@ -120,6 +120,26 @@ async fn a_short_deadline_still_gets_past_a_silent_or_hung_cluster() {
 }
 
 #[tokio::test]
+async fn late_answers_do_not_close_a_slow_clusters_breaker() {
+    let (eu, _us, gateway) = two_tiers(&[]).await;
+    eu.fail(Fault::Hold);
+    gateway.call().deadline(ms(3000)).burst(6).await;
+    gateway.wait_for_metric(UP, "cluster=eu", 0.0).await;
+    tokio::time::sleep(ms(1000)).await;
+    eu.release();
+    gateway
+        .wait_for_metric(
+            "allocgate_attempts_total",
+            "cluster=eu,outcome=allocated",
+            6.0,
+        )
+        .await;
+    assert_eq!(gateway.metric(UP, "cluster=eu").await, 0.0);
+    eu.heal();
+    until_served_by(&gateway, "eu").await;
+}
+
+#[tokio::test]
 async fn an_allocator_that_takes_half_a_second_is_waited_for() {
     let (eu, us, gateway) = two_tiers(&[]).await;
     eu.fail(Fault::Late(ms(500)));

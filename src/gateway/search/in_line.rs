@@ -2,11 +2,9 @@
 
 use std::{
     future::poll_fn,
-    hash::BuildHasher,
     time::{Duration, Instant},
 };
 
-use foldhash::quality::FixedState;
 use futures_util::FutureExt;
 use tokio::time::sleep_until;
 
@@ -30,13 +28,12 @@ impl<C: Caller> Search<'_, '_, C> {
             .choices()
             .map(|choice| self.course.route(choice.policy));
         let line = routes.fold(0u64, |sum, route| {
-            sum.wrapping_add(
-                FixedState::default().hash_one((empty_key(self.request, route), &route.place)),
-            )
+            sum.wrapping_add(empty_key(self.request, route))
         });
         // A retry that may own a server already does not queue behind calls that have none.
         let inherited = !self.call.attempts.all.is_empty();
-        let Some(mut ticket) = gateway.lines.join(line) else {
+        let permit = self.call.permit.as_ref();
+        let Some(mut ticket) = permit.and_then(|permit| gateway.lines.join(line, permit)) else {
             return self.round().await;
         };
         let (mut asked, mut allowance, mut not_before) = (false, ROUND_ALLOWANCE, Instant::now());
@@ -56,7 +53,7 @@ impl<C: Caller> Search<'_, '_, C> {
                     .await?;
                 return Ok(Verdict::Empty);
             }
-            let (started, was_empty) = (Instant::now(), asked || ticket.is_stalled());
+            let (started, was_empty) = (Instant::now(), asked || ticket.is_freshly_empty());
             if asked {
                 self.machine.ask_again();
             }

@@ -21,6 +21,7 @@ use super::{
     snapshot::Course,
 };
 use crate::{
+    idempotency::by_deadline,
     protocol::{ClusterReport, Failure, Forward, Lookup, Request, Server, Stamp, headers},
     routing::{AttemptId, Failover, OVERDUE, Sighting, Step, Verdict},
     upstream::{Found, Lease, Outcome, Route},
@@ -184,7 +185,8 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
         if let Some(claim) = &mut self.call.claim
             && let Some(doubt) = attempt.doubt(self.request.is_backfill())
         {
-            let recorded = Box::pin(claim.sending(doubt)).await;
+            let recorded =
+                Box::pin(by_deadline(self.call.deadline.into(), claim.sending(doubt))).await;
             *now = Instant::now();
             let in_time = if *now < self.call.deadline {
                 Ok(())
@@ -315,6 +317,11 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
             Verdict::UnknownOutcome => Failure::Deadline(
                 "a cluster may have allocated a server, and --on-unknown-outcome=fail forbids trying another",
             ),
+            Verdict::Crowded => Failure::Busy {
+                reason: "a cluster that may have servers is at its allocgate.dev/max-in-flight"
+                    .into(),
+                retry_after: Duration::from_secs(1),
+            },
             Verdict::Empty => Failure::NoServer,
             Verdict::Contention => Failure::Contention,
             Verdict::Invalid => {
@@ -342,11 +349,7 @@ fn known_down(route: &Arc<Route>) -> ClusterReport {
     }
 }
 
-/// Equal for requests that would find the same servers in this route's cluster.
+/// Equal for requests that would find the same servers. A name alone can stand for two clusters.
 fn empty_key(request: &Request, route: &Route) -> u64 {
-    FixedState::default().hash_one((
-        request.selectors_hash(),
-        &route.place.namespace,
-        route.drain,
-    ))
+    FixedState::default().hash_one((request.selectors_hash(), &route.place, route.drain))
 }

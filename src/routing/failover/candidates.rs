@@ -31,6 +31,7 @@ pub(super) struct Candidates<'p> {
     crowded: VecDeque<Choice>,
     down: VecDeque<Choice>,
     last_resorts: usize,
+    at_last_crowded: bool,
     asked: HashSet<usize>,
 }
 
@@ -42,6 +43,7 @@ impl<'p> Candidates<'p> {
             crowded: VecDeque::new(),
             down: VecDeque::new(),
             last_resorts: 0,
+            at_last_crowded: false,
             asked: HashSet::default(),
         }
     }
@@ -65,8 +67,19 @@ impl<'p> Candidates<'p> {
                 Standing::Down => self.down.push_back(choice),
             }
         }
-        std::iter::from_fn(|| self.later.pop_front().or_else(|| self.crowded.pop_front()))
-            .find(|choice| !asked.contains(&choice.cluster))
+        let unasked = |queue: &mut VecDeque<Choice>| {
+            std::iter::from_fn(|| queue.pop_front()).find(|choice| !asked.contains(&choice.cluster))
+        };
+        unasked(&mut self.later).or_else(|| {
+            let choice = unasked(&mut self.crowded);
+            self.at_last_crowded = choice.is_some() && self.crowded.is_empty();
+            choice
+        })
+    }
+
+    /// Whether the latest choice means waiting for a place, with no other cluster to save time for.
+    pub fn is_at_last_crowded(&self) -> bool {
+        self.at_last_crowded
     }
 
     pub fn last_resort(&mut self) -> Option<Choice> {

@@ -22,6 +22,8 @@ use super::plan::{Choice, Plan};
 const MIN_PATIENCE: Duration = Duration::from_millis(1100);
 /// The least time in which another cluster is likely to answer.
 const WORTH_MOVING_ON: Duration = Duration::from_millis(300);
+/// A request sent later than this before the deadline is likely to leak its server.
+const ANSWER_ALLOWANCE: Duration = Duration::from_millis(700);
 /// Twice the slowest answer of a healthy allocator in a burst.
 pub const OVERDUE: Duration = Duration::from_secs(3);
 /// A lookup any sooner after the loss can overtake the allocation it is looking for.
@@ -172,6 +174,10 @@ impl<'p> Failover<'p> {
                     let nobody_answered = self.verdict == Verdict::Unreachable;
                     (nobody_answered && now < end).then(|| self.candidates.last_resort())?
                 });
+                if self.candidates.is_at_last_crowded() {
+                    let left = self.deadline.saturating_duration_since(now);
+                    connect_by = connect_by.max(now + left.saturating_sub(ANSWER_ALLOWANCE));
+                }
                 (choice?, 0)
             }
         };
@@ -216,6 +222,7 @@ impl<'p> Failover<'p> {
                 self.open[at].holds_until = if passed_over { now } else { holds_until };
                 return;
             }
+            Answer::Crowded => Verdict::Crowded,
             Answer::Empty => Verdict::Empty,
             Answer::Contention => Verdict::Contention,
             Answer::Invalid => Verdict::Invalid,

@@ -24,6 +24,8 @@ pub enum Answer {
     Invalid,
     /// The cluster turned the call down for a reason of its own, and allocated nothing.
     Refused,
+    /// No place came free under the cluster's in-flight limit, so it was not asked.
+    Crowded,
     /// No connection could be made.
     Unreachable,
     /// A connection gave the request back unread. Another may well take it.
@@ -64,6 +66,8 @@ pub enum Verdict {
     DeadlinePassed,
     /// An attempt may have allocated, and the rules forbid another.
     UnknownOutcome,
+    /// A healthy cluster was not asked, so "no server" might be untrue.
+    Crowded,
     Empty,
     Contention,
     Invalid,

@@ -18,6 +18,16 @@ fn a_breaker_opens_on_failures_in_a_row_and_admits_one_trial_at_a_time() {
 }
 
 #[test]
+fn a_breaker_that_no_call_has_wanted_for_a_minute_is_not_reported() {
+    let (breaker, start) = (Breaker::new(1), Instant::now());
+    breaker.failed(start);
+    assert!(breaker.is_failing(start + 62 * SECOND));
+    assert!(!breaker.is_failing(start + 64 * SECOND));
+    assert!(breaker.admit(start + 64 * SECOND) && !breaker.admit(start + 65 * SECOND));
+    assert!(breaker.is_failing(start + 65 * SECOND));
+}
+
+#[test]
 fn one_call_probes_an_empty_cluster_while_the_rest_go_elsewhere() {
     let (memory, start) = (EmptyMemory::default(), Instant::now());
     memory.remember(1, start, SECOND);

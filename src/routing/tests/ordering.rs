@@ -110,6 +110,17 @@ fn unmeasured_regions_come_last_and_a_region_list_wins() {
 }
 
 #[test]
+fn a_player_with_no_figures_is_unmeasured_everywhere() {
+    for latency in ["eu=20;;eu=30", ";eu=20", "eu=20; ;"] {
+        assert!(
+            regions_in_order(Some(latency), Some("50"), None).is_empty(),
+            "{latency}"
+        );
+    }
+    assert_eq!(regions_in_order(Some("eu=20; "), Some("50"), None), ["eu"]);
+}
+
+#[test]
 fn bad_placement_values_name_the_header() {
     let huge = "eu=1;".repeat(2000);
     for latency in [

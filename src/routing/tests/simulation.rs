@@ -16,7 +16,8 @@ const RULES: Rules = Rules {
     stamped: true,
 };
 const NEVER: u64 = 1 << 30;
-const FAILURES: [Answer; 7] = [
+const FAILURES: [Answer; 8] = [
+    Answer::Crowded,
     Answer::Empty,
     Answer::Contention,
     Answer::Invalid,
@@ -74,7 +75,7 @@ impl World<'_> {
                     let (takes, answer) = attempt(policy);
                     run.tries.push((now, policy, answer));
                     let mut ends = now + takes;
-                    if answer == Answer::Unreachable {
+                    if matches!(answer, Answer::Unreachable | Answer::Crowded) {
                         ends = ends.min(millis(connect_by));
                     } else {
                         machine.sent(clock(now), id);
@@ -176,7 +177,7 @@ fn random_faults_never_break_the_invariants() {
                 (
                     delay(&mut rng),
                     FAILURES
-                        .get(rng.usize(..9))
+                        .get(rng.usize(..10))
                         .copied()
                         .unwrap_or(Answer::Allocated),
                 )
@@ -217,6 +218,10 @@ fn random_faults_never_break_the_invariants() {
             }
         }
         if verdict == Verdict::Empty {
+            assert!(
+                run.tries.iter().all(|tried| tried.2 != Answer::Crowded),
+                "{context}"
+            );
             for policy in (0..policies.len()).filter(|&policy| standings[policy] != Standing::Down)
             {
                 assert!(
@@ -228,7 +233,7 @@ fn random_faults_never_break_the_invariants() {
             }
         }
     }
-    assert_eq!(verdicts.len(), 7, "every verdict occurs: {verdicts:?}");
+    assert_eq!(verdicts.len(), 8, "every verdict occurs: {verdicts:?}");
 }
 
 #[test]
@@ -311,4 +316,20 @@ fn a_cluster_known_to_be_down_is_tried_only_when_nobody_answers() {
             expected
         );
     }
+}
+
+#[test]
+fn the_last_crowded_cluster_is_waited_for_while_its_answer_could_still_arrive() {
+    let policies = [policy("a", 0, 1), policy("b", 1, 1)];
+    let world = World {
+        policies: &policies,
+        rules: RULES,
+        deadline: 10_000,
+        standing: &|_| Standing::Crowded,
+    };
+    let (verdict, run) = world.run(0, |_| (NEVER, Answer::Crowded), || unreachable!());
+    assert_eq!(
+        (verdict, run.tries[1].0, run.ended_at),
+        (Verdict::Crowded, 5000, 9300)
+    );
 }

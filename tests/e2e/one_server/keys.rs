@@ -291,3 +291,27 @@ async fn keys_in_memory_label_their_unclaimed_servers_at_shutdown() {
     assert_eq!(orphans(&eu).len(), 1);
     assert_ne!(orphans(&eu)[0], handed.server());
 }
+
+#[tokio::test]
+async fn a_duplicate_whose_caller_has_left_gives_up_its_place() {
+    const IN_FLIGHT: &str = "allocgate_in_flight";
+    let eu = Cluster::start("eu", 0);
+    let gateway = Gateway::with(&[eu.policy()])
+        .flag("--total-remote-allocation-timeout=5m")
+        .start()
+        .await;
+    let keyed = gateway
+        .call()
+        .header(KEY, "k")
+        .header("allocgate-wait", "5m");
+    let _first = tokio::spawn(keyed.clone().grpc());
+    gateway
+        .wait_for_metric("allocgate_waiting_calls", "", 1.0)
+        .await;
+    for via in [Via::Tonic, Via::CurlHttp1] {
+        let duplicate = tokio::spawn(keyed.clone().via(via));
+        gateway.wait_for_metric(IN_FLIGHT, "", 2.0).await;
+        duplicate.abort();
+        gateway.wait_for_metric(IN_FLIGHT, "", 1.0).await;
+    }
+}

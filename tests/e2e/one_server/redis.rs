@@ -66,6 +66,30 @@ async fn a_frozen_redis_holds_up_neither_calls_without_a_key_nor_their_recovery(
 }
 
 #[tokio::test]
+async fn a_hand_over_cut_short_by_the_deadline_keeps_its_server_for_the_retry() {
+    let (eu, redis) = (Cluster::start("eu", 10), Redis::start().await);
+    let gateway = Gateway::with(&[eu.policy()])
+        .flag(redis.flag())
+        .start()
+        .await;
+    gateway.wait_for_metric(STORE_UP, "", 1.0).await;
+    eu.fail_next(1, Fault::HoldAnswer);
+    let keyed = gateway.call().header(KEY, "k");
+    let first = tokio::spawn(keyed.clone().deadline(ms(2000)).grpc());
+    wait_for_requests(&eu, 1).await;
+    redis.signal("STOP");
+    eu.release();
+    // The client would report its own timeout if the gateway waited for Redis.
+    first.await.unwrap().assert_status(503, Code::Unavailable);
+    redis.signal("CONT");
+    eventually("the retry", async || {
+        keyed.clone().grpc().await.is_allocated()
+    })
+    .await;
+    assert_eq!((eu.allocated().len(), orphans(&eu).len()), (1, 0));
+}
+
+#[tokio::test]
 async fn fail_open_goes_on_without_the_guarantee() {
     let (eu, redis) = (Cluster::start("eu", 10), Redis::stopped());
     let gateway = Gateway::with(&[eu.policy()])
