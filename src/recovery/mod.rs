@@ -163,14 +163,18 @@ impl Recovery {
 impl Inner {
     fn spawn(self: &Arc<Self>, doubt: Doubt, ticket: Ticket) {
         self.tasks
-            .spawn_on(self.clone().recover(doubt, ticket), &self.runtime);
+            .spawn_on(self.clone().recover(Box::new(doubt), ticket), &self.runtime);
     }
 
-    async fn recover(self: Arc<Self>, doubt: Doubt, ticket: Ticket) {
-        let mut shared = self.mirror.as_ref().map(|mirror| mirror.job(&doubt));
+    /// Thousands of these sleep for minutes, so what is large and seldom used is boxed.
+    async fn recover(self: Arc<Self>, doubt: Box<Doubt>, ticket: Ticket) {
+        let mut shared = self
+            .mirror
+            .as_ref()
+            .map(|mirror| Box::new(mirror.job(&doubt)));
         let taken_over = async {
             match &mut shared {
-                Some(job) => job.hold().await,
+                Some(job) => Box::pin(job.hold()).await,
                 None => std::future::pending().await,
             }
         };
@@ -183,7 +187,7 @@ impl Inner {
         if self.closing.is_cancelled()
             && !matches!(end, End::Labelled)
             && let Some(job) = &mut shared
-            && job.leave().await
+            && Box::pin(job.leave()).await
         {
             return;
         }
@@ -202,7 +206,7 @@ impl Inner {
             }
         }
         if let Some(job) = &mut shared {
-            job.remove().await;
+            Box::pin(job.remove()).await;
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::Doubt;
@@ -40,21 +40,21 @@ pub async fn run(
     sleep(FIRST_LOOK.saturating_sub(age_at_start)).await;
 
     let (mut pause, mut misses) = (FIRST_PAUSE, 0);
-    let mut cause = "too many lookups were waiting for the cluster".to_owned();
+    let mut cause = None;
     while started.elapsed() < PATIENCE {
-        let Ok(turn) = timeout_at(started + PATIENCE, ticket.turn()).await else {
+        let Ok(turn) = Box::pin(timeout_at(started + PATIENCE, ticket.turn())).await else {
             break;
         };
         let last_effort = closing.is_cancelled();
         match clusters.label(doubt).await {
             Look::Labelled => return End::Labelled,
             Look::Miss => misses += 1,
-            Look::Failed(why) => (misses, cause) = (0, why),
+            Look::Failed(why) => (misses, cause) = (0, Some(why)),
         }
         drop(turn);
         if !last_effort {
             let jittered = pause.mul_f64(0.8 + 0.4 * fastrand::f64());
-            closing.run_until_cancelled(sleep(jittered)).await;
+            let _ = timeout(jittered, closing.cancelled()).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         } else if age_at_start + started.elapsed() < STILL_LIKELY {
             sleep(FIRST_PAUSE).await;
@@ -67,6 +67,8 @@ pub async fn run(
     if misses >= CONVINCING_MISSES {
         End::NotFound
     } else {
-        End::Unanswered(cause)
+        End::Unanswered(
+            cause.unwrap_or_else(|| "too many lookups were waiting for the cluster".into()),
+        )
     }
 }
