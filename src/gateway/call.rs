@@ -1,9 +1,6 @@
 //! One call from admission to its last attempt's end, and who gets the server.
 
-use std::{
-    task::{Context, Poll, Waker},
-    time::Instant,
-};
+use std::{task::Poll, time::Instant};
 
 use http::{HeaderMap, HeaderValue};
 
@@ -158,11 +155,7 @@ impl<C: Caller> Call<'_, C> {
             (None, None) => String::new(),
         };
         let (keys, deadline) = (&self.gateway.keys, self.deadline.into());
-        let is_gone = || {
-            self.caller
-                .poll_gone(&mut Context::from_waker(Waker::noop()))
-                .is_ready()
-        };
+        let is_gone = || self.caller.is_gone();
         keys.begin(
             &caller,
             key.as_bytes(),

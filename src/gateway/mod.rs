@@ -14,7 +14,7 @@ mod waiting;
 
 use std::{
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
@@ -72,6 +72,12 @@ pub struct Incoming<'a> {
 pub trait Caller: Send {
     /// Ready once the caller has hung up.
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+
+    /// As of now. It arranges no wake-up.
+    fn is_gone(&mut self) -> bool {
+        self.poll_gone(&mut Context::from_waker(Waker::noop()))
+            .is_ready()
+    }
 
     /// `false` only if the caller certainly did not get it.
     fn reply(&mut self, reply: Reply<'_>) -> bool;

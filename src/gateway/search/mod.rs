@@ -3,10 +3,8 @@
 mod in_line;
 
 use std::{
-    future::poll_fn,
     hash::BuildHasher,
     sync::Arc,
-    task::Poll,
     time::{Duration, Instant},
 };
 
@@ -118,7 +116,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                     policy,
                     connect_by,
                 } => {
-                    self.ensure_caller_waits().await?;
+                    self.ensure_caller_waits()?;
                     let route = course.route(policy);
                     let record = Attempt::new(route.clone(), now);
                     self.call.attempts.all.push(record);
@@ -145,7 +143,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
                     now = Instant::now();
                     match event {
                         Event::Connected(attempt, lease) => {
-                            if let Err(gone) = self.ensure_caller_waits().await {
+                            if let Err(gone) = self.ensure_caller_waits() {
                                 self.ended(
                                     attempt,
                                     Outcome::Unreachable("the caller left first".into()),
@@ -165,9 +163,12 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
         }
     }
 
-    async fn ensure_caller_waits(&mut self) -> Result<(), Stop> {
-        let gone = poll_fn(|cx| Poll::Ready(self.call.caller.poll_gone(cx).is_ready())).await;
-        if gone { Err(Stop::CallerGone) } else { Ok(()) }
+    fn ensure_caller_waits(&mut self) -> Result<(), Stop> {
+        if self.call.caller.is_gone() {
+            Err(Stop::CallerGone)
+        } else {
+            Ok(())
+        }
     }
 
     async fn send(&mut self, id: AttemptId, lease: Lease, now: &mut Instant) -> Result<(), Stop> {
@@ -196,7 +197,7 @@ impl<'s, 'c, C: Caller> Search<'s, 'c, C> {
             if let Err(stop) = recorded
                 .map_err(Stop::from)
                 .and(in_time)
-                .and(self.ensure_caller_waits().await)
+                .and(self.ensure_caller_waits())
             {
                 self.ended(
                     id,
