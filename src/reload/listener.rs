@@ -102,10 +102,8 @@ impl Part for Identity {
     }
 
     fn parse(files: &PairFiles, in_use: Option<&Self>) -> Result<Self, ListenerError> {
-        let (new, now) = (files.parse()?, SystemTime::now());
-        if let Some(reason) = new.out_of_date(now)
-            && in_use.is_some_and(|old| old.out_of_date(now).is_none())
-        {
+        let new = files.parse()?;
+        if let Some(reason) = new.cannot_replace(in_use, SystemTime::now()) {
             let dir = files.dir.clone();
             return Err(ListenerError::PairOutOfDate { dir, reason });
         }

@@ -231,9 +231,10 @@ impl Secrets {
             Some(known) => Arc::clone(known),
             None => self.parse(files)?,
         };
-        let now = SystemTime::now();
-        if let Some(reason) = credentials.identity.out_of_date(now)
-            && last_good.is_some_and(|last| last.identity.out_of_date(now).is_none())
+        let in_use = last_good.map(|last| &last.identity);
+        if let Some(reason) = credentials
+            .identity
+            .cannot_replace(in_use, SystemTime::now())
         {
             return Err(reason);
         }

@@ -58,6 +58,12 @@ impl Identity {
             .map(|refusal| refusal.message)
     }
 
+    /// Why it must not take over: it is out of date, and the one in use is not.
+    pub fn cannot_replace(&self, in_use: Option<&Self>, now: SystemTime) -> Option<String> {
+        let in_use_works = in_use?.out_of_date(now).is_none();
+        self.out_of_date(now).filter(|_| in_use_works)
+    }
+
     /// Why peers may refuse it, now or soon.
     pub fn warnings(&self, now: SystemTime) -> Vec<String> {
         let dates = self.chain.iter().filter_map(|cert| cert.date_warning(now));
