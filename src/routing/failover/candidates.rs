@@ -67,11 +67,8 @@ impl<'p> Candidates<'p> {
                 Standing::Down => self.down.push_back(choice),
             }
         }
-        let unasked = |queue: &mut VecDeque<Choice>| {
-            std::iter::from_fn(|| queue.pop_front()).find(|choice| !asked.contains(&choice.cluster))
-        };
-        unasked(&mut self.later).or_else(|| {
-            let choice = unasked(&mut self.crowded);
+        pop_unasked(&mut self.later, asked).or_else(|| {
+            let choice = pop_unasked(&mut self.crowded, asked);
             self.at_last_crowded = choice.is_some() && self.crowded.is_empty();
             choice
         })
@@ -87,8 +84,7 @@ impl<'p> Candidates<'p> {
             return None;
         }
         self.last_resorts += 1;
-        let asked = &self.asked;
-        std::iter::from_fn(|| self.down.pop_front()).find(|choice| !asked.contains(&choice.cluster))
+        pop_unasked(&mut self.down, &self.asked)
     }
 
     pub fn skipped(&self) -> impl Iterator<Item = usize> {
@@ -98,4 +94,8 @@ impl<'p> Candidates<'p> {
             .filter(|choice| !self.asked.contains(&choice.cluster));
         unasked.map(|choice| choice.policy)
     }
+}
+
+fn pop_unasked(queue: &mut VecDeque<Choice>, asked: &HashSet<usize>) -> Option<Choice> {
+    std::iter::from_fn(|| queue.pop_front()).find(|choice| !asked.contains(&choice.cluster))
 }
