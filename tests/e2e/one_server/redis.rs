@@ -2,6 +2,17 @@
 
 use super::*;
 
+/// A gateway that has reached its Redis.
+async fn connected() -> (Cluster, Redis, Gateway) {
+    let (eu, redis) = (Cluster::start("eu", 10), Redis::start().await);
+    let gateway = Gateway::with(&[eu.policy()])
+        .flag(redis.flag())
+        .start()
+        .await;
+    gateway.wait_for_metric(STORE_UP, "", 1.0).await;
+    (eu, redis, gateway)
+}
+
 async fn assert_no_password(gateway: &Gateway) {
     let mut texts = vec![gateway.logs(), gateway.stdout()];
     for page in ["/", "/status", "/metrics"] {
@@ -43,12 +54,7 @@ async fn while_redis_is_down_only_keyed_calls_fail() {
 
 #[tokio::test]
 async fn a_frozen_redis_holds_up_neither_calls_without_a_key_nor_their_recovery() {
-    let (eu, redis) = (Cluster::start("eu", 10), Redis::start().await);
-    let gateway = Gateway::with(&[eu.policy()])
-        .flag(redis.flag())
-        .start()
-        .await;
-    gateway.wait_for_metric(STORE_UP, "", 1.0).await;
+    let (eu, redis, gateway) = connected().await;
     redis.signal("STOP");
     assert!(gateway.call().grpc().await.is_allocated());
     hang_up(&gateway, &eu, gateway.call(), Via::Tonic).await;
@@ -67,12 +73,7 @@ async fn a_frozen_redis_holds_up_neither_calls_without_a_key_nor_their_recovery(
 
 #[tokio::test]
 async fn a_hand_over_cut_short_by_the_deadline_keeps_its_server_for_the_retry() {
-    let (eu, redis) = (Cluster::start("eu", 10), Redis::start().await);
-    let gateway = Gateway::with(&[eu.policy()])
-        .flag(redis.flag())
-        .start()
-        .await;
-    gateway.wait_for_metric(STORE_UP, "", 1.0).await;
+    let (eu, redis, gateway) = connected().await;
     eu.fail_next(1, Fault::HoldAnswer);
     let keyed = gateway.call().header(KEY, "k");
     let first = tokio::spawn(keyed.clone().deadline(ms(2000)).grpc());
