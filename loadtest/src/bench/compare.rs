@@ -49,7 +49,7 @@ enum Part {
     Cpu,
     /// CPU per call beside HAProxy, under h2load and under our generator
     H2load,
-    /// CPU per call beside the program that --baseline names
+    /// CPU per plain and per keyed call, beside the program that --baseline names
     Baseline,
     /// Added latency at 5,000 calls a second
     Latency,
@@ -87,7 +87,7 @@ impl Part {
         Ok(match self {
             Self::Cpu => vec![cpu::proxies(bench).await?],
             Self::H2load => vec![h2load::both_clients(bench).await?],
-            Self::Baseline => vec![cpu::baseline(bench).await?],
+            Self::Baseline => cpu::baseline(bench).await?,
             Self::Latency => vec![latency::added(bench).await?],
             Self::Policies => vec![cpu::policies(bench).await?],
             Self::Tokens => vec![features::tokens(bench).await?],

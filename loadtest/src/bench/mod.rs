@@ -1,13 +1,12 @@
 //! Benchmarks: they start a canned backend and a proxy on loopback, and measure the proxy.
 //!
-//! Load goes only to processes started here. A target is a ratio within one run wherever
-//! it can be, and a figure from a run with failed calls is an error, not a result.
+//! Load goes only to processes started here. A comparison is a ratio within one run
+//! wherever it can be. A run with failed calls is reported as an error and gives no figure.
 
 mod chart;
 mod compare;
 mod feature;
 mod gateway;
-mod hold;
 mod launch;
 mod parts;
 mod peers;
@@ -22,7 +21,6 @@ mod subject;
 
 pub use self::{
     compare::{CompareArgs, compare},
-    hold::{HoldArgs, hold},
     launch::{LaunchArgs, launch},
     soak::{SoakArgs, soak},
 };

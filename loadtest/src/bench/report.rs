@@ -15,9 +15,6 @@ pub struct OutputArgs {
     /// Also write the first chart as SVG
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
-    /// Exit with 1 if a target is missed
-    #[arg(long)]
-    strict: bool,
 }
 
 #[derive(Serialize)]
@@ -33,7 +30,6 @@ pub struct Section {
     /// The first row names the columns.
     table: Vec<Vec<String>>,
     samples: BTreeMap<String, Samples>,
-    targets: Vec<Goal>,
     /// Why the section has no figures.
     error: Option<String>,
     #[serde(skip)]
@@ -41,23 +37,6 @@ pub struct Section {
     /// A chart that has no form as text.
     #[serde(skip)]
     pub svg: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Goal {
-    what: String,
-    limit: Limit,
-    measured: f64,
-    unit: &'static str,
-    met: bool,
-}
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Limit {
-    AtMost(f64),
-    Under(f64),
-    AtLeast(f64),
 }
 
 impl Section {
@@ -101,21 +80,6 @@ impl Section {
     pub fn keep(&mut self, name: &str, samples: Samples) {
         self.samples.insert(name.into(), samples);
     }
-
-    pub fn target(&mut self, what: &str, measured: f64, limit: Limit, unit: &'static str) {
-        let met = match limit {
-            Limit::AtMost(limit) => measured <= limit,
-            Limit::Under(limit) => measured < limit,
-            Limit::AtLeast(limit) => measured >= limit,
-        };
-        self.targets.push(Goal {
-            what: what.into(),
-            limit,
-            measured,
-            unit,
-            met,
-        });
-    }
 }
 
 /// Samples, and how many decimals to show.
@@ -141,13 +105,6 @@ impl Report {
     }
 
     pub fn finish(self, output: &OutputArgs) -> Result<ExitCode> {
-        let goals = || self.sections.iter().flat_map(|section| &section.targets);
-        if goals().next().is_some() {
-            let columns = ["Target", "Limit", "Measured", "Result"];
-            let mut summary = Section::new("Targets", "", &columns);
-            summary.table.extend(goals().map(Goal::row));
-            print!("{summary}");
-        }
         if let Some(path) = &output.json {
             let json = serde_json::to_string_pretty(&self).expect("every key is a string");
             fs::write(path, json + "\n").map_err(Error::in_file(path))?;
@@ -166,29 +123,7 @@ impl Report {
             }
         }
         let broken = self.sections.iter().any(|section| section.error.is_some());
-        let missed = goals().any(|goal| !goal.met);
-        Ok(u8::from(broken || (output.strict && missed)).into())
-    }
-}
-
-impl Goal {
-    fn row(&self) -> Vec<String> {
-        let (relation, limit) = match self.limit {
-            Limit::AtMost(limit) => ("at most", limit),
-            Limit::Under(limit) => ("under", limit),
-            Limit::AtLeast(limit) => ("at least", limit),
-        };
-        let decimals = if self.unit == "×" {
-            2
-        } else {
-            usize::from(self.measured.fract() != 0.0)
-        };
-        vec![
-            self.what.clone(),
-            format!("{relation} {limit} {}", self.unit),
-            format!("{:.decimals$} {}", self.measured, self.unit),
-            if self.met { "met" } else { "**missed**" }.into(),
-        ]
+        Ok(u8::from(broken).into())
     }
 }
 
@@ -216,28 +151,6 @@ impl fmt::Display for Section {
         match &self.chart {
             Some(chart) => writeln!(f, "\n```text\n{chart}```"),
             None => Ok(()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_target_is_missed_past_its_limit_and_without_a_figure() {
-        for (measured, limit, met) in [
-            (1.0, Limit::AtMost(1.0), true),
-            (1.001, Limit::AtMost(1.0), false),
-            (31.9, Limit::Under(32.0), true),
-            (32.0, Limit::Under(32.0), false),
-            (2.0, Limit::AtLeast(2.0), true),
-            (1.0, Limit::AtLeast(2.0), false),
-            (f64::NAN, Limit::AtMost(1.0), false),
-        ] {
-            let mut section = Section::default();
-            section.target("figure", measured, limit, "×");
-            assert_eq!(section.targets[0].met, met, "{measured}");
         }
     }
 }

@@ -20,7 +20,7 @@ impl Samples {
         Self(self.0.iter().zip(&other.0).map(|(a, b)| a - b).collect())
     }
 
-    /// This, `min` and `max` are NaN without samples, which meets no target.
+    /// This, `min` and `max` are NaN without samples.
     pub fn median(&self) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);

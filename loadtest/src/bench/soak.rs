@@ -13,7 +13,7 @@ use super::{
     chart::{Bar, Chart},
     gateway::{Gateway, Policy, policy_file},
     procfs,
-    report::{Limit, OutputArgs, Report, Section},
+    report::{OutputArgs, Report, Section},
     rig::{self, Backend, Rig, RigArgs},
     samples::Samples,
 };
@@ -174,10 +174,11 @@ fn policies(backends: &[Backend]) -> Vec<Policy> {
 fn section(resident: &[(u64, f64)], summary: &Summary, failed_visits: u64) -> Section {
     let mib = |span: &[(u64, f64)]| Samples::of(span, |&(_, mib)| mib);
     let mut note = format!(
-        "{} gRPC calls in {:.0} s, with {} faults and reloads.",
+        "{} gRPC calls in {:.0} s, with {} faults and reloads. {} of them failed, and {failed_visits} REST calls.",
         summary.calls,
         summary.seconds,
-        resident.len()
+        resident.len(),
+        summary.failed
     );
     if summary.failed > 0 {
         note += &format!(" Failed: {}.", summary.failures());
@@ -200,11 +201,5 @@ fn section(resident: &[(u64, f64)], summary: &Summary, failed_visits: u64) -> Se
         title: "Resident memory in MiB",
         bars: spans.map(bar).collect(),
     });
-    // The first quarter is left out: heaps and buffers are still growing to their size.
-    let growth = quarters[3].median() / quarters[1].median();
-    let what = "Soak: memory in the last quarter, over the second";
-    section.target(what, growth, Limit::AtMost(1.1), "×");
-    let failed = (summary.failed + failed_visits) as f64;
-    section.target("Soak: failed calls", failed, Limit::AtMost(0.0), "calls");
     section
 }

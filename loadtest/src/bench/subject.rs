@@ -191,8 +191,4 @@ impl Usage {
     pub fn busy_percent(&self) -> f64 {
         100.0 * self.cpu.total() / self.seconds
     }
-
-    pub fn kernel_percent(&self) -> f64 {
-        100.0 * self.cpu.system / self.cpu.total()
-    }
 }

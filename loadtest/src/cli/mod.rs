@@ -25,8 +25,6 @@ enum Command {
     Launch(bench::LaunchArgs),
     /// Watch allocgate's memory under load, reloads and faults, on loopback
     Soak(bench::SoakArgs),
-    /// Keep the comparison's main load on one proxy and print its pid, for a profiler
-    Hold(bench::HoldArgs),
     /// The canned allocator that the benchmarks start
     #[command(hide = true)]
     Backend(backend::BackendArgs),
@@ -54,7 +52,6 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Compare(args) => until_interrupted(bench::compare(args)).await,
             Command::Launch(args) => until_interrupted(bench::launch(args)).await,
             Command::Soak(args) => until_interrupted(bench::soak(args)).await,
-            Command::Hold(args) => until_interrupted(bench::hold(args)).await,
             Command::Backend(args) => backend::run(args).await,
         }
     })

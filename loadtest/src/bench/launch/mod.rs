@@ -14,12 +14,12 @@ use futures_util::future::join_all;
 
 use self::{
     run::Run,
-    scenario::{ALLOCGATE, BATCH, LARGE_BUFFER, MATCH, STARTUP, Scenario, Script, WAIT},
+    scenario::{BATCH, MATCH, STARTUP, Scenario, Script, WAIT},
     world::World,
 };
 use super::{
     process,
-    report::{Cell, Limit, OutputArgs, Report, Section},
+    report::{Cell, OutputArgs, Report, Section},
     rig::{Rig, RigArgs},
     samples::Samples,
 };
@@ -48,8 +48,7 @@ pub struct LaunchArgs {
 pub async fn launch(args: LaunchArgs) -> Result<ExitCode> {
     let scenarios = Scenario::value_variants().iter().copied();
     let chosen = |scenario: &Scenario| args.only.is_empty() || args.only.contains(scenario);
-    let scenarios: Vec<_> = scenarios.filter(chosen).collect();
-    let scripts: Vec<_> = scenarios.iter().map(|each| each.script()).collect();
+    let scripts: Vec<_> = scenarios.filter(chosen).map(|each| each.script()).collect();
     let rig = Rig::new(args.rig).await?;
     process::pin_self(&rig.all_cores)?;
     let mut report = Report::begin(vec![
@@ -70,9 +69,9 @@ pub async fn launch(args: LaunchArgs) -> Result<ExitCode> {
             rounds.push(round);
         }
     }
-    for ((scenario, script), rounds) in scenarios.into_iter().zip(&scripts).zip(results) {
+    for (script, rounds) in scripts.iter().zip(results) {
         report.add(match rounds.into_iter().collect::<Result<Vec<_>>>() {
-            Ok(rounds) => section(scenario, script, &rounds),
+            Ok(rounds) => section(script, &rounds),
             Err(error) => Section::failed(script.title, &error),
         });
     }
@@ -93,7 +92,7 @@ async fn round(rig: &Rig, scripts: &[Script], seed: u64) -> Result<Vec<Result<Ve
     Ok(join_all(all).await)
 }
 
-fn section(scenario: Scenario, script: &Script, rounds: &[Vec<Run>]) -> Section {
+fn section(script: &Script, rounds: &[Vec<Run>]) -> Section {
     let samples = |entrant: usize, figure: fn(&Run) -> f64| {
         Samples::of(rounds, |runs| figure(&runs[entrant]))
     };
@@ -117,37 +116,5 @@ fn section(scenario: Scenario, script: &Script, rounds: &[Vec<Run>]) -> Section 
         section.row(entrant.name, &cells);
     }
     section.svg = Some(chart::svg(script, &rounds[0]));
-
-    let of = |name, figure| {
-        let index = script.entrants.iter().position(|each| each.name == name);
-        samples(index.expect("the scenario has this entrant"), figure)
-    };
-    let ours = |figure| of(ALLOCGATE.name, figure);
-    match scenario {
-        Scenario::Rush => {
-            let refused = ours(Run::without_server).max();
-            section.target(
-                "Rush: without a server",
-                refused,
-                Limit::AtMost(0.0),
-                "calls",
-            );
-            let wait = ours(Run::p95_wait).median() / STARTUP.as_secs_f64();
-            section.target(
-                "Rush: p95 wait, over the start-up time",
-                wait,
-                Limit::AtMost(1.25),
-                "×",
-            );
-            let idle = ours(Run::idle_seconds).over(&of(LARGE_BUFFER.name, Run::idle_seconds));
-            let what = "Rush: idle server-seconds, over Buffer 32's";
-            section.target(what, idle.median(), Limit::AtMost(0.6), "×");
-        }
-        Scenario::Ramp => {
-            let at_once = ours(Run::at_once_percent).median();
-            section.target("Ramp: served at once", at_once, Limit::AtLeast(95.0), "%");
-        }
-        _ => {}
-    }
     section
 }

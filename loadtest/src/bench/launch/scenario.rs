@@ -71,8 +71,8 @@ const fn entrant(name: &'static str, scaling: Scaling) -> Entrant {
 }
 
 const SMALL_BUFFER: Entrant = entrant("Buffer 4", Scaling::Buffer(4));
-pub const LARGE_BUFFER: Entrant = entrant("Buffer 32", Scaling::Buffer(32));
-pub const ALLOCGATE: Entrant = entrant("allocgate", Scaling::Webhook(4));
+const LARGE_BUFFER: Entrant = entrant("Buffer 32", Scaling::Buffer(32));
+const ALLOCGATE: Entrant = entrant("allocgate", Scaling::Webhook(4));
 
 impl Scenario {
     pub fn script(self) -> Script {

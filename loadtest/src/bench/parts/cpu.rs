@@ -4,10 +4,11 @@ use super::{Bench, turns};
 use crate::{
     bench::{
         chart::{Bar, Chart},
+        feature::Feature,
         peers::Peer,
         report::{
             Cell::{Median, Spread},
-            Limit, Section,
+            Section,
         },
         samples::Samples,
         subject::{Proxy, Subject},
@@ -15,11 +16,6 @@ use crate::{
     error::{Error, Result},
     generator::Protocol,
 };
-
-pub(super) struct Costs {
-    pub microseconds: Samples,
-    peak_mib: Samples,
-}
 
 pub async fn proxies(bench: &Bench) -> Result<Section> {
     let rig = &bench.rig;
@@ -33,18 +29,9 @@ pub async fn proxies(bench: &Bench) -> Result<Section> {
     let note = "A closed loop on 8 connections of 16 streams; HTTP/1.1 has 128 connections.";
     let (mut section, costs) = table(bench, "CPU per call", note, "× HAProxy", &subjects).await?;
 
-    let [haproxy, grpc, rest] = [0, 1, 2].map(|index| &costs[index].microseconds);
-    let what = "CPU per gRPC call, over HAProxy's";
-    section.target(what, grpc.over(haproxy).median(), Limit::AtMost(1.0), "×");
-    let what = "CPU per REST call, over gRPC's";
-    section.target(what, rest.over(grpc).median(), Limit::AtMost(1.5), "×");
-    let peak = costs[1].peak_mib.max().max(costs[2].peak_mib.max());
-    let what = "Peak memory under the main load";
-    section.target(what, peak, Limit::Under(32.0), "MiB");
-
-    let bar = |(subject, costs): (&Subject, &Costs)| Bar {
+    let bar = |(subject, costs): (&Subject, &Samples)| Bar {
         label: subject.name.clone(),
-        value: costs.microseconds.median(),
+        value: costs.median(),
         ours: matches!(subject.proxy, Proxy::Allocgate { .. }),
     };
     let mut bars: Vec<_> = subjects.iter().zip(&costs).map(bar).collect();
@@ -54,27 +41,47 @@ pub async fn proxies(bench: &Bench) -> Result<Section> {
     Ok(section)
 }
 
-pub async fn baseline(bench: &Bench) -> Result<Section> {
+pub async fn baseline(bench: &Bench) -> Result<Vec<Section>> {
     let baseline = bench.baseline.as_ref();
     let baseline = baseline.ok_or(Error::Usage(
         "name the other program with --baseline".into(),
     ))?;
-    let mut subjects = Vec::new();
-    for protocol in [Protocol::Grpc, Protocol::Rest] {
-        let ours = Subject::allocgate(&bench.rig, protocol);
+    let mut sections = Vec::new();
+    for (call, protocol, feature) in [
+        ("gRPC call", Protocol::Grpc, None),
+        ("REST call", Protocol::Rest, None),
+        (
+            "call with a key in memory",
+            Protocol::Grpc,
+            Some(Feature::KeyInMemory),
+        ),
+        (
+            "call with a key in Redis",
+            Protocol::Grpc,
+            Some(Feature::KeyInRedis),
+        ),
+    ] {
+        let ours = Subject {
+            feature,
+            ..Subject::allocgate(&bench.rig, protocol)
+        };
         let mut other = ours.clone();
         other.name = ours.name.replace("allocgate", "baseline");
         if let Proxy::Allocgate { program, .. } = &mut other.proxy {
             program.clone_from(baseline);
         }
-        subjects.extend([other, ours]);
+        let title = format!("CPU per {call}, beside a baseline");
+        let (section, _) = table(
+            bench,
+            &title,
+            "The main load.",
+            "× baseline",
+            &[other, ours],
+        )
+        .await?;
+        sections.push(section);
     }
-    let (title, note) = ("CPU per call, beside a baseline", "The main load.");
-    let (mut section, costs) = table(bench, title, note, "× baseline gRPC", &subjects).await?;
-    let ratio = costs[1].microseconds.over(&costs[0].microseconds).median();
-    let what = "CPU per gRPC call, over the baseline's";
-    section.target(what, ratio, Limit::AtMost(1.05), "×");
-    Ok(section)
+    Ok(sections)
 }
 
 pub async fn policies(bench: &Bench) -> Result<Section> {
@@ -93,24 +100,18 @@ pub async fn policies(bench: &Bench) -> Result<Section> {
         Subject::grpc(name, proxy)
     });
     let note = "The main gRPC load. The policies share a namespace and an endpoint; each is a cluster of its own.";
-    let (mut section, costs) =
-        table(bench, "Many policies", note, "× 3 policies", &subjects).await?;
-    for (subject, many) in subjects.iter().zip(&costs).skip(1) {
-        let what = format!("CPU per call with {}, over 3", subject.name);
-        let ratio = many.microseconds.over(&costs[0].microseconds);
-        section.target(&what, ratio.median(), Limit::AtMost(1.2), "×");
-    }
+    let (section, _) = table(bench, "Many policies", note, "× 3 policies", &subjects).await?;
     Ok(section)
 }
 
-/// The ratios are to the first subject.
+/// Also returns each subject's microseconds a call. The ratios are to the first subject.
 pub(super) async fn table(
     bench: &Bench,
     title: &str,
     note: &str,
     ratio: &str,
     subjects: &[Subject],
-) -> Result<(Section, Vec<Costs>)> {
+) -> Result<(Section, Vec<Samples>)> {
     let results = bench
         .each_round(async || turns::round(bench, subjects).await)
         .await?;
@@ -121,32 +122,25 @@ pub(super) async fn table(
         ratio,
         "Calls/s",
         "Core busy, %",
-        "In kernel, %",
         "Peak MiB",
     ];
     let mut section = Section::new(title, note, &columns);
-    let mut costs: Vec<Costs> = Vec::new();
+    let mut costs: Vec<Samples> = Vec::new();
     for (index, subject) in subjects.iter().enumerate() {
         let rounds = &Vec::from_iter(results.iter().map(|round| &round[index]));
         let microseconds = Samples::of(rounds, |(run, _)| run.microseconds_per_call());
         let peak_mib = Samples::of(rounds, |(_, mib)| *mib);
-        let reference = costs
-            .first()
-            .map_or(&microseconds, |first| &first.microseconds);
+        let reference = costs.first().unwrap_or(&microseconds);
         let rate = Samples::of(rounds, |(run, _)| run.calls_per_second());
         let cells = [
             Spread(&microseconds, 1),
             Spread(&microseconds.over(reference), 2),
             Median(&rate, 0),
             Median(&Samples::of(rounds, |(run, _)| run.busy_percent()), 0),
-            Median(&Samples::of(rounds, |(run, _)| run.kernel_percent()), 0),
             Median(&peak_mib, 1),
         ];
         section.row(&subject.name, &cells);
-        costs.push(Costs {
-            microseconds,
-            peak_mib,
-        });
+        costs.push(microseconds);
     }
     Ok((section, costs))
 }

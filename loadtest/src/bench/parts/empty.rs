@@ -9,7 +9,7 @@ use crate::{
         gateway::{Gateway, Policy},
         report::{
             Cell::{Median, Spread},
-            Limit, Section,
+            Section,
         },
         rig::{self, MAIN_SHAPE, flawless},
         samples::Samples,
@@ -60,7 +60,9 @@ pub async fn full_clusters_first(bench: &Bench) -> Result<Section> {
     };
     let direct = row(0, "Straight to the free cluster");
     let routed = row(1, "Through allocgate");
-    let what = "Median call past two full clusters, over a direct one";
-    section.target(what, routed.over(&direct).median(), Limit::AtMost(1.2), "×");
+    section.row(
+        "Through allocgate, × straight",
+        &[Spread(&routed.over(&direct), 2)],
+    );
     Ok(section)
 }

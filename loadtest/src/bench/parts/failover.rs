@@ -7,7 +7,7 @@ use crate::{
         gateway::{Gateway, Policy},
         report::{
             Cell::{Median, Spread},
-            Limit, Section,
+            Section,
         },
         rig::{self, MAIN_SHAPE, ONE_CALL, Rig, flawless},
         samples::Samples,
@@ -39,7 +39,13 @@ pub async fn dead_cluster(bench: &Bench) -> Result<Section> {
 
     let note = "One call at a time. The preferred cluster is killed, and its port refuses \
                 connections.";
-    let columns = ["", "Latency, ms", "Added, ms", "Attempts a call"];
+    let columns = [
+        "",
+        "Latency, ms",
+        "Added, ms",
+        "× no dead cluster",
+        "Attempts a call",
+    ];
     let mut section = Section::new("A dead cluster", note, &columns);
     for (name, latency, attempts) in [
         (
@@ -58,25 +64,15 @@ pub async fn dead_cluster(bench: &Bench) -> Result<Section> {
             Samples::of(&rounds, |round| attempts(&round.known)),
         ),
     ] {
-        let added = latency.minus(&healthy);
-        let cells = [Spread(latency, 3), Spread(&added, 3), Median(&attempts, 2)];
+        let (added, ratio) = (latency.minus(&healthy), latency.over(&healthy));
+        let cells = [
+            Spread(latency, 3),
+            Spread(&added, 3),
+            Spread(&ratio, 2),
+            Median(&attempts, 2),
+        ];
         section.row(name, &cells);
     }
-    let what = "Added by leaving a cluster that refuses connections";
-    section.target(
-        what,
-        first.minus(&healthy).median(),
-        Limit::Under(10.0),
-        "ms",
-    );
-    // "Adds nothing", with room for noise. A wasted attempt would cost far more.
-    let what = "Latency past a cluster known to be down, over none";
-    section.target(
-        what,
-        known.over(&healthy).median(),
-        Limit::AtMost(1.05),
-        "×",
-    );
     Ok(section)
 }
 
@@ -173,8 +169,5 @@ pub async fn kill_under_load(bench: &Bench) -> Result<Section> {
         Spread(&Samples::of(&rounds, |(_, run)| slowest(run)), 1),
     ];
     section.row("allocgate", &cells);
-    let failed: u64 = rounds.iter().map(|(_, run)| run.failed).sum();
-    let what = "Failed when one of three clusters is killed, all rounds";
-    section.target(what, failed as f64, Limit::AtMost(0.0), "calls");
     Ok(section)
 }

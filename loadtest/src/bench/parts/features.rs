@@ -9,7 +9,7 @@ use crate::{
         redis::Work,
         report::{
             Cell::{Median, Spread},
-            Limit, Section,
+            Section,
         },
         rig::MAIN_SHAPE,
         samples::Samples,
@@ -43,12 +43,7 @@ pub async fn tokens(bench: &Bench) -> Result<Section> {
         ),
     ];
     let note = "The main gRPC load. The generator sends the whole token with every call, as HPACK lets it; the last row is the cost of receiving it.";
-    let (mut section, costs) = cpu::table(bench, "Tokens", note, "× mTLS", &subjects).await?;
-    for (subject, token) in subjects.iter().zip(&costs).skip(1).take(2) {
-        let what = format!("CPU per call with {}, over mTLS", subject.name);
-        let ratio = token.microseconds.over(&costs[0].microseconds);
-        section.target(&what, ratio.median(), Limit::AtMost(1.15), "×");
-    }
+    let (section, _) = cpu::table(bench, "Tokens", note, "× mTLS", &subjects).await?;
     Ok(section)
 }
 

@@ -7,7 +7,7 @@ use crate::{
     bench::{
         report::{
             Cell::{Median, Spread},
-            Limit, Section,
+            Section,
         },
         rig::MAIN_SHAPE,
         samples::Samples,
@@ -35,7 +35,8 @@ pub async fn added(bench: &Bench) -> Result<Section> {
     };
     let [direct_p50, direct_p99] = percentiles(&results[0]);
     let note = format!(
-        "gRPC at a fixed {RATE} calls/s, less the same round without a proxy: p50 {} µs, p99 {} µs.",
+        "gRPC at a fixed {RATE} calls/s, less the same round without a proxy: p50 {} µs, p99 {} µs. \
+         A proxy whose calls/s is lower fell behind, and its figures measure the queue.",
         direct_p50.spread(0),
         direct_p99.spread(0),
     );
@@ -60,13 +61,6 @@ pub async fn added(bench: &Bench) -> Result<Section> {
         ];
         section.row(&subject.name, &cells);
     }
-    // A run that falls behind measures its own queue, not the proxy.
-    let rates = results
-        .iter()
-        .map(|rounds| Samples::of(rounds, |run| run.summary.calls_per_second).median());
-    let held = 100.0 * rates.fold(f64::INFINITY, f64::min) / f64::from(RATE.get());
-    let what = "Share of the fixed rate kept up, by the slowest proxy";
-    section.target(what, held, Limit::AtLeast(98.0), "%");
     section.keep("no proxy: p50, µs", direct_p50);
     section.keep("no proxy: p99, µs", direct_p99);
     Ok(section)

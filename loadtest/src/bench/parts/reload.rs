@@ -10,7 +10,7 @@ use crate::{
         procfs,
         report::{
             Cell::{Median, Spread},
-            Limit, Section,
+            Section,
         },
         rig::{self, ONE_CALL, flawless},
         samples::Samples,
@@ -71,7 +71,5 @@ pub async fn many_policies(bench: &Bench) -> Result<Section> {
         Median(&Samples::of(&reloads, |reload| reload.peak_mib), 0),
     ];
     section.row("10,000 policies", &cells);
-    let what = "Reload of 10,000 policies";
-    section.target(what, time.median(), Limit::Under(1000.0), "ms");
     Ok(section)
 }

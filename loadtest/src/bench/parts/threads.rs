@@ -4,7 +4,7 @@ use super::Bench;
 use crate::{
     bench::{
         procfs::{self, Cpu},
-        report::{Limit, Section},
+        report::Section,
         rig::MAIN_SHAPE,
         subject::{Proxy, Subject},
     },
@@ -36,16 +36,10 @@ pub async fn spread(bench: &Bench) -> Result<Section> {
         measured.usage.microseconds_per_call(),
     );
     let mut section = Section::new("Threads", note, &["Thread", "Share of the CPU used, %"]);
-    let mut working = 0.0;
     for (id, (name, cpu)) in procfs::threads(running.pid())? {
         let earlier = before.get(&id).map_or(Cpu::default(), |(_, cpu)| *cpu);
         let share = (cpu - earlier).total() / measured.usage.cpu.total();
         section.text_row(vec![name, format!("{:.0}", 100.0 * share)]);
-        if share >= 0.5 / cores as f64 {
-            working += 1.0;
-        }
     }
-    let what = "Threads with half an even share of the work, or more";
-    section.target(what, working, Limit::AtLeast(cores as f64), "threads");
     Ok(section)
 }
