@@ -23,7 +23,7 @@ use crate::{
     idempotency::{self, Keys},
     protocol::agones_code,
     recovery::{RealClusters, Recovery},
-    reload::{self, RoutingSources},
+    reload::{self, PolicySource, Publisher, RoutingSources},
     scaling::Scaling,
     store::{self, Store},
     telemetry::{ConfigHealth, Metrics, Observer, ObserverError, register},
@@ -36,6 +36,10 @@ const LAST_RECOVERIES: Duration = Duration::from_secs(3);
 /// A connection with no call on it holds the drain up no longer than this.
 const QUIET_TIME: Duration = Duration::from_millis(1500);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
+
+#[cfg(not(feature = "production"))]
+pub const NO_KUBERNETES: &str =
+    "this build leaves out Kubernetes; build without --no-default-features";
 
 pub struct Settings {
     /// `None`: every address.
@@ -72,10 +76,10 @@ pub enum StartError {
     Bind(#[from] BindError),
     #[error(transparent)]
     Certificates(#[from] reload::listener::ListenerError),
+    #[error("--policy-source=kubernetes: {0}")]
+    Kubernetes(String),
     #[error(transparent)]
-    Policies(#[from] reload::routing::StartError),
-    #[error(transparent)]
-    Clients(#[from] reload::Invalid),
+    Invalid(#[from] reload::Invalid),
     #[error(transparent)]
     Idempotency(#[from] idempotency::BadTtl),
     #[error(transparent)]
@@ -129,7 +133,7 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
     store.register_metrics(metrics.registry());
     let (keys, recovery) = start_keys(store.clone(), &settings.idempotency, &upstreams, &metrics)?;
     let observer = Observer::start(settings.access_log, metrics.registry())?;
-    let scaling = (scaling_listener.as_ref()).map(|_| Scaling::new(&store, metrics.registry()));
+    let scaling = (scaling_listener.as_ref()).map(|_| Scaling::new(metrics.registry()));
     let gateway = Gateway::new(
         settings.gateway,
         metrics,
@@ -166,16 +170,16 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
     }
     let routed = gateway.clone();
     let publish = move |routing| routed.publish_routing(routing);
-    background.push(Box::new(
-        reload::routing::start(settings.routing.clone(), health.clone(), publish).await?,
-    ));
+    let publisher = Publisher::new(&settings.routing, health.clone(), publish);
+    background.push(watch_policies(&settings.routing, publisher).await?);
     warn_about(&settings);
 
     let mut scaling_address = None;
     if let Some((scaling, listener)) = scaling.zip(scaling_listener) {
         scaling_address = Some(listener.local_addr()?);
+        let peers = store.roster("scaling", Scaling::SHARE_LIFETIME);
         let tasks = [
-            tokio::spawn(scaling.clone().keep_up()),
+            tokio::spawn(scaling.clone().keep_up(peers)),
             tokio::spawn(scaling.serve(listener, tls.clone())),
         ];
         background.push(Box::new(tasks.map(AbortOnDropHandle::new)));
@@ -226,6 +230,26 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
         readiness_shutdown: settings.readiness_shutdown,
         _background: background,
     })
+}
+
+/// Publishes once before it returns, and again on each change until the result is dropped.
+async fn watch_policies(
+    sources: &RoutingSources,
+    publisher: Publisher,
+) -> Result<Box<dyn Any + Send + Sync>, StartError> {
+    match &sources.source {
+        PolicySource::Files => {
+            let watch = reload::routing::watch_folders(sources.clone(), publisher)?;
+            Ok(Box::new(watch))
+        }
+        #[cfg(feature = "production")]
+        PolicySource::Kubernetes { namespaces } => {
+            let started = crate::kubernetes::source::start(sources, namespaces, publisher).await;
+            Ok(Box::new(started.map_err(StartError::Kubernetes)?))
+        }
+        #[cfg(not(feature = "production"))]
+        PolicySource::Kubernetes { .. } => Err(StartError::Kubernetes(NO_KUBERNETES.into())),
+    }
 }
 
 async fn wait_for_files(settings: &Settings) {

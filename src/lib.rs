@@ -9,10 +9,12 @@ mod app;
 mod auth;
 mod cli;
 mod edge;
+mod for_scaling;
 mod gateway;
 mod idempotency;
 #[cfg(feature = "production")]
 mod kubernetes;
+mod listener;
 mod policy;
 mod protocol;
 mod reap;

@@ -1,6 +1,5 @@
 //! The admin port: plain HTTP, read-only.
 
-pub mod listener;
 mod status;
 
 use std::{
@@ -17,17 +16,19 @@ use tokio::{net::TcpListener, sync::Semaphore};
 use tower::ServiceBuilder;
 use tower_http::{catch_panic::CatchPanicLayer, set_header::SetResponseHeaderLayer};
 
-use self::{
-    listener::{Page, TEXT, page},
-    status::Board,
+use self::status::Board;
+use crate::{
+    gateway::Gateway,
+    listener::{self, JSON, Page, line, page},
+    scaling,
+    store::Store,
+    telemetry::ConfigHealth,
 };
-use crate::{gateway::Gateway, scaling, store::Store, telemetry::ConfigHealth};
 
 /// However many ask, the admin port takes no more than this many threads from the calls.
 const MAX_RENDERS: usize = 2;
 
 const HTML: &str = "text/html; charset=utf-8";
-const JSON: &str = "application/json";
 
 pub struct Admin {
     gateway: Arc<Gateway>,
@@ -82,7 +83,7 @@ impl Admin {
             .layer(CatchPanicLayer::new())
             .service_fn(move |request| self.clone().respond(request));
 
-        listener::serve(listener, service).await;
+        listener::serve_http(listener, service).await;
     }
 
     async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Result<Page, Infallible> {
@@ -93,14 +94,14 @@ impl Admin {
                 scaling::refuse_misdirected_review().map(Into::into)
             }
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-                let mut refusal = page(StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n");
+                let mut refusal = line(StatusCode::METHOD_NOT_ALLOWED, "read-only");
                 refusal
                     .headers_mut()
                     .insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
                 refusal
             }
-            "/ready" if !ready => page(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
-            "/live" | "/ready" => page(StatusCode::OK, TEXT, "ok\n"),
+            "/ready" if !ready => line(StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
+            "/live" | "/ready" => line(StatusCode::OK, "ok"),
             "/metrics" => self.render(prometheus::TEXT_FORMAT, Self::metrics).await,
             "/" => {
                 self.render(HTML, move |admin| {
@@ -123,7 +124,7 @@ impl Admin {
                 };
                 self.render(JSON, json).await
             }
-            _ => page(StatusCode::NOT_FOUND, TEXT, "not found\n"),
+            _ => line(StatusCode::NOT_FOUND, "not found"),
         })
     }
 
@@ -141,7 +142,7 @@ impl Admin {
         match written.await.map_err(|error| error.try_into_panic()) {
             Ok(body) => page(StatusCode::OK, content_type, body),
             Err(Ok(panic)) => panic::resume_unwind(panic),
-            Err(Err(_)) => page(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
+            Err(Err(_)) => line(StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
         }
     }
 

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, watch};
 
 use self::{clusters::Planned, controls::Controls, guide::Guide, matchmaker::Matchmaker};
 use super::{Error, Stop, flags::Switch, serve::ServeArgs};
-use crate::{app, edge, simulator::serve_pages, tls::dev};
+use crate::{app, edge, listener::serve_pages, tls::dev};
 
 #[derive(clap::Args)]
 pub struct DemoArgs {
@@ -76,7 +76,7 @@ pub async fn run(args: DemoArgs) -> Result<ExitCode, Error> {
         () = stop.requested() => {}
         () = matchmaker.keep_calling(traffic_wanted) => {}
         () = matchmaker.rush_whenever(&rush) => {}
-        never = serve_pages(control_port, move |method, path| controls.act(method, path)) => match never {},
+        () = serve_pages(control_port, move |method, path| controls.act(method, path)) => {}
     }
     // The gateway is not drained: its clusters, and so all it could leak, end with it.
     Ok(ExitCode::SUCCESS)

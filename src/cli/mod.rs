@@ -5,10 +5,10 @@ mod check;
 mod demo;
 mod explain;
 mod flags;
-#[cfg_attr(not(feature = "production"), path = "../stand_ins/reap.rs")]
+#[cfg(feature = "production")]
 mod reap;
 pub mod serve;
-#[cfg_attr(not(feature = "production"), path = "../stand_ins/setup.rs")]
+#[cfg(feature = "production")]
 mod setup;
 mod simulate;
 mod source;
@@ -46,6 +46,7 @@ enum Command {
     /// Run the gateway.
     Serve(Box<serve::ServeArgs>),
     /// Delete the orphaned and released GameServers of one cluster.
+    #[cfg(feature = "production")]
     Reap(reap::ReapArgs),
     /// Run one simulated Agones cluster from Fleet files.
     Simulate(Box<simulate::SimulateArgs>),
@@ -58,7 +59,15 @@ enum Command {
     /// Make a static bearer token, and its entry for the clients file.
     Token(token::TokenArgs),
     /// Make a Helm release's Secrets in its cluster. The chart runs this.
+    #[cfg(feature = "production")]
     Setup(setup::SetupArgs),
+    /// Left out of this build, as is `setup`: both need Kubernetes.
+    #[cfg(not(feature = "production"))]
+    #[command(alias = "setup")]
+    Reap {
+        #[arg(hide = true, allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
 }
 
 /// Runs the `allocgate` command with this process's arguments.
@@ -88,13 +97,17 @@ fn execute(command: Command) -> Result<ExitCode, Error> {
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(*args).await,
+            #[cfg(feature = "production")]
             Command::Reap(args) => reap::run(args).await,
             Command::Simulate(args) => simulate::run(*args).await,
             Command::Check(args) => check::run(args).await,
             Command::Explain(args) => explain::run(args).await,
             Command::Certs(args) => certs::run(args).await,
             Command::Token(args) => token::run(args),
+            #[cfg(feature = "production")]
             Command::Setup(args) => setup::run(args).await,
+            #[cfg(not(feature = "production"))]
+            Command::Reap { .. } => Err(crate::app::NO_KUBERNETES.into()),
         }
     });
     // A DNS query that hangs must not hold up the exit.

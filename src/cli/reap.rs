@@ -1,12 +1,9 @@
 //! `allocgate reap`.
 
-use std::{
-    collections::BTreeSet, future::ready, num::NonZeroU32, process::ExitCode, sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, num::NonZeroU32, process::ExitCode, sync::Arc, time::Duration};
 
 use clap::Args;
-use http::{Request, StatusCode};
+use http::StatusCode;
 use prometheus::{Registry, TextEncoder};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -15,8 +12,8 @@ use super::{
     flags::{self, BindAddress, Port, Switch},
 };
 use crate::{
-    admin::listener::{self, Page, TEXT, page},
     edge, kubernetes,
+    listener::{Page, line, page, serve_pages},
     policy::is_namespace,
     protocol::parse_duration,
     reap::{self, Reaper, Sources, rule::Rule},
@@ -97,12 +94,8 @@ pub async fn run(args: ReapArgs) -> Result<ExitCode, Error> {
         let socket = edge::bind("--admin-port", args.bind_address.0, port)?;
         tracing::info!(admin = %socket.local_addr()?, "listening");
         let reaper = reaper.clone();
-        let pages = tower::service_fn(move |request: Request<_>| {
-            ready(Ok(respond(request.uri().path(), &reaper, &registry)))
-        });
-        _serving = Some(AbortOnDropHandle::new(tokio::spawn(listener::serve(
-            socket, pages,
-        ))));
+        let pages = serve_pages(socket, move |_, path| respond(path, &reaper, &registry));
+        _serving = Some(AbortOnDropHandle::new(tokio::spawn(pages)));
     }
     tokio::select! {
         () = reaper.run() => {}
@@ -113,15 +106,13 @@ pub async fn run(args: ReapArgs) -> Result<ExitCode, Error> {
 
 fn respond(path: &str, reaper: &Reaper, registry: &Registry) -> Page {
     match path {
-        "/ready" if !reaper.is_ready() => {
-            page(StatusCode::SERVICE_UNAVAILABLE, TEXT, "not watching\n")
-        }
-        "/live" | "/ready" => page(StatusCode::OK, TEXT, "ok\n"),
+        "/ready" if !reaper.is_ready() => line(StatusCode::SERVICE_UNAVAILABLE, "not watching"),
+        "/live" | "/ready" => line(StatusCode::OK, "ok"),
         "/metrics" => {
             let text = TextEncoder::new().encode_to_string(&registry.gather());
             let text = text.expect("gathered families have a name and a series");
             page(StatusCode::OK, prometheus::TEXT_FORMAT, text)
         }
-        _ => page(StatusCode::NOT_FOUND, TEXT, "not found\n"),
+        _ => line(StatusCode::NOT_FOUND, "not found"),
     }
 }

@@ -17,11 +17,10 @@ use super::{
 };
 use crate::{
     edge,
+    listener::{JSON, Page, line, page, serve_pages},
     protocol::{agones_code, parse_duration},
     reload::{self, watch::Watch},
-    simulator::{
-        ClusterSettings, Fault, FleetFolder, Page, Simulator, SimulatorSettings, serve_pages,
-    },
+    simulator::{ClusterSettings, Fault, FleetFolder, Simulator, SimulatorSettings},
     telemetry::ConfigHealth,
 };
 
@@ -130,15 +129,22 @@ pub async fn run(args: SimulateArgs) -> Result<ExitCode, Error> {
         let simulator = simulation.simulator.clone();
         tokio::spawn(serve_pages(admin, move |method, path| {
             match (method, path) {
-                (&Method::GET | &Method::HEAD, "/gameservers") => Page::Json(simulator.listing()),
-                (&Method::GET | &Method::HEAD, "/fleets") => Page::Json(simulator.fleet_listing()),
-                (&Method::GET | &Method::HEAD, "/live" | "/ready") => Page::Text("ok".into()),
-                _ => Page::NotFound("GET /gameservers, /fleets, /live or /ready"),
+                (&Method::GET | &Method::HEAD, "/gameservers") => json_page(simulator.listing()),
+                (&Method::GET | &Method::HEAD, "/fleets") => json_page(simulator.fleet_listing()),
+                (&Method::GET | &Method::HEAD, "/live" | "/ready") => line(StatusCode::OK, "ok"),
+                _ => line(
+                    StatusCode::NOT_FOUND,
+                    "GET /gameservers, /fleets, /live or /ready",
+                ),
             }
         }));
     }
     stop.requested().await;
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn json_page(listing: serde_json::Value) -> Page {
+    page(StatusCode::OK, JSON, format!("{listing:#}\n"))
 }
 
 /// A simulated cluster that follows its fleet and certificate folders.

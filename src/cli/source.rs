@@ -6,8 +6,7 @@ use clap::ValueEnum;
 
 use super::Error;
 use crate::policy::Reading;
-use crate::reload::kubernetes::{self, NamedSecrets};
-use crate::reload::{PolicyFolder, PolicySource, Resolver, SecretFolder};
+use crate::reload::{PolicyFolder, PolicySource, Resolver, Secret, SecretFolder};
 
 /// `serve`'s default, for a command that needs secrets and is not told where they are.
 pub const SERVES_SECRETS_DIR: &str = "certs/secrets";
@@ -46,11 +45,14 @@ impl SourceArgs {
     }
 }
 
+/// Finds a Kubernetes Secret by its namespace and name.
+type SecretLookup = Box<dyn Fn(&str, &str) -> Secret>;
+
 /// The policies as they are now.
 pub struct Loaded {
     pub reading: Reading,
     /// `None`: the policies are files, and their secrets are in a folder.
-    pub secrets: Option<NamedSecrets>,
+    pub secrets: Option<SecretLookup>,
 }
 
 impl Loaded {
@@ -61,21 +63,35 @@ impl Loaded {
         }
     }
 
+    #[cfg(feature = "production")]
     pub async fn from_kubernetes(namespaces: &[String]) -> Result<Self, Error> {
-        let (reading, secrets) = kubernetes::read_once(namespaces)
+        let (reading, secrets) = crate::kubernetes::source::read_once(namespaces)
             .await
             .map_err(|error| format!("--policy-source=kubernetes: {error}"))?;
-        let secrets = Some(secrets);
-        Ok(Self { reading, secrets })
+        Ok(Self {
+            reading,
+            secrets: Some(Box::new(move |namespace, name| {
+                secrets.get(namespace, name)
+            })),
+        })
+    }
+
+    #[cfg(not(feature = "production"))]
+    pub async fn from_kubernetes(_: &[String]) -> Result<Self, Error> {
+        Err(format!("--policy-source=kubernetes: {}", crate::app::NO_KUBERNETES).into())
     }
 
     /// Gives the resolver the policies and their secrets.
     pub fn resolve(&self, resolver: &mut Resolver, secrets_dir: &Path) {
         let mut folder = SecretFolder::new(secrets_dir);
         let policies = Some(self.reading.policies.clone());
-        match &self.secrets {
-            Some(secrets) => resolver.update(policies, secrets.lookup(&mut folder)),
-            None => resolver.update(policies, folder.lookup()),
-        };
+        let mut from_folder = folder.lookup();
+        // `--local-allocator-secret` has no namespace, so it always comes from the folder.
+        resolver.update(policies, |namespace, name| {
+            match self.secrets.as_ref().zip(namespace) {
+                Some((from_cluster, namespace)) => from_cluster(namespace, name),
+                None => from_folder(namespace, name),
+            }
+        });
     }
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod mirror;
+pub mod source;
 
 pub use self::client::connect;
 pub use self::mirror::{Mirror, Seen, Status};

@@ -40,6 +40,17 @@ impl File {
 /// The files that are held, each with its version unless it was removed.
 type Edit = BTreeMap<PathBuf, Option<FileVersion>>;
 
+/// How a file that was just read came to be at its path.
+#[derive(PartialEq)]
+enum Origin {
+    /// It is the file in use, which may have been written in place since.
+    SameFile,
+    /// It was created under this name, so its writer may have more to add.
+    Created,
+    /// It was written elsewhere and renamed into place.
+    Renamed,
+}
+
 #[derive(Default)]
 pub struct LostPolicies {
     /// The files of the set in use.
@@ -71,51 +82,66 @@ impl LostPolicies {
         self.without_the_edit(read)
     }
 
+    /// The files to hold back. There are none unless a policy in use is missing from `read`.
     fn losing_edit(&self, read: &Files) -> Edit {
-        let names = names(read);
-        let loses = |old: &File| old.policies().any(|policy| !names.contains(&name(policy)));
-        let (mut edit, mut created) = (Edit::new(), Vec::new());
-        if !self.in_use.values().any(loses) {
-            return edit;
-        }
-        for (shown, file) in read {
-            let old = self.in_use.get(shown);
-            let is_same_file = |other: &FileVersion| other.is_same_file(&file.version);
-            let is_rewritten = old.is_some_and(|old| is_same_file(&old.version));
-            let is_created = !is_rewritten
-                && (self.edit.get(shown).into_iter().flatten().any(is_same_file)
-                    || writers::was_written_in_place(&file.path));
-            if (is_rewritten || is_created) && old.is_some_and(loses) {
-                edit.insert(shown.clone(), Some(file.version));
+        let present = names(read);
+        let mut edit = Edit::new();
+        let mut removed = Vec::new();
+        for (shown, old) in &self.in_use {
+            if old.policies().all(|policy| present.contains(&name(policy))) {
+                continue;
             }
-            if is_created {
-                created.push((shown, file.version));
+            match read.get(shown) {
+                None => removed.push(shown.as_path()),
+                // A rename is atomic, so the file is whole and the loss is meant.
+                Some(new) if self.origin(shown, new) == Origin::Renamed => {}
+                Some(new) => drop(edit.insert(shown.clone(), Some(new.version))),
             }
         }
-
-        // A removal by itself acts at once, even while an earlier edit is held.
-        let is_held = |shown: &Path| self.edit.contains_key(shown);
-        let is_replacement = created.iter().any(|(shown, _)| !is_held(shown));
-        let removed = self.in_use.iter().filter(|(shown, old)| {
-            let was_replaced = self.edit.get(*shown) == Some(&None);
-            !read.contains_key(*shown) && loses(old) && (is_replacement || was_replaced)
-        });
-        let removed = Vec::from_iter(removed.map(|(shown, _)| shown));
-        let has_just_begun = removed.iter().any(|shown| !is_held(shown));
-        created.retain(|(shown, _)| {
-            has_just_begun || is_held(shown) || !self.in_use.contains_key(*shown)
-        });
-        if !removed.is_empty() && !created.is_empty() {
-            edit.extend(removed.into_iter().map(|shown| (shown.clone(), None)));
-            edit.extend(
-                created
-                    .into_iter()
-                    .map(|(shown, it)| (shown.clone(), Some(it))),
-            );
+        if !removed.is_empty() {
+            edit.extend(self.replacement(removed, read));
         }
         edit
     }
 
+    /// The `removed` files that are being replaced, together with the files created in their place.
+    fn replacement(&self, mut removed: Vec<&Path>, read: &Files) -> Edit {
+        let is_held = |shown: &Path| self.edit.contains_key(shown);
+        let mut created = Vec::from_iter(read);
+        created.retain(|(shown, file)| self.origin(shown, file) == Origin::Created);
+
+        // Unless a file was created since the last reading, a new removal has no replacement. It
+        // acts at once, and only the removals that are already held stay held.
+        if created.iter().all(|(shown, _)| is_held(shown)) {
+            removed.retain(|shown| self.edit.get(*shown) == Some(&None));
+        }
+        // Once the hold has begun, only files with new names join it. Other edits go on loading.
+        if removed.iter().all(|shown| is_held(shown)) {
+            created.retain(|(shown, _)| is_held(shown) || !self.in_use.contains_key(*shown));
+        }
+        if removed.is_empty() || created.is_empty() {
+            return Edit::new();
+        }
+        let removed = removed.into_iter().map(|shown| (shown.to_owned(), None));
+        let created = created.into_iter();
+        let created = created.map(|(shown, file)| (shown.clone(), Some(file.version)));
+        removed.chain(created).collect()
+    }
+
+    fn origin(&self, shown: &Path, file: &File) -> Origin {
+        let in_use = self.in_use.get(shown).map(|old| old.version);
+        let held = self.edit.get(shown).copied().flatten();
+        let is_this_file = |other: FileVersion| other.is_same_file(&file.version);
+        if in_use.is_some_and(is_this_file) {
+            Origin::SameFile
+        } else if held.is_some_and(is_this_file) || writers::was_written_in_place(&file.path) {
+            Origin::Created
+        } else {
+            Origin::Renamed
+        }
+    }
+
+    /// Replaces each held file with its version in use.
     fn without_the_edit(&self, mut files: Files) -> Files {
         files.retain(|shown, _| !self.edit.contains_key(shown));
         // A policy that has moved to a file that is not held would be there twice.

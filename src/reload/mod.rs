@@ -7,8 +7,6 @@ mod access;
 pub mod clients;
 mod file_cache;
 mod holds;
-#[cfg_attr(not(feature = "production"), path = "../stand_ins/kubernetes.rs")]
-pub mod kubernetes;
 pub mod listener;
 mod lost_policies;
 mod policy_folder;

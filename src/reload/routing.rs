@@ -1,12 +1,10 @@
-//! Starts the source of policies and secrets that the settings name.
+//! Where policies and secrets come from, and the source that reads them from folders.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use super::watch::Watch;
-use super::{Invalid, PolicyFolder, Publisher, Routing, SecretFolder, kubernetes};
+use super::{Invalid, PolicyFolder, Publisher, SecretFolder};
 use crate::policy::Endpoint;
-use crate::telemetry::ConfigHealth;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PolicySource {
@@ -23,31 +21,8 @@ pub struct RoutingSources {
     pub local_allocator_secret: Option<String>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error(transparent)]
-    Invalid(#[from] Invalid),
-    #[error("--policy-source=kubernetes: {0}")]
-    Kubernetes(String),
-}
-
 /// Publishes once before it returns, and again on each change until the result is dropped.
-pub async fn start(
-    sources: RoutingSources,
-    health: Arc<ConfigHealth>,
-    publish: impl Fn(Routing) + Send + Sync + 'static,
-) -> Result<Box<dyn Send + Sync>, StartError> {
-    let publisher = Publisher::new(&sources, health, publish);
-    match &sources.source {
-        PolicySource::Files => Ok(Box::new(watch_folders(sources, publisher)?)),
-        PolicySource::Kubernetes { namespaces } => {
-            let started = kubernetes::start(&sources, namespaces, publisher).await;
-            Ok(Box::new(started.map_err(StartError::Kubernetes)?))
-        }
-    }
-}
-
-fn watch_folders(sources: RoutingSources, mut publisher: Publisher) -> Result<Watch, Invalid> {
+pub fn watch_folders(sources: RoutingSources, mut publisher: Publisher) -> Result<Watch, Invalid> {
     let mut policies = PolicyFolder::new(&sources.policy_dir);
     let mut secrets = SecretFolder::new(&sources.secrets_dir);
     let first = policies.read();

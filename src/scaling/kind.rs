@@ -8,12 +8,12 @@ use std::{
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use super::{CallPlan, Candidate};
 use crate::{
     policy::Policy,
     protocol::pb::{
         self, game_server_selector::GameServerState, label_match_expressions::Operator,
     },
-    routing::{Choice, Plan},
 };
 
 const MAX_STOPS: usize = 128;
@@ -72,19 +72,19 @@ impl Kind {
     /// `None` if the call can take no new server from a cluster that scales through us.
     /// `patience` is how long it would wait, for its latency cap to relax.
     pub fn of(
-        plan: &Plan,
+        plan: &impl CallPlan,
         policies: &[Policy],
         selectors: impl Iterator<Item = pb::GameServerSelector>,
         patience: Duration,
     ) -> Option<Self> {
         let reachable = plan
-            .choices()
+            .candidates()
             .filter(|one| one.within_cap_after <= patience);
         // Under `allocgate-prefer: selectors` a policy comes once for each selector.
         let mut seen = BTreeSet::new();
         let distinct = reachable.filter(|choice| seen.insert(choice.policy));
         let mut choices = Vec::from_iter(distinct.take(MAX_STOPS));
-        let rank = |choice: &Choice| (choice.within_cap_after, choice.tier);
+        let rank = |choice: &Candidate| (choice.within_cap_after, choice.tier);
         choices.sort_by_key(|choice| (rank(choice), choice.policy));
 
         let (mut stops, mut scales) = (Vec::new(), false);
@@ -93,7 +93,8 @@ impl Kind {
             for choice in members {
                 let policy = &policies[choice.policy];
                 // A call visits a cluster once, and takes no new server from a drained one.
-                if *first_tiers.entry(choice.cluster).or_insert(tier) == tier && !policy.drain {
+                if *first_tiers.entry(&policy.cluster_name).or_insert(tier) == tier && !policy.drain
+                {
                     scales |= !policy.scaling_tokens.is_empty();
                     stops.push(Stop {
                         pool: Pool::of(policy),
@@ -107,7 +108,7 @@ impl Kind {
             stops,
             selectors: Vec::new(),
             shares: false,
-            by_selector: choices.iter().any(|choice| choice.selector.is_some()),
+            by_selector: choices.iter().any(|choice| choice.by_selector),
         })?;
         let mut bytes = 0;
         for selector in selectors.take(MAX_SELECTORS) {

@@ -3,10 +3,12 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     hash::BuildHasher,
+    num::NonZeroUsize,
     sync::Arc,
 };
 
 use foldhash::{HashMap, quality::FixedState};
+use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -19,8 +21,8 @@ pub const MAX_KINDS: usize = 1024;
 /// Callers' latencies can order the regions in countless ways. Once kinds are scarce, only this
 /// many tiers tell them apart.
 const TIERS_WHEN_CROWDED: usize = 3;
-/// Of keys, and of servers: between this many and twice as many are remembered.
-const REMEMBERED: usize = 1 << 15;
+/// The ledger remembers this many keys, and as many servers.
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
 const BIN: Seconds = 0.25;
 const ENDINGS: usize = 20;
 const LATEST_SERVERS: usize = 64;
@@ -29,17 +31,17 @@ const SHARING_MEMORY: f64 = 200.0;
 const MAX_NEWS: usize = 1024;
 const NEWS_LIFETIME: Seconds = 3.0;
 
-#[derive(Default)]
 pub struct Ledger {
     numbers: HashMap<Arc<Kind>, u64>,
     /// A number is never used again, so a call whose kind was dropped changes nothing.
     tallies: BTreeMap<u64, Tally>,
     last_number: u64,
     /// For each key that may be retried, its latest try.
-    keys: Recent<Arrival>,
+    keys: LruCache<u64, Arrival>,
     /// Tries that other replicas have yet to hear of, and when each was noted.
     news: VecDeque<(Seconds, Try)>,
-    servers: Recent<()>,
+    /// The hashes of the servers that calls got, which tell a new server from a shared one.
+    servers: LruCache<u64, ()>,
 }
 
 struct Tally {
@@ -82,6 +84,19 @@ pub enum End<'a> {
     Withdrawn,
 }
 
+impl Default for Ledger {
+    fn default() -> Self {
+        Self {
+            numbers: HashMap::default(),
+            tallies: BTreeMap::new(),
+            last_number: 0,
+            keys: LruCache::sparse(REMEMBERED),
+            news: VecDeque::new(),
+            servers: LruCache::sparse(REMEMBERED),
+        }
+    }
+}
+
 impl Ledger {
     /// When kinds must be dropped, those for which `has_fleet` holds go last.
     pub fn arrive(
@@ -102,7 +117,7 @@ impl Ledger {
             at: now,
             kind: Some(number),
         };
-        let earlier = key.and_then(|key| self.keys.remove(key));
+        let earlier = key.and_then(|key| self.keys.pop(&key));
         if let Some((key, earlier)) = key.zip(earlier) {
             self.withdraw(earlier);
             self.note_try(now, key, arrival);
@@ -132,7 +147,7 @@ impl Ledger {
         match end {
             End::Served { cluster, server } => {
                 let name = FixedState::default().hash_one((cluster, server));
-                let is_new = self.servers.insert(name, ()).is_none();
+                let is_new = self.servers.put(name, ()).is_none();
                 if let Some(tally) = self.tally(entry.arrival) {
                     tally.note_served(cluster, is_new.then_some(name as u32));
                 }
@@ -146,7 +161,7 @@ impl Ledger {
                 }
             }
             End::Withdrawn => {
-                let noted = entry.key.and_then(|key| self.keys.remove(key));
+                let noted = entry.key.and_then(|key| self.keys.pop(&key));
                 self.withdraw(noted.filter(|_| entry.is_retry).unwrap_or(entry.arrival));
             }
         }
@@ -182,13 +197,13 @@ impl Ledger {
     }
 
     fn keep_later(&mut self, key: u64, arrival: Arrival) {
-        let Some(known) = self.keys.insert(key, arrival) else {
+        let Some(known) = self.keys.put(key, arrival) else {
             return;
         };
         if known.at < arrival.at {
             return self.withdraw(known);
         }
-        self.keys.insert(key, known);
+        self.keys.put(key, known);
         if known.at > arrival.at {
             self.withdraw(arrival);
         }
@@ -295,35 +310,5 @@ impl Tally {
             endings: self.endings.iter().copied().collect(),
             sharing: self.sharing.clone(),
         }
-    }
-}
-
-/// Forgets its older half when the newer one is full.
-struct Recent<V> {
-    newer: HashMap<u64, V>,
-    older: HashMap<u64, V>,
-}
-
-impl<V> Default for Recent<V> {
-    fn default() -> Self {
-        Self {
-            newer: HashMap::default(),
-            older: HashMap::default(),
-        }
-    }
-}
-
-impl<V> Recent<V> {
-    fn insert(&mut self, key: u64, value: V) -> Option<V> {
-        let before = self.remove(key);
-        if self.newer.len() == REMEMBERED {
-            self.older = std::mem::take(&mut self.newer);
-        }
-        self.newer.insert(key, value);
-        before
-    }
-
-    fn remove(&mut self, key: u64) -> Option<V> {
-        self.newer.remove(&key).or_else(|| self.older.remove(&key))
     }
 }

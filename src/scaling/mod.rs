@@ -9,6 +9,7 @@ mod capacity;
 mod demand;
 mod fleet;
 mod forecast;
+mod inputs;
 mod kind;
 mod ledger;
 mod port;
@@ -41,16 +42,12 @@ use self::{
 };
 pub use self::{
     capacity::{Capacity, FleetCapacity, FleetState},
+    inputs::{CallPlan, Candidate, Peers, Reachable},
     kind::Kind,
     ledger::End,
     port::{is_review, refuse_misdirected_review},
 };
-use crate::{
-    policy::Policy,
-    store::{Store, roster::Roster},
-    telemetry::register,
-    upstream::Route,
-};
+use crate::{policy::Policy, telemetry::register};
 
 /// A span, or a time on one replica's clock.
 type Seconds = f64;
@@ -61,7 +58,6 @@ const EXCHANGE_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Scaling {
     replica: Mutex<Replica>,
     sites: ArcSwap<Sites>,
-    roster: Option<Roster>,
     started: (Instant, Seconds),
     reviews: IntCounterVec,
     /// With when its making began.
@@ -75,7 +71,10 @@ pub struct Counted<'a> {
 }
 
 impl Scaling {
-    pub fn new(store: &Store, registry: &Registry) -> Arc<Self> {
+    /// How long [`Peers`] should keep a replica's document unless it is published again.
+    pub const SHARE_LIFETIME: Duration = Duration::from_secs(SHARE_LIFETIME as u64);
+
+    pub fn new(registry: &Registry) -> Arc<Self> {
         let reviews = Opts::new(
             "allocgate_scaling_reviews_total",
             "Requests to the scaling port, by status: 200, or the number of the refusal.",
@@ -88,7 +87,6 @@ impl Scaling {
         let scaling = Arc::new(Self {
             replica: Mutex::default(),
             sites: ArcSwap::default(),
-            roster: store.roster("scaling", Duration::from_secs_f64(SHARE_LIFETIME)),
             started: (Instant::now(), since_epoch.as_secs_f64()),
             reviews,
             latest_capacity: (Instant::now(), Arc::default()).into(),
@@ -98,7 +96,7 @@ impl Scaling {
     }
 
     /// `routes` is parallel to `policies`.
-    pub fn publish(&self, policies: &[Policy], routes: &[Arc<Route>]) {
+    pub fn publish(&self, policies: &[Policy], routes: &[Arc<impl Reachable>]) {
         self.sites.store(Arc::new(Sites::new(policies, routes)));
     }
 
@@ -129,15 +127,15 @@ impl Scaling {
     }
 
     /// Forgets silent fleets and trades shares with the other replicas, until it is dropped.
-    pub async fn keep_up(self: Arc<Self>) {
+    pub async fn keep_up(self: Arc<Self>, peers: Option<impl Peers>) {
         loop {
             let sites = self.sites.load_full();
             self.with(|replica, now| replica.tidy(now, |pool| sites.get(pool).is_some()));
-            if let Some(roster) = &self.roster
-                && let Ok(others) = roster.exchange(&self.with(Replica::share)).await
+            if let Some(peers) = &peers
+                && let Some(others) = peers.exchange(&self.with(Replica::share)).await
             {
                 let shares = others.into_iter();
-                let shares = shares.map(|posted| (posted.age.as_secs_f64(), posted.document));
+                let shares = shares.map(|(age, share)| (age.as_secs_f64(), share));
                 self.with(|replica, now| replica.hear(now, shares));
             }
             tokio::time::sleep(EXCHANGE_INTERVAL).await;

@@ -20,8 +20,8 @@ use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
-    sync::{Semaphore, watch},
-    time::{sleep, timeout},
+    sync::watch,
+    time::timeout,
 };
 use tokio_util::either::Either;
 
@@ -29,7 +29,12 @@ use super::{
     Scaling, review,
     sites::{Credentials, Reporter},
 };
-use crate::{protocol::clip, telemetry::LogLimit, tls::ServerTls};
+use crate::{
+    listener::{JSON, TEXT, serve_each},
+    protocol::clip,
+    telemetry::LogLimit,
+    tls::ServerTls,
+};
 
 const PATH: &str = "/autoscale";
 const MAX_CONNECTIONS: usize = 2048;
@@ -40,14 +45,11 @@ const MAX_DISCARDED_BYTES: u64 = 32 << 20;
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Agones gives up after 15 s.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// One for strangers and one for those who name a cluster, so that a scanner cannot hide a
 /// fleet's mistake.
 static REFUSAL_LOGS: [LogLimit; 2] = [const { LogLimit::new() }; _];
 static HANDSHAKE_LOG: LogLimit = LogLimit::new();
-
-const TEXT: &str = "text/plain; charset=utf-8";
 
 /// The status classifies it in the text, the log and the metric. It is never the answer's own.
 type Refusal = (StatusCode, String);
@@ -59,19 +61,14 @@ impl Scaling {
         listener: TcpListener,
         tls: Option<watch::Receiver<Arc<ServerTls>>>,
     ) {
-        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((socket, _)) = listener.accept().await else {
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
+        serve_each(listener, MAX_CONNECTIONS, |socket| {
             let tls = tls.as_ref().map(|tls| tls.borrow().clone());
-            let connection = self.clone().serve_connection(socket, tls);
-            tokio::spawn(async move {
-                let _ = timeout(CONNECTION_TIMEOUT, connection).await;
-                drop(place);
-            });
-        }
+            timeout(
+                CONNECTION_TIMEOUT,
+                self.clone().serve_connection(socket, tls),
+            )
+        })
+        .await;
     }
 
     async fn serve_connection(self: Arc<Self>, socket: TcpStream, tls: Option<Arc<ServerTls>>) {
@@ -126,7 +123,7 @@ impl Scaling {
         let (content_type, body) = match self.handle(request, reporter.as_ref()).await {
             Ok(answer) => {
                 self.reviews.with_label_values(&["200"]).inc();
-                ("application/json", answer)
+                (JSON, answer)
             }
             Err((status, mut cause)) => {
                 if let Some((credentials, _)) = credentials.as_ref().zip(reporter) {

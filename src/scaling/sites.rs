@@ -9,8 +9,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
 use http::HeaderValue;
 
-use super::{kind::Pool, spread::Access};
-use crate::{policy::Policy, upstream::Route};
+use super::{Reachable, kind::Pool, spread::Access};
+use crate::policy::Policy;
 
 /// The pools that have a scaling token.
 #[derive(Default)]
@@ -28,7 +28,7 @@ pub struct Site {
     /// Those of the policies that lead here, which are the ones that callers name.
     pub namespaces: Arc<Vec<String>>,
     /// Those that new matches may take.
-    routes: Vec<Arc<Route>>,
+    routes: Vec<Arc<dyn Reachable>>,
 }
 
 /// The user name and password of a webhook's URL.
@@ -57,7 +57,7 @@ impl Credentials {
 
 impl Sites {
     /// `routes` is parallel to `policies`.
-    pub fn new(policies: &[Policy], routes: &[Arc<Route>]) -> Self {
+    pub fn new(policies: &[Policy], routes: &[Arc<impl Reachable>]) -> Self {
         let mut sites = Self::default();
         for policy in policies {
             sites.clusters.insert(policy.cluster_name.clone());

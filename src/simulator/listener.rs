@@ -22,7 +22,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
     sync::{Notify, mpsc, watch},
     task::JoinSet,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tonic::service::Routes;
 
@@ -30,7 +30,10 @@ use super::{
     allocator::{Allocator, Caller},
     service::{self, Service},
 };
-use crate::tls::{RefusalCause, ServerTls};
+use crate::{
+    listener::accept,
+    tls::{RefusalCause, ServerTls},
+};
 
 const BACKLOG: i32 = 4096;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
@@ -132,9 +135,9 @@ impl Port {
         address
     }
 
-    async fn accept(&self) -> io::Result<TcpStream> {
+    async fn accept(&self) -> TcpStream {
         match self {
-            Self::Open(listener) => Ok(listener.accept().await?.0),
+            Self::Open(listener) => accept(listener, drop).await.0,
             Self::Reserved(_) => std::future::pending().await,
         }
     }
@@ -158,12 +161,8 @@ async fn run(
         let (command, _done) = tokio::select! {
             Some(order) = inbox.recv() => order,
             Some(_) = connections.join_next() => continue,
-            accepted = port.accept() => {
-                match accepted {
-                    Ok(stream) => drop(connections.spawn(Connection::open(&shared).run(stream))),
-                    // Out of file descriptors, most likely: do not spin.
-                    Err(_) => sleep(Duration::from_millis(50)).await,
-                }
+            stream = port.accept() => {
+                connections.spawn(Connection::open(&shared).run(stream));
                 continue;
             }
         };

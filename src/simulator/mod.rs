@@ -11,7 +11,6 @@ mod fleet_folder;
 mod journal;
 mod listener;
 mod model;
-mod pages;
 mod service;
 
 use std::{
@@ -33,7 +32,6 @@ pub use self::{
     fleet_folder::FleetFolder,
     journal::Received,
     model::{ClusterSettings, Fleet, GameServer, State},
-    pages::{Page, serve_pages},
 };
 use crate::tls::ServerTls;
 

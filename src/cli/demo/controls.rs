@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use http::Method;
+use http::{Method, StatusCode};
 use tokio::sync::{Notify, watch};
 
-use crate::{cli::simulate::Simulation, simulator::Page};
+use crate::{
+    cli::simulate::{Simulation, json_page},
+    listener::{Page, line},
+};
 
 const USAGE: &str = "POST /CLUSTER/{fill,kill,freeze,revive}, POST /traffic/{start,stop,rush} \
     or GET /CLUSTER/{gameservers,fleets}, where CLUSTER is eu-1, eu-2 or us-1";
@@ -18,7 +21,8 @@ pub struct Controls {
 
 impl Controls {
     pub fn act(&self, method: &Method, path: &str) -> Page {
-        self.try_act(method, path).unwrap_or(Page::NotFound(USAGE))
+        self.try_act(method, path)
+            .unwrap_or_else(|| line(StatusCode::NOT_FOUND, USAGE))
     }
 
     fn try_act(&self, method: &Method, path: &str) -> Option<Page> {
@@ -26,8 +30,8 @@ impl Controls {
         let cluster = self.clusters.iter().find(|(each, _)| *each == name);
         let cluster = cluster.map(|(_, cluster)| &cluster.simulator);
         let now = match (method, action) {
-            (&Method::GET, "gameservers") => return Some(Page::Json(cluster?.listing())),
-            (&Method::GET, "fleets") => return Some(Page::Json(cluster?.fleet_listing())),
+            (&Method::GET, "gameservers") => return Some(json_page(cluster?.listing())),
+            (&Method::GET, "fleets") => return Some(json_page(cluster?.fleet_listing())),
             (&Method::POST, "rush") if name == "traffic" => {
                 self.rush.notify_one();
                 "is rushing in; us-1 starts servers as eu-1 and eu-2 near their maximum"
@@ -60,6 +64,6 @@ impl Controls {
             }
             _ => return None,
         };
-        Some(Page::Text(format!("{name} {now}")))
+        Some(line(StatusCode::OK, &format!("{name} {now}")))
     }
 }

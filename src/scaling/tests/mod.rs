@@ -6,7 +6,7 @@ mod properties;
 use std::time::Duration;
 
 use super::{
-    Seconds,
+    CallPlan, Candidate, Seconds,
     fleet::{Report, Status},
     kind::{Kind, Pool},
     ledger::{End, Entry},
@@ -17,7 +17,6 @@ use super::{
 use crate::{
     policy::Policy,
     protocol::pb::{self, game_server_selector::GameServerState},
-    routing::{Placement, Plan},
 };
 
 fn policy(cluster: &str, priority: u32, weight: u32) -> Policy {
@@ -48,10 +47,26 @@ fn running(mut selector: pb::GameServerSelector) -> pb::GameServerSelector {
     selector
 }
 
+/// A plan in which every policy with a weight may be used, and each priority is a tier.
+impl CallPlan for &[Policy] {
+    fn candidates(&self) -> impl Iterator<Item = Candidate> {
+        let usable = self.iter().enumerate().filter(|(_, it)| it.weight > 0);
+        usable.map(|(index, policy)| Candidate {
+            policy: index,
+            tier: policy.priority as usize,
+            weight: policy.weight.into(),
+            ..Candidate::default()
+        })
+    }
+}
+
 fn try_kind(policies: &[Policy], selectors: &[pb::GameServerSelector]) -> Option<Kind> {
-    let all = Vec::from_iter(0..policies.len());
-    let plan = Plan::new(policies, &all, &Placement::default(), true);
-    Kind::of(&plan, policies, selectors.iter().cloned(), Duration::ZERO)
+    Kind::of(
+        &policies,
+        policies,
+        selectors.iter().cloned(),
+        Duration::ZERO,
+    )
 }
 
 fn kind(policies: &[Policy], selectors: &[pb::GameServerSelector]) -> Kind {

@@ -14,10 +14,9 @@ use tokio::sync::{Notify, oneshot};
 
 use self::policies::Policies;
 pub use self::secrets::NamedSecrets;
-use super::watch::Watch;
-use super::{Publisher, RoutingSources, SecretFolder};
 use crate::kubernetes::connect;
 use crate::policy::Reading;
+use crate::reload::{Publisher, RoutingSources, SecretFolder, watch::Watch};
 
 /// Lets the objects of one `kubectl apply` arrive together.
 const DEBOUNCE: Duration = Duration::from_millis(50);

@@ -61,7 +61,7 @@ impl NamedSecrets {
         }
     }
 
-    fn get(&self, namespace: &str, name: &str) -> Secret {
+    pub fn get(&self, namespace: &str, name: &str) -> Secret {
         let mirror = self.mirrors.get(&(namespace.to_owned(), name.to_owned()));
         let content = mirror
             .map(Mirror::seen)

@@ -1,0 +1,108 @@
+//! What all ports share: accepting connections, and serving plain HTTP/1.1 on them.
+//!
+//! - A failed accept never ends a port, and never makes it spin.
+//! - A port that is at its limit of connections accepts no more until one of them closes.
+//! - A serving future runs until it is dropped. The connections that it has accepted then go on.
+
+use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::{
+    body::{Body, Incoming},
+    server::conn::http1,
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+};
+use tower::{BoxError, Service};
+
+/// When the process is out of file descriptors, accept fails at once, again and again.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const MAX_HTTP_CONNECTIONS: usize = 256;
+
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const JSON: &str = "application/json";
+
+pub type Page = Response<Full<Bytes>>;
+
+/// Waits for the next connection, and passes each failure on the way to `report`.
+/// No connection is lost if the future is dropped.
+pub async fn accept(listener: &TcpListener, report: impl Fn(io::Error)) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                report(error);
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+/// Runs `serve` on a task of its own for each connection, at most `limit` at once.
+pub async fn serve_each<F>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> F)
+where
+    F: Future + Send + 'static,
+{
+    let permits = Arc::new(Semaphore::new(limit));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let (socket, _) = accept(&listener, drop).await;
+        let connection = serve(socket);
+        tokio::spawn(async move {
+            connection.await;
+            drop(permit);
+        });
+    }
+}
+
+/// A connection ends when its client closes it, or sends no request for hyper's 30 s.
+pub async fn serve_http<S, B>(listener: TcpListener, service: S)
+where
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
+    S: Clone + Send + Sync + 'static,
+    S::Future: Send,
+    B: Body<Data = Bytes> + Send + 'static,
+    B::Error: Into<BoxError>,
+{
+    serve_each(listener, MAX_HTTP_CONNECTIONS, |socket| {
+        let service = TowerToHyperService::new(service.clone());
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .serve_connection(TokioIo::new(socket), service)
+    })
+    .await;
+}
+
+/// Serves plain HTTP with the page that `route` gives for each request's method and path.
+pub async fn serve_pages(
+    listener: TcpListener,
+    route: impl Fn(&Method, &str) -> Page + Send + Sync + 'static,
+) {
+    let route = Arc::new(route);
+    let service = tower::service_fn(move |request: Request<Incoming>| {
+        std::future::ready(Ok(route(request.method(), request.uri().path())))
+    });
+    serve_http(listener, service).await;
+}
+
+pub fn page(status: StatusCode, content_type: &str, body: impl Into<Bytes>) -> Page {
+    let response = Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, content_type);
+    response
+        .body(Full::new(body.into()))
+        .expect("a constant header")
+}
+
+/// A page of one line of text.
+pub fn line(status: StatusCode, text: &str) -> Page {
+    page(status, TEXT, format!("{text}\n"))
+}
