@@ -1,4 +1,8 @@
-//! The only wiring: binds the ports, loads the configuration, starts the tasks, and stops them.
+//! Wires the gateway together, and is the only module that does.
+//!
+//! [`start`] binds the ports, loads the configuration and starts the tasks, and fails if any of
+//! that does. [`Running::shut_down`] lets the calls in flight finish. Every task, watch and thread
+//! that is started here ends when [`Running`] is dropped.
 
 use std::{
     any::Any,
@@ -30,7 +34,8 @@ use crate::{
     upstream::{self, Upstreams},
 };
 
-/// Beyond a key's life, for the recovery that its expiry can start.
+/// A removed cluster stays reachable this much longer than a key lives, because a key's expiry can
+/// start a recovery.
 const RECOVERY_TIME: Duration = Duration::from_secs(15 * 60);
 const LAST_RECOVERIES: Duration = Duration::from_secs(3);
 /// A connection with no call on it holds the drain up no longer than this.
@@ -42,7 +47,7 @@ pub const NO_KUBERNETES: &str =
     "this build leaves out Kubernetes; build without --no-default-features";
 
 pub struct Settings {
-    /// `None`: every address.
+    /// `None` listens on every address.
     pub bind_address: Option<IpAddr>,
     pub admin_bind_address: Option<IpAddr>,
     /// For each port, `None` is off and 0 is any.
@@ -50,9 +55,9 @@ pub struct Settings {
     pub http_port: Option<u16>,
     pub admin_port: Option<u16>,
     pub scaling_port: Option<u16>,
-    /// `None`: plaintext.
+    /// Without it, callers are served in plaintext.
     pub tls_dir: Option<PathBuf>,
-    /// `None`: callers are asked for no certificate.
+    /// Without it, callers are asked for no certificate.
     pub client_ca_dir: Option<PathBuf>,
     /// A token will do in place of a certificate, and one of the two is needed.
     pub optional_mtls: bool,
@@ -117,7 +122,8 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
         .scaling_port
         .map(|port| edge::bind("--scaling-port", settings.bind_address, port))
         .transpose()?;
-    // The usual soft limit, 1024, is far below --max-connections. If this fails, accept says so later.
+    // The usual soft limit on open files, 1024, is far below --max-connections. If it cannot be
+    // raised, failed accepts are logged later.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
 
     let metrics = Metrics::new();

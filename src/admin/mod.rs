@@ -1,4 +1,8 @@
-//! The admin port: plain HTTP, read-only.
+//! The admin port serves the probes, the metrics and the status page over plain HTTP.
+//!
+//! - It only reads. No request to it changes anything.
+//! - It asks for no credentials, so it shows no secret and nothing of a request's metadata.
+//! - Pages are rendered on a few blocking threads, so that no call or probe waits for one.
 
 mod status;
 
@@ -25,7 +29,7 @@ use crate::{
     telemetry::ConfigHealth,
 };
 
-/// However many ask, the admin port takes no more than this many threads from the calls.
+/// At most this many pages are rendered at once, which leaves the other threads to the calls.
 const MAX_RENDERS: usize = 2;
 
 const HTML: &str = "text/html; charset=utf-8";
@@ -37,14 +41,15 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// `address`: any that this replica listens on.
+    /// `address` is any address that this replica listens on. It becomes part of the replica's
+    /// name.
     pub fn new(
         gateway: Arc<Gateway>,
         health: Arc<ConfigHealth>,
         address: SocketAddr,
         store: Arc<Store>,
     ) -> Arc<Self> {
-        // In Kubernetes, the pod's name.
+        // In Kubernetes, HOSTNAME is the pod's name.
         let name = match env::var("HOSTNAME") {
             Ok(host) => format!("{host}:{}", address.port()),
             Err(_) => address.to_string(),
@@ -128,7 +133,8 @@ impl Admin {
         })
     }
 
-    /// With thousands of clusters, a page takes long enough to hold up calls and probes.
+    /// Renders on a blocking thread, because with thousands of clusters a page takes long enough to
+    /// hold up calls and probes.
     async fn render(
         self: Arc<Self>,
         content_type: &str,

@@ -10,7 +10,7 @@ use crate::{protocol::Failure, tls::Peer};
 pub struct ClientCertificate {
     /// `None` if the caller showed none. Its `trusted_by` follows the client CA folder.
     pub peer: ArcSwapOption<Peer>,
-    /// Why it no longer counts.
+    /// Why the certificate is no longer trusted, once a reload has withdrawn its trust.
     shut_out: OnceLock<String>,
 }
 

@@ -52,7 +52,7 @@ impl Client {
         &self.rule.name
     }
 
-    /// With no namespace, any one will do.
+    /// Checks that the client may use `namespace` or, given `None`, at least one namespace.
     pub fn check_right(&self, namespace: Option<&str>) -> Result<(), Failure> {
         let what = match namespace {
             Some(namespace) if !self.rule.allows(namespace) => {
@@ -87,8 +87,9 @@ pub(super) struct Matched {
 }
 
 impl Matched {
-    /// The entry's name, and then the caller unless the entry's keys are its to share. A name
-    /// has no line break, so no two scopes are spelt alike.
+    /// The scope of this caller's idempotency keys: the entry's name, followed by the caller's own
+    /// unless the entry's callers share keys. A name has no line break, so no two scopes are spelt
+    /// alike.
     pub fn key_scope(&self) -> String {
         let (rule, peer) = (&self.client.rule, self.peer.as_deref());
         let entry = format!("client:{}", rule.name);
@@ -111,7 +112,8 @@ pub struct Clients {
     version: u64,
     clients: Vec<Arc<Client>>,
     pub tokens: Tokens,
-    /// Otherwise a caller with no certificate and no token can match `{}`.
+    /// Whether a caller must show a certificate or a token. If not, one with neither can match
+    /// `{}`.
     needs_proof: bool,
 }
 
@@ -144,7 +146,7 @@ impl Clients {
         self.first_match(peer, self.tokens.prove(authorization).await?)
     }
 
-    /// The same for a running call, whose token may have expired by now.
+    /// As [`Self::find`], for a running call, whose token may have expired by now.
     pub(super) fn find_again(
         &self,
         peer: Option<Arc<Peer>>,
@@ -153,7 +155,7 @@ impl Clients {
         self.first_match(peer, self.tokens.prove_at_once(authorization)?)
     }
 
-    /// Whether nothing has changed that the entry was chosen by.
+    /// Whether the file, the certificate and the keys that `matched` was chosen by are unchanged.
     pub(super) fn still_holds(&self, matched: &Matched, peer: Option<&Arc<Peer>>) -> bool {
         matched.version == self.version
             && matched.peer.as_ref().map(Arc::as_ptr) == peer.map(Arc::as_ptr)

@@ -4,7 +4,8 @@ use jsonwebtoken::errors::{Error, ErrorKind};
 
 use crate::{protocol::Failure, telemetry::LogLimit, tls::Peer};
 
-/// The words go to the caller and to the log, so they hold nothing of the token.
+/// What is wrong with a token. The text goes to the caller and to the log, so it holds nothing of
+/// the token itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Flaw {
     #[error("the call has neither a client certificate nor a bearer token")]
@@ -60,7 +61,7 @@ impl From<Error> for Flaw {
 pub enum Denial {
     Unproven {
         flaw: Flaw,
-        /// Its name in the clients file.
+        /// The issuer's name in the clients file.
         issuer: Option<String>,
     },
     /// The proof is good, and no entry matches it.
@@ -76,7 +77,7 @@ impl From<Flaw> for Denial {
     }
 }
 
-/// One for each flaw, so that a scanner cannot hide a matchmaker's expired token.
+/// Each flaw has its own limit, so that a scanner's lines cannot hide a matchmaker's expired token.
 static FLAW_LOGS: [LogLimit; Flaw::Malformed as usize + 1] = [const { LogLimit::new() }; _];
 static STRANGER_LOG: LogLimit = LogLimit::new();
 

@@ -60,7 +60,7 @@ fn keys_address(issuer: &str, document: &[u8]) -> Result<Uri, String> {
     https_url(&found.jwks_uri).ok_or_else(|| "its jwks_uri is no https:// URL".into())
 }
 
-/// Every address given to it has passed [`https_url`].
+/// A client for one issuer. Every address given to it has passed [`https_url`].
 struct Https<'r> {
     /// The address in the clients file.
     configured: &'r Uri,
@@ -177,6 +177,6 @@ fn root_cause(mut error: &(dyn Error + 'static)) -> String {
     while let Some(cause) = error.source() {
         error = cause;
     }
-    // rustls puts this before our verifier's advice.
+    // rustls puts this prefix before our verifier's advice.
     error.to_string().replace("unexpected error: ", "")
 }

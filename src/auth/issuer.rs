@@ -24,7 +24,8 @@ use super::{Denial, KeySet, denial::Flaw, fetch_keys, outage::Outage};
 use crate::policy::{IssuerRule, KeySource, Lines, Remote};
 
 const RETRY: Duration = Duration::from_secs(5);
-/// Anyone can send an unknown key id, so these bound what it costs the issuer and us.
+/// Anyone can cause a fetch by sending an unknown key id. These limits bound what that costs the
+/// issuer and us.
 const BETWEEN_DEMANDS: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const MAX_WAITING: usize = 256;
@@ -47,7 +48,8 @@ struct Fetcher {
 
 #[derive(Default)]
 struct Progress {
-    /// Demands are numbered. A fetch meets those made before it began.
+    /// The number of the latest demand for a fetch. A fetch satisfies all demands made before it
+    /// began.
     demanded: u64,
     met: Option<u64>,
     fetched_at: Option<SystemTime>,
@@ -131,7 +133,8 @@ impl Issuer {
         }
     }
 
-    /// Asks for a fetch if one is allowed, and waits a short time for one that is asked for.
+    /// Asks for a fetch unless one was asked for just now, and waits a short time for a pending
+    /// one.
     pub async fn refresh(&self) {
         let Some(fetcher) = &self.fetcher else {
             return;
@@ -216,7 +219,8 @@ impl Progress {
         (self.error, self.outage) = (None, None);
     }
 
-    /// An answer with no usable key is a failure too, so that a single one wipes nothing.
+    /// Records a failed fetch. An answer with no usable key counts as one, so that a single such
+    /// answer does not wipe the good keys.
     fn failed(
         &mut self,
         issuer: &str,

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::policy::{Claims, Lines, quote};
 
-/// For clocks that differ, on `exp` and `nbf`.
+/// `exp` and `nbf` are checked with this much leeway, because clocks differ.
 pub const LEEWAY_SECONDS: u64 = 10;
 /// Bounds the work for a token whose `kid` does not pick one key.
 const MAX_TRIES: usize = 16;
@@ -20,7 +20,7 @@ pub struct KeySet(Vec<Entry>);
 
 struct Entry {
     id: Option<String>,
-    /// The error says why the key is skipped.
+    /// The key, or why it is skipped.
     key: Result<Jwk, String>,
 }
 
@@ -50,7 +50,7 @@ impl KeySet {
         self.len() == 0
     }
 
-    /// One line for each of the other keys, with the reason.
+    /// One line for each key that cannot be used, with the reason.
     pub fn skipped(&self) -> Lines {
         let describe = |(index, entry): (usize, &Entry)| {
             let reason = entry.key.as_ref().err()?;

@@ -1,11 +1,11 @@
-//! Who a call is from: its certificate and its token, matched to the clients file.
+//! Finds out who a call is from, by matching its certificate and its token to the clients file.
 //!
-//! - A token is never logged, sent on, or kept after its call. What is remembered of one is found
+//! - A token is never logged, sent on, or kept after its call. A checked token is remembered only
 //!   by its hash.
-//! - A token says which configured issuer and which of its keys to try, and nothing else: no
-//!   address, no key, and no algorithm that the key does not have.
-//! - A token that was checked before counts only until its expiry, and only while the clients
-//!   file and its issuer's keys are the ones that it was checked against.
+//! - A token chooses which configured issuer and which of its keys are tried. It cannot supply an
+//!   address or a key, or an algorithm that the key does not have.
+//! - A token that was checked before counts only until its expiry, and only while the clients file
+//!   and its issuer's keys are the ones that it was checked against.
 //! - A running call can be judged again at any time, by the rules for a new one.
 
 mod certificate;

@@ -10,7 +10,7 @@ use http::HeaderMap;
 use super::{Client, ClientCertificate, Clients, Denial, clients::Matched, tokens::Authorization};
 use crate::{protocol::Failure, tls::Peer};
 
-/// Rights, rates, key scopes, logs and metrics all go by this.
+/// The caller of one call. Rights, rates, key scopes, logs and metrics all go by it.
 pub struct Principal {
     /// The other end of the connection, which may be a load balancer.
     pub address: SocketAddr,
@@ -102,7 +102,8 @@ impl Principal {
         let now = clients.find_again(peer.clone(), authorization);
         let now = now.map_err(|denial| denial.failure())?;
         now.client.check_right(namespace)?;
-        // The caller is still welcome, but the key that this call uses is no longer its own.
+        // The caller is still allowed, but its key scope has changed, so this call's key is no
+        // longer its own.
         if (self.key_scope.get()).is_some_and(|scope| *scope != now.key_scope()) {
             return Err(Failure::busy(
                 "this caller's entry in the clients file changed during the call; repeat the call",
@@ -127,7 +128,7 @@ impl Principal {
         }
     }
 
-    /// With a clients file, only a name configured there; without, one from the certificate.
+    /// The caller's name. With a clients file it is the entry's, and otherwise the certificate's.
     pub fn name(&self) -> Option<&str> {
         match &self.standing {
             Standing::Listed { matched, .. } => Some(matched.client.name()),

@@ -23,7 +23,8 @@ pub struct Tokens {
     listed: HashMap<TokenHash, Arc<Proof>>,
     /// The claims that some entry asks about. The rest are not kept.
     asked: HashSet<String>,
-    /// A signature costs several times a whole call, so it is checked once.
+    /// The tokens that have been checked. Checking a signature costs several times as much as a
+    /// whole call, so it is done once.
     remembered: RwLock<HashMap<TokenHash, Arc<Proof>>>,
 }
 
@@ -33,7 +34,8 @@ pub struct Authorization(Result<Option<HeaderValue>, Flaw>);
 /// A token that is listed, or whose signature and audience are right. It may have expired.
 pub(super) struct Proof {
     pub token: Token,
-    /// Whom it stands for. It is a part of key scopes, so its spelling is fixed.
+    /// Whom the token stands for. This is a part of stored key scopes, so its spelling must not
+    /// change.
     pub caller: String,
     /// Anyone can get a token from its issuer.
     pub is_public: bool,
@@ -41,7 +43,7 @@ pub(super) struct Proof {
 }
 
 struct Signed {
-    /// Its place in [`Tokens::issuers`].
+    /// The issuer's index in [`Tokens::issuers`].
     issuer: usize,
     keys: Arc<KeySet>,
     last_second: u64,
@@ -88,7 +90,8 @@ impl Tokens {
         self.issuers.iter().map(Issuer::report).collect()
     }
 
-    /// For a new call. `None` if there is no bearer token, or the file takes none.
+    /// Checks a new call's token, and fetches its issuer's keys if that may help. Returns `None` if
+    /// there is no bearer token, or the file takes none.
     pub(super) async fn prove(
         &self,
         authorization: &Authorization,
@@ -109,7 +112,7 @@ impl Tokens {
         }
     }
 
-    /// With the keys at hand, and whether or not the token has expired.
+    /// Checks a token with the keys at hand, and ignores its expiry.
     pub(super) fn prove_at_once(
         &self,
         authorization: &Authorization,
@@ -143,7 +146,8 @@ impl Tokens {
         })
     }
 
-    /// A wrong signature counts too, since some issuers replace a key and keep its `kid`.
+    /// The issuer whose newer keys might overturn this denial. A wrong signature counts too, since
+    /// some issuers replace a key and keep its `kid`.
     fn may_have_new_keys(&self, denial: &Denial) -> Option<&Issuer> {
         match denial {
             Denial::Unproven {
@@ -182,7 +186,7 @@ impl Tokens {
         })
     }
 
-    /// By what the token says of itself, which only its signature can confirm.
+    /// The index of the issuer that the token names. Only its signature can confirm that claim.
     fn issuer_of(&self, token: &[u8]) -> Result<usize, Flaw> {
         #[derive(Deserialize)]
         struct Origin {
@@ -204,8 +208,8 @@ impl Tokens {
     }
 }
 
-/// The same for each token that the issuer gives to one caller. A machine's token may have no
-/// `sub`, and then its `client_id` is the caller.
+/// Names a caller so that all its tokens from one issuer give the same name. A machine's token may
+/// have no `sub`, and then its `client_id` is the caller.
 fn by_subject(issuer: &str, claims: &Claims) -> Option<String> {
     ["sub", "client_id"].into_iter().find_map(|name| {
         let value = claims.get(name)?;
@@ -227,7 +231,7 @@ impl Authorization {
         })
     }
 
-    /// Another scheme, such as a proxy's `Basic`, is no token.
+    /// The bearer token. A header with another scheme, such as a proxy's `Basic`, counts as absent.
     fn bearer(&self) -> Result<Option<&[u8]>, Flaw> {
         let Some(value) = self.0.as_ref().map_err(|flaw| *flaw)? else {
             return Ok(None);

@@ -30,7 +30,8 @@ pub async fn run(args: CertsArgs) -> Result<ExitCode, Error> {
         .map(|(name, content)| (args.dir.join(name), content))
         .collect();
 
-    // All or nothing: half of one set does not work with half of another.
+    // Check every file before writing any, because half of one set does not work with half of
+    // another.
     for (path, _) in files.iter().filter(|f| f.0.symlink_metadata().is_ok()) {
         let shown = path.display();
         if !args.force {

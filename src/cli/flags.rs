@@ -7,11 +7,11 @@ use tracing::level_filters::LevelFilter;
 
 use crate::protocol::parse_duration;
 
-/// `None`: the listener is off.
+/// A port's number, or `None` if the listener is off.
 #[derive(Debug, Clone, Copy)]
 pub struct Port(pub Option<u16>);
 
-/// `None`: every address.
+/// An IP address, or `None` for every address.
 #[derive(Debug, Clone, Copy)]
 pub struct BindAddress(pub Option<IpAddr>);
 
@@ -50,7 +50,7 @@ pub fn timeout(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
-/// Agones's logger has three more names.
+/// Also accepts the three further level names that Agones's logger has.
 pub fn log_level(text: &str) -> Result<LevelFilter, &'static str> {
     Ok(match text.to_ascii_lowercase().as_str() {
         "error" | "fatal" | "panic" => LevelFilter::ERROR,

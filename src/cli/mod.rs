@@ -1,4 +1,7 @@
-//! The command line. Each command turns its flags into plain settings and calls the library.
+//! The command line.
+//!
+//! Each command turns its flags into plain settings and passes them to the code that does the work.
+//! A command that fails prints one line and exits with 1. A mistake in the flags exits with 2.
 
 mod certs;
 mod check;
@@ -22,7 +25,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::telemetry::Logging;
 
-/// Printed as one line.
+/// Any command's error. It is printed as one line.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
 const USAGE_ERROR: u8 = 2;
@@ -84,7 +87,7 @@ pub fn run() -> ExitCode {
         }
     };
     execute(cli.command).unwrap_or_else(|error| {
-        logging.last_words(&format!("error: {}", one_line(&error.to_string())));
+        logging.end_with(&format!("error: {}", one_line(&error.to_string())));
         ExitCode::FAILURE
     })
 }

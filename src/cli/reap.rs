@@ -48,7 +48,7 @@ pub struct ReapArgs {
     bind_address: BindAddress,
 }
 
-/// `None`: never.
+/// A duration, or `None` for "never".
 #[derive(Clone)]
 struct Limit(Option<Duration>);
 

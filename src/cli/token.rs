@@ -7,7 +7,7 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use super::Error;
 use crate::policy::{TokenHash, read_clients};
 
-/// Lets a secret scanner tell a leaked one.
+/// Every token starts with this, so that a secret scanner can recognise a leaked one.
 const PREFIX: &str = "agt_";
 
 #[derive(clap::Args)]

@@ -14,7 +14,8 @@ use crate::tls::https::trust_only;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Never `~/.kube/config`: a service must not follow whichever context someone last used.
+/// Connects by `KUBECONFIG`, or else as the pod. It never reads `~/.kube/config`, because a service
+/// must not follow whichever context someone last used.
 pub async fn connect() -> Result<Client, String> {
     let from_file = |error| format!("KUBECONFIG: {error}");
     let mut config = match Kubeconfig::from_env().map_err(from_file)? {
@@ -36,8 +37,8 @@ pub async fn connect() -> Result<Client, String> {
     }
 }
 
-/// kube's own client, but with our rules of trust: like kubectl, they take a server's
-/// self-signed CA certificate as its own.
+/// Builds kube's client with our rules of trust. Like kubectl, they accept a server that presents
+/// its self-signed CA certificate as its own.
 fn trusting(roots: &[Vec<u8>], config: &Config) -> Result<Client, BoxError> {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let mut tls = config.rustls_client_config()?;

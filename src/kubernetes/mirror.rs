@@ -17,7 +17,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-/// For each page of a list; kube sets no limit of its own.
+/// The timeout for each page of a list. kube sets none of its own.
 const LIST_TIMEOUT: Duration = Duration::from_secs(15);
 /// How often a watch is renewed, which is how soon a silently dead connection is noticed.
 const WATCH_SECONDS: u32 = 60;
@@ -30,7 +30,7 @@ pub struct Seen<T> {
     /// By namespace and name.
     pub objects: BTreeMap<(Option<String>, String), T>,
     pub status: Status,
-    /// No change since then has been missed.
+    /// When the last complete list arrived. No change since then has been missed.
     pub listed_at: Instant,
 }
 
@@ -38,7 +38,7 @@ pub struct Seen<T> {
 pub enum Status {
     Starting,
     Current,
-    /// With the cause. The objects are those last seen.
+    /// The watch has failed, for this reason. The objects are those last seen.
     Stale(String),
 }
 
@@ -161,7 +161,7 @@ where
                 Ok(Event::Delete(object)) => self.change(|seen| {
                     seen.objects.remove(&key(&object));
                 }),
-                // Our place in the history is gone, which is routine.
+                // The API server no longer has the version that we watch from, which is routine.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => break,
                 Err(error) => return Err(explain(&error)),
             }
@@ -169,7 +169,8 @@ where
         Ok(())
     }
 
-    /// Any answer will do: the watch reports errors by itself, but takes silence for calm.
+    /// Checks that a quiet watch still has a server behind it. Any answer will do, because the
+    /// watch reports errors by itself and only cannot tell silence from a lack of changes.
     async fn api_server_answers(&self) -> bool {
         let one = ListParams {
             field_selector: self.config.field_selector.clone(),

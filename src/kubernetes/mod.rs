@@ -1,4 +1,8 @@
-//! The Kubernetes API: a client, and local copies of what it watches.
+//! The parts of allocgate that talk to a Kubernetes API server.
+//!
+//! - The client uses `KUBECONFIG`, or else the pod's own service account.
+//! - Watched objects are kept as local copies. A copy can lag behind the API server, and it keeps
+//!   what it last saw while the server is away.
 
 mod client;
 mod mirror;

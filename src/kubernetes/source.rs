@@ -20,7 +20,7 @@ use crate::reload::{Publisher, RoutingSources, SecretFolder, watch::Watch};
 
 /// Lets the objects of one `kubectl apply` arrive together.
 const DEBOUNCE: Duration = Duration::from_millis(50);
-/// Reminders and expiry warnings come with time alone.
+/// The source also wakes this often without a change, for reminders and expiry warnings.
 const IDLE_CHECK: Duration = Duration::from_secs(10);
 
 /// Publishes once before it returns. Dropping the result ends the watches and their thread.

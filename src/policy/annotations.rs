@@ -71,7 +71,8 @@ pub fn is_ours(key: &str) -> bool {
         .is_some_and(|(domain, name)| domain == DOMAIN && NAMES.contains(&name))
 }
 
-/// Callers name regions in headers, where these characters separate things.
+/// Reads a region's name. It must not hold the characters that separate values in placement
+/// headers.
 fn region(field: &Field<'_>) -> Option<String> {
     let region = field.name()?;
     if region.contains(|c: char| !c.is_ascii_graphic() || ",;=".contains(c)) {
@@ -80,7 +81,8 @@ fn region(field: &Field<'_>) -> Option<String> {
     Some(region.to_owned())
 }
 
-/// Never quotes the value, which may be the token itself. Takes the `-` that sha256sum adds.
+/// Reads SHA-256 digests, with or without the `-` that sha256sum adds. An error never quotes the
+/// value, which may be the token itself.
 fn token_digests(field: &Field<'_>) -> Option<Vec<[u8; 32]>> {
     let words = field.text()?.split(|c: char| c == ',' || c.is_whitespace());
     let digests: Option<Vec<_>> = words

@@ -13,9 +13,9 @@ use crate::tls::Peer;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClientRule {
     pub name: String,
-    /// Any one of these is enough.
+    /// A caller is this client if any one of these matches it.
     pub matchers: Vec<Matcher>,
-    /// Sorted. `None`: all.
+    /// The namespaces that it may use, sorted. `None` allows all.
     pub namespaces: Option<Vec<String>>,
     pub rate: Option<Rate>,
     /// All callers that match share the entry's idempotency keys, whether or not it names them.
@@ -24,7 +24,7 @@ pub struct ClientRule {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
-    /// From one call to the next.
+    /// The time from one call to the next, at the sustained rate.
     pub period: Duration,
     pub burst: NonZeroU32,
 }
@@ -40,7 +40,8 @@ pub struct Matcher {
     pub token_sha256: Option<TokenHash>,
     /// The name of one of the file's issuers.
     pub issuer: Option<String>,
-    /// Sorted, and only with `issuer`. The subject is one of them.
+    /// The conditions on a token's claims, sorted. They need `issuer`, and the subject is one of
+    /// them.
     pub claims: Vec<Claim>,
 }
 
@@ -115,12 +116,12 @@ impl ClientRule {
         self.matchers.iter().any(|one| one.matches(peer, token))
     }
 
-    /// Whether a match that asks for a token takes this one, with no certificate.
+    /// Whether one of the entry's matches accepts this token by itself, with no certificate.
     pub fn matches_by_token(&self, token: Option<&Token>) -> bool {
         (self.matchers.iter()).any(|one| one.needs_token() && one.matches(None, token))
     }
 
-    /// Whether a match that names one caller takes this one.
+    /// Whether this caller is accepted by a match that names exactly one caller.
     pub fn names(&self, peer: Option<&Peer>, token: Option<&Token>) -> bool {
         (self.matchers.iter()).any(|one| one.names_one_caller() && one.matches(peer, token))
     }

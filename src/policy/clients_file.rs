@@ -1,4 +1,4 @@
-//! The clients file to rules.
+//! Reads the clients file into rules.
 //!
 //! A slip must never widen a client's rights, so unknown keys are errors, and so is a key with no
 //! value wherever leaving the key out would allow more.
@@ -61,8 +61,9 @@ pub struct ClientsReading {
 }
 
 impl ClientsReading {
-    /// The file's fault on a gateway where `match: {}` takes callers that prove nothing. A public
-    /// issuer suggests that the internet reaches the port, and that the author expects a check.
+    /// The error to report on a gateway that demands no certificate or token, where `match: {}`
+    /// would admit anyone. A public issuer suggests that the internet reaches the port, and that
+    /// the author expects a check.
     pub fn fault_without_proof(&self) -> Option<String> {
         let issuer = self.issuers.iter().find(|it| it.public().is_some())?;
         let first = self.rules.iter().find(|rule| rule.matches(None, None));
@@ -107,7 +108,8 @@ pub fn read_clients(file: &str, bytes: &[u8]) -> ClientsReading {
 struct List {
     rules: Vec<ClientRule>,
     issuers: Vec<IssuerRule>,
-    /// Otherwise a match that names one with a mistake in it would be a second error.
+    /// Whether every issuer could be read. If not, a match that names an unknown issuer is not
+    /// reported, since that would be a second error for one mistake.
     has_every_issuer: bool,
     shadows: Shadows,
     places: HashMap<String, String>,
@@ -144,7 +146,8 @@ impl List {
             }
             let is_public = |matcher| self.public_issuer_of(matcher).is_some();
             match &self.catch_all {
-                // A public issuer's tokens pass the entry that matches everyone else.
+                // This entry is reachable, because `match: {}` does not accept a public issuer's
+                // token.
                 Some(_) if rule.matchers.iter().any(is_public) => {}
                 Some(earlier) => item.warn(format_args!(
                     "never reached, because {earlier} matches every caller first"

@@ -180,7 +180,8 @@ impl<'a> Field<'a> {
             .find(|member| member.key() == key && !member.node.is_null())
     }
 
-    /// Stays silent when a misspelling of the key is there: that has its own, better message.
+    /// Reports the key if it is missing, unless a misspelling of it is there, which has its own and
+    /// better message.
     pub fn require(&self, key: &str, example: &str) -> Option<Field<'_>> {
         let found = self.get(key);
         let misspelt = || {

@@ -1,4 +1,4 @@
-//! What a reader has to say: one line each, and a bounded number of them.
+//! A reader's errors and warnings. Each is one line, and their number is bounded.
 
 const MAX_LISTED: usize = 100;
 const MAX_QUOTED_CHARS: usize = 80;

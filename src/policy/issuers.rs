@@ -166,7 +166,8 @@ fn read_source(item: &Field<'_>, issuer: &Field<'_>) -> Option<KeySource> {
     }))
 }
 
-/// A URL with a password in it would reach logs and the status page.
+/// Parses an HTTPS URL. One with a password is refused, because it would reach logs and the status
+/// page.
 pub fn https_url(text: &str) -> Option<Uri> {
     let url: Uri = text.parse().ok()?;
     (url.scheme_str() == Some("https") && !url.authority()?.as_str().contains('@')).then_some(url)

@@ -1,7 +1,7 @@
-//! Policies and the clients file: parse, validate, select.
+//! Parses and checks the policies and the clients file, and selects the policies for a request.
 //!
-//! Bytes come in and values go out: nothing here touches a file, socket or metric. A reader
-//! reports every problem it can find, each with its file, line and field.
+//! Bytes come in and values go out: nothing here touches a file, socket or metric. A reader reports
+//! every problem it can find, each with its file, line and field.
 
 mod annotations;
 mod changes;

@@ -1,7 +1,7 @@
-//! One `GameServerAllocationPolicy` object to a [`Policy`].
+//! Reads one `GameServerAllocationPolicy` object into a [`Policy`].
 //!
-//! Under `spec` every unknown key is an error. Beside it and under `metadata`, where servers and
-//! tools add their own, only one that looks like a slip is.
+//! Under `spec`, every unknown key is an error. At the top level and under `metadata`, servers and
+//! tools add keys of their own, so only a key that looks like a misspelling is an error there.
 
 use std::collections::BTreeMap;
 
@@ -173,7 +173,7 @@ fn read_connection(connection: &Field<'_>, policy: &mut Policy) {
     policy.server_ca = filled(connection.get("serverCa")).and_then(|field| server_ca(&field));
 }
 
-/// Go writes an unset string as `""`.
+/// Treats an empty string as absent, because Go writes an unset string as `""`.
 fn filled(field: Option<Field<'_>>) -> Option<Field<'_>> {
     field.filter(|field| field.node.text().is_none_or(|text| !text.trim().is_empty()))
 }
@@ -209,7 +209,7 @@ pub fn is_namespace(name: &str) -> bool {
     name.len() <= 63 && name.bytes().all(allowed)
 }
 
-/// Strict, because `Default` would be a namespace that no request names.
+/// Reads a namespace strictly, because `Default` would be a namespace that no request names.
 pub fn namespace_name(field: &Field<'_>) -> Option<String> {
     let name = object_name(field)?;
     if !is_namespace(&name) {

@@ -1,4 +1,4 @@
-//! Files and API objects to policies, and the checks that span a whole set.
+//! Reads files and API objects into policies, and makes the checks that span a whole set.
 //!
 //! Each file is read on its own, so that a reload parses only the files that changed.
 
@@ -79,7 +79,8 @@ pub fn documents(report: &Report<'_>, bytes: &[u8]) -> Vec<Node> {
     })
 }
 
-/// Skips only what is clearly something else: a policy that lost its kind must not just vanish.
+/// Reads an object of any kind. It skips only what is clearly no policy, because a policy that lost
+/// its `kind` must not vanish in silence.
 fn read_any(root: &Field<'_>, file: &str) -> Option<Policy> {
     if !matches!(root.node.value, Value::Map(_)) {
         let hint = root

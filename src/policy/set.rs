@@ -20,10 +20,10 @@ pub struct Policy {
     pub labels: BTreeMap<String, String>,
     pub priority: u32,
     pub weight: u32,
-    /// Empty: the local cluster.
+    /// A policy without endpoints stands for the local cluster.
     pub endpoints: Vec<Endpoint>,
     pub secret_name: Option<String>,
-    /// PEM.
+    /// The cluster's CA, as PEM.
     pub server_ca: Option<Vec<u8>>,
     pub server_name: Option<String>,
     pub drain: bool,

@@ -19,7 +19,8 @@ type Demands = [Option<u64>; TRAITS];
 #[derive(Default)]
 pub struct Shadows {
     hasher: RandomState,
-    /// The first entry with these demands, once those outside the mask are dropped.
+    /// For each mask of traits and each set of demands on those traits, the first entry that makes
+    /// them.
     first: HashMap<(usize, Demands), usize>,
     indexed: usize,
 }
@@ -45,7 +46,8 @@ impl Shadows {
         }
         self.indexed = earlier.len();
 
-        // On each trait that `rule` names, the earlier match demands the same or nothing.
+        // An earlier match overlaps if, on each trait that `rule` names, it demands the same or
+        // nothing.
         let places = rule.matchers.iter().flat_map(|matcher| {
             let demands = self.demands(matcher);
             let named = (0..TRAITS).map(|bit| usize::from(demands[bit].is_some()) << bit);

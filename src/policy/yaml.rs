@@ -17,7 +17,7 @@ pub const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_EXPANSION_FACTOR: usize = 256;
 const MAX_EXPANDED_BYTES: usize = 128 << 20;
-/// What a value counts for, beside its text.
+/// Each value counts for this many bytes towards the file's expanded size, besides its text.
 const NODE_BYTES: usize = 32;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -228,7 +228,8 @@ impl Builder {
         Ok(())
     }
 
-    /// Anchor 0 is the parser's "none".
+    /// Adds a finished node to its parent, and remembers it under its anchor. The parser gives 0
+    /// for no anchor.
     fn place(&mut self, measured: Measured, anchor: usize) {
         if anchor != 0 {
             self.anchors.insert(anchor, measured.clone());

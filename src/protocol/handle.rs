@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Failure, Stamp, stamp, wire};
 
-/// Tells a handle that was damaged on its way from one whose match has ended.
+/// The length of a handle's checksum, which tells a damaged handle from one whose match has ended.
 const CHECK_BYTES: usize = 4;
 const MAX_CHARACTERS: usize = 2048;
 
@@ -50,7 +50,7 @@ struct Contents {
 
 /// What a new handle is for.
 pub struct Origin<'a> {
-    /// The request's, to which the caller must have the right.
+    /// The request's namespace, to which the caller must have the right.
     pub namespace: &'a str,
     pub cluster: &'a str,
     pub cluster_namespace: &'a str,
@@ -158,7 +158,8 @@ fn seal(message: &[u8]) -> (Stamp, [u8; CHECK_BYTES]) {
     (Stamp::from(*stamp), *rest.first_chunk().expect("32 bytes"))
 }
 
-/// Recognises an address among the policies', and cannot be dialled.
+/// A short hash of an endpoint. It recognises the address among the policies', and does not reveal
+/// one to dial.
 fn fingerprint(endpoint: &str) -> u32 {
     let mut crc = flate2::Crc::new();
     crc.update(endpoint.as_bytes());
@@ -171,7 +172,7 @@ impl PartialEq for Handle {
     }
 }
 
-/// Without the secret.
+/// The output leaves out the secret.
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Handle({})", self.stamp())

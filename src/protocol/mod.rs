@@ -1,4 +1,10 @@
-//! Agones's allocation API as data: messages, JSON and statuses. No I/O.
+//! Agones's allocation API as data: its messages, their JSON, the statuses, and the labels and
+//! handles that allocgate adds.
+//!
+//! - Nothing here does I/O.
+//! - Requests and answers stay encoded, and only the fields that the gateway owns are rewritten. So
+//!   fields from a newer Agones pass through in both directions.
+//! - A request is checked against the schema before it can be forwarded.
 
 mod details;
 mod duration;
@@ -32,7 +38,7 @@ pub mod pb {
 
 /// The schema as an encoded `FileDescriptorSet`.
 pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/allocation.bin"));
-/// The same with `proto/allocgate.proto`, which only a gateway serves.
+/// As [`DESCRIPTOR_SET`], with `proto/allocgate.proto` too, which only a gateway serves.
 pub const GATEWAY_DESCRIPTOR_SET: &[u8] =
     include_bytes!(concat!(env!("OUT_DIR"), "/allocgate.bin"));
 

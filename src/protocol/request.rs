@@ -43,7 +43,8 @@ pub struct Request {
     backfill: bool,
     has_actions: bool,
     has_selector_list: bool,
-    /// Where labels go: a `metadata` field, even an empty one, makes Agones drop `metaPatch`.
+    /// The field in which our labels go. It is `metadata` if the request has one, even an empty
+    /// one, because Agones then ignores `metaPatch`.
     patch_field: u32,
     selectors_hash: OnceLock<u64>,
 }
@@ -63,9 +64,9 @@ pub struct Forward<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Lookup {
     Find,
-    /// For a request with an ALLOCATED selector: by its label in the ring too.
+    /// Finds the server of a request with an ALLOCATED selector, by its label in the ring too.
     FindShared,
-    /// By the match label, which later calls leave as it is.
+    /// Finds the server by the match label, which later calls leave as it is.
     FindMatch,
     MarkOrphaned,
 }
@@ -116,7 +117,7 @@ impl Request {
         Ok(request)
     }
 
-    /// The same metadata and actions, for this handle's server alone.
+    /// A request with the same metadata and actions, which selects only this handle's server.
     pub fn joining(&self, handle: &Handle) -> Self {
         const REPLACED: [u32; 5] = [
             NAMESPACE,
@@ -159,7 +160,7 @@ impl Request {
         Self::parse(message.into()).expect("every field was checked or is ours")
     }
 
-    /// Without the fields that our schema does not know.
+    /// Decodes the request, without the fields that our schema does not know.
     pub fn decoded(&self) -> pb::AllocationRequest {
         Message::decode(&self.message[..]).unwrap_or_default()
     }
@@ -240,7 +241,8 @@ impl Request {
             .map(|selector| pb::GameServerSelector::decode(&*selector).unwrap_or_default())
     }
 
-    /// Equal for requests that look for the same servers. Stable only within this process.
+    /// A hash that is equal for requests that look for the same servers. It is stable only within
+    /// this process.
     pub fn selectors_hash(&self) -> u64 {
         static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
         *self.selectors_hash.get_or_init(|| {
@@ -253,8 +255,8 @@ impl Request {
         })
     }
 
-    /// Equal for requests that mean the same, whatever their map order, protocol or spelling.
-    /// Stored idempotency records hold a hash of this, so it must not change.
+    /// Bytes that are equal for requests that mean the same, whatever their map order, protocol or
+    /// spelling. Stored idempotency records hold a hash of them, so they must not change.
     pub fn canonical(&self) -> Vec<u8> {
         let mut request = self.decoded();
         request.namespace = self.namespace().to_owned();
@@ -396,7 +398,8 @@ impl Lookup {
                 }
                 Self::MarkOrphaned => wire::put_message(out, METADATA, |out| {
                     stamp::put_label(out, ORPHANED.as_bytes());
-                    // Or the handle would work again once a backfill had taken the server.
+                    // The match label is replaced too, or the handle would work again once a
+                    // backfill had taken the server.
                     stamp::put_match_label(out, ORPHANED.as_bytes());
                     stamp::put_annotation(out, ORPHANED_STAMP_ANNOTATION, &stamp.digits());
                 }),

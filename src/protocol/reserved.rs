@@ -11,13 +11,15 @@ use serde::{Deserialize, Serialize};
 use super::{Stamp, pb};
 
 pub const RESERVED_ANNOTATION: &str = "allocgate.dev/reserved";
-/// Kubernetes limits an object's annotations together, and the rest is the caller's.
+/// The annotation's largest size. Kubernetes limits an object's annotations together, and the rest
+/// is left to the caller.
 const MAX_BYTES: usize = 4096;
 
-/// Stays on GameServers across upgrades: add fields, and never rename one.
+/// The annotation's content. It stays on GameServers across upgrades, so fields may be added but
+/// never renamed.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Reserved {
-    /// Of the attempt that made the reservations.
+    /// The stamp of the attempt that made the reservations.
     pub stamp: String,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, Party>,

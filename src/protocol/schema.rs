@@ -56,7 +56,8 @@ impl Shape {
         self.walk_within(message, false, unknown)
     }
 
-    /// Most small messages are ASCII from end to end, and one look then covers all their strings.
+    /// `walk` for one message. Most small messages are ASCII throughout, and one check then covers
+    /// all their strings.
     fn walk_within<'a>(
         &self,
         mut message: &'a [u8],

@@ -8,13 +8,13 @@ use std::collections::HashSet;
 use super::{clip, pb};
 
 const MAX_NAME_BYTES: usize = 100;
-/// The most that an allocation can set.
+/// The largest capacity that an allocation can give a list.
 const MAX_LIST_CAPACITY: i64 = 1000;
 
 /// What a server must have for one request's actions to be applied whole.
 #[derive(Debug, Default)]
 pub struct Seats {
-    /// Only its counters and lists are set.
+    /// The conditions, as a selector in which only counters and lists are set.
     pub selector: pb::GameServerSelector,
     /// Why the server, as it was last seen, does not meet that selector.
     pub shortfall: Option<String>,
@@ -144,7 +144,8 @@ impl Seats {
 }
 
 impl pb::CounterAction {
-    /// Zero for another action, and for an amount that the cluster will call invalid.
+    /// The amount, if this is `action`. It is zero for another action, and for an amount that the
+    /// cluster will call invalid.
     pub(super) fn amount_to(&self, action: &str) -> i64 {
         let amount = self
             .amount

@@ -14,8 +14,9 @@ const LABELS: u32 = 1;
 const ANNOTATIONS: u32 = 2;
 const ENTRY_KEY: u32 = 1;
 const ENTRY_VALUE: u32 = 2;
-/// With one hexadecimal digit after it, a ring of 16 labels. A later call to a shared server
-/// overwrites the attempt label, and a label for each attempt could never be removed.
+/// The prefix of a ring of 16 labels, each ending in one hexadecimal digit. An attempt on a shared
+/// server also stamps one of them, because a later call overwrites the attempt label. A new label
+/// for each attempt could never be removed.
 const SHARE_LABEL: &str = "allocgate.dev/share-";
 const OWN_ANNOTATIONS: [&str; 3] = [
     RESERVED_ANNOTATION,
@@ -23,7 +24,7 @@ const OWN_ANNOTATIONS: [&str; 3] = [
     UNJOINED_ANNOTATION,
 ];
 
-/// Unique to one attempt, across replicas and restarts.
+/// A value that is unique to one attempt, across replicas and restarts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Stamp(u128);
@@ -58,7 +59,8 @@ impl Stamp {
         secret().into()
     }
 
-    /// For a request that may share a server: its last digit names its label in the ring.
+    /// A stamp for a request that may share a server. Its last digit is `turn`'s, and names its
+    /// label in the ring.
     pub fn in_turn(turn: u8) -> Self {
         Self(Self::new().0 << 4 | u128::from(turn & 0xf))
     }

@@ -50,7 +50,7 @@ pub enum Failure {
     DoesNotFit(String),
     /// The call's key was released.
     Cancelled,
-    /// Nobody is left to tell.
+    /// The caller has hung up, so this is only logged and counted.
     CallerGone,
 }
 

@@ -34,7 +34,7 @@ pub struct Status {
 pub struct Watched {
     pub uid: String,
     pub resource_version: String,
-    /// Equal, within a namespace, for servers that run the same game.
+    /// Names the server's game. Within a namespace, it is equal for servers that run the same one.
     pub game: String,
     pub history: History,
 }

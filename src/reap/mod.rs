@@ -1,4 +1,8 @@
-//! `allocgate reap`: a pure rule, and the reaper that applies it to one cluster.
+//! The reaper deletes one cluster's GameServers that were allocated and will never host a match.
+//!
+//! - [`rule`] makes the whole decision, without I/O. Where it cannot be sure that nobody is
+//!   playing, it spares the server and says why.
+//! - A deletion applies only to the version of the server that was judged.
 
 #[cfg(feature = "production")]
 mod game_server;

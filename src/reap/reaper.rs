@@ -29,7 +29,7 @@ use tokio::time::{sleep, timeout};
 use super::{
     game_server::{self, Watched},
     report::{Metrics, SPARINGS},
-    rule::{Doubt, Reason, Rule, Verdict},
+    rule::{Objection, Reason, Rule, Verdict},
     sources::Sources,
     survey::Survey,
 };
@@ -38,7 +38,7 @@ use crate::{
     protocol::UNJOINED_ANNOTATION,
 };
 
-/// A page of a list is the most that is ever in memory whole.
+/// Lists are read in pages of this size, and only one page of whole objects is in memory at a time.
 const PAGE_SIZE: u32 = 200;
 const ROUND: Duration = Duration::from_millis(250);
 const NOTES_PER_ROUND: usize = 5;
@@ -56,7 +56,7 @@ pub struct Settings {
 pub struct Reaper {
     settings: Settings,
     client: Client,
-    /// By namespace.
+    /// One mirror for each namespace.
     mirrors: Vec<(String, Mirror<Watched>)>,
     survey: Arc<Mutex<Survey>>,
     pace: DefaultDirectRateLimiter,
@@ -105,17 +105,19 @@ impl Reaper {
     /// Runs until it is dropped. Trouble in one namespace holds up no other.
     pub async fn run(&self) {
         let mirrors = self.mirrors.iter();
-        let namespaces = join_all(mirrors.map(|(namespace, mirror)| self.tend(namespace, mirror)));
+        let namespaces =
+            join_all(mirrors.map(|(namespace, mirror)| self.reap_namespace(namespace, mirror)));
         tokio::join!(namespaces, self.report_missing_sources());
     }
 
-    async fn tend(&self, namespace: &str, mirror: &Mirror<Watched>) {
+    async fn reap_namespace(&self, namespace: &str, mirror: &Mirror<Watched>) {
         for reason in [Reason::Orphaned, Reason::Unjoined] {
             (self.metrics.deleted).with_label_values(&[namespace, reason.label()]);
         }
         self.metrics.failed.with_label_values(&[namespace]);
         let (mut reported, mut spared) = (Status::Starting, HashSet::new());
-        // By uid, the version that needs no second try, until the watch catches up.
+        // Maps a uid to the version that was dealt with, so that a lagging watch causes no second
+        // deletion.
         let mut settled = HashMap::new();
         loop {
             self.report_watch(namespace, mirror, &mut reported);
@@ -148,7 +150,8 @@ impl Reaper {
                 }
                 settled.insert(server.uid, server.resource_version);
             }
-            // A few each round, so that notes never hold deletions up for long.
+            // Only a few notes are written each round, so that they never hold deletions up for
+            // long.
             for key in unnoted.iter().take(NOTES_PER_ROUND) {
                 if let Some((server, Verdict::NoteUnjoined)) = self.judge(namespace, mirror, key)
                     && !self.note_unjoined(namespace, &key.1, &server).await
@@ -167,7 +170,7 @@ impl Reaper {
         &self,
         namespace: &str,
         mirror: &Mirror<Watched>,
-        spared: &mut HashSet<(String, Doubt)>,
+        spared: &mut HashSet<(String, Objection)>,
     ) -> (Vec<Key>, Vec<Key>) {
         let (mut doomed, mut unnoted, mut counts) = (Vec::new(), Vec::new(), HashMap::new());
         let (seen, logged) = (mirror.seen(), std::mem::take(spared));
@@ -175,12 +178,12 @@ impl Reaper {
             match self.verdict(namespace, &seen, server) {
                 Verdict::Delete(_) => doomed.push(key.clone()),
                 Verdict::NoteUnjoined if !self.settings.dry_run => unnoted.push(key.clone()),
-                Verdict::Spare(reason, doubt) => {
-                    *counts.entry((reason, doubt)).or_default() += 1;
-                    let case = (server.uid.clone(), doubt);
+                Verdict::Spare(reason, objection) => {
+                    *counts.entry((reason, objection)).or_default() += 1;
+                    let case = (server.uid.clone(), objection);
                     if !logged.contains(&case) {
-                        let (name, due, why) = (&key.1, reason.label(), doubt.explanation());
-                        let reason = doubt.label();
+                        let (name, due, why) = (&key.1, reason.label(), objection.explanation());
+                        let reason = objection.label();
                         tracing::warn!(namespace, name, due, reason, why, "spared a GameServer");
                     }
                     spared.insert(case);
@@ -195,7 +198,7 @@ impl Reaper {
         (doomed, unnoted)
     }
 
-    /// By the server's latest version.
+    /// Returns the server's latest version, with the verdict on it.
     fn judge(
         &self,
         namespace: &str,
@@ -267,7 +270,7 @@ impl Reaper {
         self.ask(namespace, name, complaint, patch).await.is_some()
     }
 
-    /// `false`: it is worth trying this version again.
+    /// Returns `false` if the request failed, so that this version is worth another try.
     async fn delete(&self, namespace: &str, name: &str, server: &Watched, reason: Reason) -> bool {
         let only_as_seen = DeleteParams::default().preconditions(Preconditions {
             uid: Some(server.uid.clone()),

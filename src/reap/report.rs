@@ -2,18 +2,18 @@
 
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry};
 
-use super::rule::{Doubt, Reason};
+use super::rule::{Objection, Reason};
 use crate::telemetry::register;
 
 /// Every way in which the rule can spare a server.
-pub const SPARINGS: [(Reason, Doubt); 7] = [
-    (Reason::Orphaned, Doubt::HasPlayers),
-    (Reason::Orphaned, Doubt::NoSource),
-    (Reason::Orphaned, Doubt::Reused),
-    (Reason::Unjoined, Doubt::NoSource),
-    (Reason::Unjoined, Doubt::NeverFilled),
-    (Reason::Unjoined, Doubt::Reserved),
-    (Reason::Unjoined, Doubt::Unwatched),
+pub const SPARINGS: [(Reason, Objection); 7] = [
+    (Reason::Orphaned, Objection::HasPlayers),
+    (Reason::Orphaned, Objection::NoSource),
+    (Reason::Orphaned, Objection::Reused),
+    (Reason::Unjoined, Objection::NoSource),
+    (Reason::Unjoined, Objection::NeverFilled),
+    (Reason::Unjoined, Objection::Reserved),
+    (Reason::Unjoined, Objection::Unwatched),
 ];
 
 pub struct Metrics {
@@ -67,12 +67,17 @@ impl Metrics {
         }
     }
 
-    pub fn set_spared(&self, namespace: &str, (reason, doubt): (Reason, Doubt), count: usize) {
+    pub fn set_spared(
+        &self,
+        namespace: &str,
+        (reason, objection): (Reason, Objection),
+        count: usize,
+    ) {
         let gauges = match reason {
             Reason::Orphaned => &self.spared_orphans,
             Reason::Unjoined => &self.spared_unjoined,
         };
-        (gauges.with_label_values(&[namespace, doubt.label()])).set(count as i64);
+        (gauges.with_label_values(&[namespace, objection.label()])).set(count as i64);
     }
 }
 
@@ -92,7 +97,7 @@ impl Reason {
     }
 }
 
-impl Doubt {
+impl Objection {
     pub(super) fn label(self) -> &'static str {
         match self {
             Self::HasPlayers => "has_players",

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::protocol::ORPHANED;
 
-/// Most matches have players by then, and so are never written to.
+/// A server is noted as unjoined after this long. Most matches have players by then, and so are
+/// never written to.
 const NOTE_AFTER: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, Copy)]
@@ -39,7 +40,8 @@ pub struct Players {
     pub total: u64,
     /// Changes when anyone comes or goes.
     pub fingerprint: u64,
-    /// They are exactly those whom the gateway's annotation says that the allocation listed.
+    /// Whether the players are exactly those that the allocation listed, by the gateway's
+    /// annotation.
     pub are_as_reserved: bool,
 }
 
@@ -61,7 +63,7 @@ pub enum Verdict {
     NoteUnjoined,
     Delete(Reason),
     /// It would be deleted for this reason, but may have a match.
-    Spare(Reason, Doubt),
+    Spare(Reason, Objection),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -70,8 +72,9 @@ pub enum Reason {
     Unjoined,
 }
 
+/// Why a server that is due is spared.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Doubt {
+pub enum Objection {
     HasPlayers,
     NoSource,
     /// Its label is from an earlier match.
@@ -99,8 +102,8 @@ pub struct History {
     latest: Sighting,
     unchanged_since: Instant,
     visitors: Visitors,
-    /// Labels outlive a match. This one's has ended, and no gateway has stamped it since, so
-    /// whoever has it now went past the gateway.
+    /// Whether the label is left from a match that has ended, and no gateway has stamped the server
+    /// since. Whoever has the server now allocated it without a gateway.
     label_is_stale: bool,
     /// The latest version shows that this server's game itself adds the players who arrive.
     pub shows_game_counts: bool,
@@ -116,7 +119,7 @@ impl Sighting {
         fingerprint(self) == fingerprint(other)
     }
 
-    /// What this version says by itself, with no history.
+    /// Who has been on the server, judged by this version alone.
     fn visitors(&self) -> Visitors {
         match self.players.filter(|players| players.total > 0) {
             Some(players) if players.are_as_reserved => Visitors::ReservationsOnly,
@@ -166,7 +169,8 @@ impl History {
         self.latest.generation
     }
 
-    /// `next` is Allocated, and directly follows the latest version.
+    /// Who has been on the server as of `next`, which is Allocated and directly follows the latest
+    /// version.
     fn visitors_with(&self, next: &Sighting) -> Visitors {
         let seen = &self.latest;
         match (seen.phase, self.visitors) {
@@ -174,15 +178,17 @@ impl History {
             (Phase::Allocated, Visitors::Unknown) => next.visitors(),
             (Phase::Allocated, visitors) => visitors,
             _ if next.total() == 0 => Visitors::Nobody,
-            // It has just been allocated. That listed these, or an earlier match left them behind.
+            // The server has just been allocated. Either that allocation listed these players, or
+            // an earlier match left them behind.
             _ => Visitors::ReservationsOnly,
         }
     }
 }
 
 impl Rule {
-    /// `game_counts`: a server of the same game has had [`History::shows_game_counts`]. Time before
-    /// `watched_since` does not count: the server may have been allocated again unseen.
+    /// `game_counts` says whether any server of the same game has had
+    /// [`History::shows_game_counts`]. Time before `watched_since` does not count, because the
+    /// server may have been allocated again unseen.
     pub fn verdict(
         &self,
         history: &History,
@@ -198,12 +204,12 @@ impl Rule {
             return Verdict::Leave;
         }
         if latest.label == ORPHANED {
-            let spare = |doubt| Verdict::Spare(Reason::Orphaned, doubt);
+            let spare = |objection| Verdict::Spare(Reason::Orphaned, objection);
             return match latest.players {
-                _ if history.label_is_stale => spare(Doubt::Reused),
-                None => spare(Doubt::NoSource),
+                _ if history.label_is_stale => spare(Objection::Reused),
+                None => spare(Objection::NoSource),
                 Some(players) if players.total > 0 && *visitors != Visitors::ReservationsOnly => {
-                    spare(Doubt::HasPlayers)
+                    spare(Objection::HasPlayers)
                 }
                 Some(_) if quiet < self.grace => Verdict::Leave,
                 Some(_) => Verdict::Delete(Reason::Orphaned),
@@ -212,18 +218,19 @@ impl Rule {
         let Some(wait) = self.unjoined_after.filter(|_| !history.label_is_stale) else {
             return Verdict::Leave;
         };
-        let doubt = match visitors {
+        let objection = match visitors {
             Visitors::Players => return Verdict::Leave,
-            // A game that does not count has such matches all the time.
+            // In a game that does not count its players, every live match looks like this, so it is
+            // not reported.
             Visitors::ReservationsOnly if !game_counts => return Verdict::Leave,
-            Visitors::ReservationsOnly => Some(Doubt::Reserved),
-            _ if latest.players.is_none() => Some(Doubt::NoSource),
-            _ if !game_counts => Some(Doubt::NeverFilled),
-            Visitors::Unknown => Some(Doubt::Unwatched),
+            Visitors::ReservationsOnly => Some(Objection::Reserved),
+            _ if latest.players.is_none() => Some(Objection::NoSource),
+            _ if !game_counts => Some(Objection::NeverFilled),
+            Visitors::Unknown => Some(Objection::Unwatched),
             Visitors::Nobody => None,
         };
-        match doubt {
-            Some(doubt) if quiet >= wait => Verdict::Spare(Reason::Unjoined, doubt),
+        match objection {
+            Some(objection) if quiet >= wait => Verdict::Spare(Reason::Unjoined, objection),
             None if quiet >= wait => Verdict::Delete(Reason::Unjoined),
             None if quiet >= NOTE_AFTER.min(wait / 4) && !latest.is_noted_unjoined => {
                 Verdict::NoteUnjoined

@@ -57,7 +57,8 @@ impl Tallies {
 }
 
 impl Source {
-    /// Everyone in it, and those of them that the server did not start with.
+    /// Returns everyone in this counter or list, and those of them that the server did not start
+    /// with.
     fn read(&self, status: &Tallies, spec: &Tallies) -> Option<(Party, Party)> {
         Some(match self {
             Self::Counter(name) => {

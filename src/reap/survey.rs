@@ -7,16 +7,18 @@ use super::{
     sources::{Source, Sources},
 };
 
-/// Enough to show an operator what was meant.
+/// At most this many other counters and lists are remembered, to suggest what a mistyped source
+/// meant.
 const MAX_OTHER_SOURCES: usize = 32;
 
-/// It forgets nothing, so that a game's last match still speaks for it in a quiet hour. Each
-/// version of a fleet adds one name, as does each server outside a fleet that has a name of its own.
+/// A survey forgets nothing, so that a game is still known to count its players in an hour with no
+/// match. It grows by one name for each version of a fleet, and for each named server outside a
+/// fleet.
 #[derive(Default)]
 pub struct Survey {
-    /// By namespace and [`Watched::game`].
+    /// The games that have been seen to add players, by namespace and [`Watched::game`].
     games_that_count: HashSet<(String, String)>,
-    /// `None` until a server has been seen.
+    /// The counters and lists that servers have. It is `None` until a server has been seen.
     declared: Option<BTreeSet<Source>>,
 }
 
@@ -37,7 +39,7 @@ impl Survey {
         (self.games_that_count).contains(&(namespace.into(), server.game.clone()))
     }
 
-    /// If no server has had this source, those that they do have, for a message.
+    /// If no server has had this source, lists the sources that servers do have, for a message.
     pub fn instead_of(&self, source: &Source) -> Option<String> {
         let declared = self.declared.as_ref().filter(|all| !all.contains(source))?;
         Some(Vec::from_iter(declared.iter().map(Source::to_string)).join(","))

@@ -1,7 +1,8 @@
-//! Policies and secrets to a [`Routing`]: how each policy's cluster is dialled, or why it cannot be.
+//! Joins policies and secrets into a [`Routing`], which says how each policy's cluster is dialled,
+//! or why it cannot be.
 //!
-//! Knows no file system: secrets come from a lookup. Equal credentials share one `ClientTls`, also
-//! from one version to the next.
+//! Secrets come from a lookup, so nothing here knows the file system. Equal credentials share one
+//! `ClientTls`, also from one version to the next.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,7 +20,7 @@ pub struct Routing {
     pub policies: Arc<PolicySet>,
     /// Parallel to `policies.all()`. An error says why that policy cannot be used.
     pub access: Vec<Result<Access, String>>,
-    /// `--local-allocator`.
+    /// The way to the allocator that `--local-allocator` names.
     pub local: Option<Result<Access, String>>,
 }
 
@@ -30,7 +31,7 @@ pub struct Access {
     pub local: bool,
 }
 
-/// By the credentials' id and the policy's `serverCa`.
+/// TLS configurations, by the credentials' id and the policy's `serverCa`.
 type Configs = HashMap<(Option<u64>, Option<Vec<u8>>), Result<Arc<ClientTls>, String>>;
 
 #[derive(Default)]
@@ -144,7 +145,8 @@ impl Resolver {
     pub const NO_LOCAL_ALLOCATOR: &str =
         "it has no allocationEndpoints, and --local-allocator is not set";
 
-    /// What to say of the policies that stand for a local cluster when there is none.
+    /// One warning for each policy that stands for the local cluster, if there is no local
+    /// allocator.
     pub fn skipped(&self, policies: &[Policy]) -> Lines {
         let skipped = policies
             .iter()
@@ -208,7 +210,7 @@ impl Resolver {
         warnings
     }
 
-    /// By secret.
+    /// When each secret's client certificate expires.
     pub fn client_expiries(&self) -> Vec<(String, SystemTime)> {
         self.secrets
             .usable()
@@ -216,7 +218,7 @@ impl Resolver {
             .collect()
     }
 
-    /// By cluster.
+    /// When each cluster's CA expires.
     pub fn ca_expiries(&self) -> Vec<(String, SystemTime)> {
         self.configs_in_use()
             .filter_map(|(cluster, tls)| Some((cluster.to_owned(), tls.ca_not_after()?)))

@@ -52,9 +52,9 @@ pub fn start(
 #[derive(Clone, Default)]
 pub struct Version {
     pub file: Arc<ClientsReading>,
-    /// The file's own, and those of its key files.
+    /// The findings of the clients file and of its key files.
     pub findings: Findings,
-    /// By the issuer's name.
+    /// The keys of each `jwksFile`, by the issuer's name.
     key_files: HashMap<String, Arc<KeySet>>,
     paths: Vec<PathBuf>,
 }
@@ -140,7 +140,8 @@ impl ClientsFile {
             match keys.and_then(|keys| (*keys).clone()) {
                 Ok(keys) => {
                     let mut warnings = keys.skipped().to_vec();
-                    // Not an error: removing the last key is how it is revoked.
+                    // An empty set is not an error, because removing the last key is how that key
+                    // is revoked.
                     if keys.is_empty() {
                         warnings.push("has no signing key, so every token is refused".into());
                     }

@@ -24,7 +24,8 @@ const EVENT_DELAY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileVersion {
-    /// With its time of birth, because a new file may get the inode of a deleted one.
+    /// The device, inode and time of birth. A new file may get the inode of a deleted one, so the
+    /// time tells them apart.
     inode: (u64, u64, Option<SystemTime>),
     modified: (i64, i64),
     changed: (i64, i64),

@@ -7,10 +7,11 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-/// By each hold's number: its reason, and its end unless that is up to a writer.
+/// Maps each hold's number to its reason and its end. A hold that lasts until a writer closes its
+/// file has no end.
 static HOLDS: Mutex<BTreeMap<u64, (String, Option<Instant>)>> = Mutex::new(BTreeMap::new());
 
-/// It is listed until it ends or is dropped.
+/// A hold is listed until it ends or is dropped.
 pub struct Hold {
     number: u64,
     until: Option<Instant>,

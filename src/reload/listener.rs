@@ -85,7 +85,7 @@ impl Listener {
     }
 }
 
-/// Of the certificates in each file.
+/// For each file, a fingerprint of its certificates.
 type Fingerprints = BTreeMap<String, [u8; 32]>;
 
 /// What one of the two folders holds.
@@ -201,7 +201,7 @@ impl<P: Part> Live<P> {
         })
     }
 
-    /// Whether there is a new version.
+    /// Reads the folder again, and returns whether a new version is now in use.
     fn refresh(&mut self) -> bool {
         let change = self.read_change();
         let is_news = change.is_some();
@@ -247,7 +247,8 @@ impl<P: Part> Live<P> {
         (files != self.on_disk).then_some(files)
     }
 
-    /// Time alone brings warnings too, so this runs on every poll.
+    /// This runs on every poll, because a certificate can near its expiry with no change to its
+    /// file.
     fn report(&mut self, new_version: bool) {
         let warnings = Lines::from_iter(self.value.warnings(SystemTime::now()));
         if !new_version {

@@ -20,7 +20,7 @@ use crate::policy::{Policy, Reading};
 
 const GRACE: Duration = Duration::from_secs(5);
 
-/// By the path that messages show.
+/// The policy files, by the path that messages show.
 pub type Files = BTreeMap<PathBuf, File>;
 
 #[derive(Clone)]

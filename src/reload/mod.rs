@@ -1,4 +1,5 @@
-//! Watch, validate, publish: the only writer of configuration.
+//! Watches the configuration's files, checks each new version and publishes it. Nothing else writes
+//! configuration.
 //!
 //! A new version is built beside the live one and published whole. What cannot be used changes
 //! nothing, and is reported until it is fixed.

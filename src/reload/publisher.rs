@@ -1,7 +1,7 @@
 //! Decides which policies go live, joins them with their secrets, and reports both.
 //!
-//! The same for every source of policies. Refused policies leave the last good set in use, and that
-//! set's secrets go on being renewed.
+//! It works the same for every source of policies. Refused policies leave the last good set in use,
+//! and that set's secrets go on being renewed.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -121,7 +121,7 @@ impl Publisher {
             self.policy_report
                 .loaded(now.summary(), &changes, &findings.warnings);
         }
-        // Time alone brings these.
+        // Expiry warnings can appear with no change to any secret.
         self.secret_report
             .warn(&self.resolver.warnings(SystemTime::now()));
         self.policy_report.remind();
@@ -171,7 +171,7 @@ impl Publisher {
     }
 }
 
-/// All of a policy but where it was read.
+/// A policy's content for comparisons, which leaves out where it was read.
 fn content(policy: &Policy) -> (String, &Option<Vec<u8>>) {
     let rest = Policy {
         origin: String::new(),

@@ -1,4 +1,5 @@
-//! Tells the log, the metrics and the status page the same story about one kind of configuration.
+//! Reports each load or refusal of one kind of configuration to the log, the metrics and the status
+//! page, so that the three agree.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -90,7 +91,7 @@ impl Reporter {
         self.report_errors(errors, false);
     }
 
-    /// What has no error is in use.
+    /// Reports an edit whose parts without errors went live.
     pub fn refused_in_part(&mut self, errors: &Lines) {
         self.report_errors(errors, true);
     }

@@ -1,7 +1,7 @@
 //! The clusters' client credentials, wherever they are stored.
 //!
-//! A secret that turns bad keeps its last good content; one that is gone is gone. Equal content is
-//! parsed once and shared.
+//! A secret that turns bad keeps its last good content, but one that is removed is no longer used.
+//! Equal content is parsed once and shared.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,9 +23,9 @@ pub struct Secret {
 #[derive(Clone, Debug)]
 pub enum SecretContent {
     Files(SecretFiles),
-    /// With how to supply it. Its clusters are left out.
+    /// The secret does not exist, so its clusters are left out. The text says how to supply it.
     Missing(String),
-    /// With the cause. Its last good content stays in use.
+    /// The secret cannot be read, for this reason. Its last good content stays in use.
     Unreadable(String),
 }
 
@@ -47,11 +47,11 @@ impl std::fmt::Debug for SecretFiles {
 pub type SecretRef = (Option<String>, String);
 
 pub struct Credentials {
-    /// Never reused, so it stands for this content in other caches.
+    /// An id is never reused, so other caches can use it to stand for this content.
     pub id: u64,
     pub identity: Identity,
     pub files: SecretFiles,
-    /// For policies that add no `serverCa`. `None` without a `ca.crt`.
+    /// The TLS configuration for policies that add no `serverCa`. It is `None` without a `ca.crt`.
     pub tls: Option<Arc<ClientTls>>,
 }
 

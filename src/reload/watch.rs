@@ -21,11 +21,11 @@ use std::time::{Duration, Instant};
 const QUIET: Duration = Duration::from_millis(40);
 /// A burst that never ends is cut here.
 const LONGEST_BURST: Duration = Duration::from_millis(120);
-/// For file systems that raise no events, such as NFS.
+/// The files are also polled this often, because some file systems, such as NFS, raise no events.
 const SLOW_POLL: Duration = Duration::from_secs(5);
-/// While the system refuses us a watch.
+/// The files are polled this often while the system refuses us a watch.
 const FAST_POLL: Duration = Duration::from_millis(200);
-/// Linux's own limit; it ends a loop of links.
+/// Following links stops after this many, as it does in Linux, so a loop of links ends.
 const MAX_LINKS: usize = 40;
 
 /// The thread ends when this is dropped.
@@ -126,7 +126,7 @@ struct Folders {
 
 impl Folders {
     fn new(paths: Vec<PathBuf>, sender: Sender<Message>) -> Self {
-        // This thread tells `writers` at once, while the watch's own may be busy reading.
+        // `writers` is told on notify's own thread, because the watch's thread may be busy reading.
         let forward = move |event: notify::Result<Event>| {
             event.iter().for_each(writers::observe);
             if !event.as_ref().is_ok_and(changes_nothing) {
@@ -183,7 +183,8 @@ impl Folders {
                     Err(error) if matches!(error.kind, notify::ErrorKind::MaxFilesWatch) => {
                         return Err(error.to_string());
                     }
-                    // Gone since the survey, or an ancestor that we may cross but not read.
+                    // The folder has gone since the survey, or is an ancestor that we may cross but
+                    // not read.
                     Err(_) => {}
                 }
             }
@@ -214,21 +215,21 @@ impl Folders {
     }
 }
 
-/// A writer's close does count: it may be what a reader waits for.
+/// Whether the event is only a read. A writer's close is not, because a held file waits for it.
 fn changes_nothing(event: &Event) -> bool {
     event.kind.is_access() && event.kind != EventKind::Access(AccessKind::Close(AccessMode::Write))
 }
 
-/// No folder has this inode.
+/// Marks a watch that must be renewed. No folder has this inode.
 const STALE: u64 = u64::MAX;
 
 /// Where a change could alter what the paths hold. Every path here is free of links, but for its
 /// last name.
 #[derive(Default)]
 struct Interest {
-    /// Any entry of these.
+    /// A change to any entry of these folders counts.
     folders: HashSet<PathBuf>,
-    /// These entries alone, whatever else happens beside them.
+    /// A change to exactly these entries counts, and none to their neighbours.
     steps: HashSet<PathBuf>,
 }
 
@@ -251,7 +252,8 @@ impl Interest {
             for entry in entries.flatten() {
                 let name = entry.file_name();
                 match entry.file_type() {
-                    // What matters in a ConfigMap's hidden folders is reached by a link.
+                    // Hidden entries are skipped. The files in a ConfigMap's hidden folders are
+                    // reached by links.
                     _ if name.as_encoded_bytes().starts_with(b".") => {}
                     Ok(kind) if kind.is_dir() => pending.push(entry.path()),
                     Ok(kind) if kind.is_symlink() => {
@@ -309,7 +311,8 @@ impl Interest {
     }
 }
 
-/// A hard link, or one file that is mounted into a container. Its folder sees none of the writes.
+/// Whether the file is a hard link, or is mounted alone into a container. Its folder then gets no
+/// event when it is written.
 fn is_shared_file(path: &Path) -> bool {
     let folder = path.parent().and_then(|folder| folder.metadata().ok());
     let both = path.symlink_metadata().ok().zip(folder);

@@ -17,21 +17,23 @@ use notify::event::{AccessKind, AccessMode, ModifyKind, RenameMode};
 use notify::{Event, EventKind};
 use parking_lot::Mutex;
 
-/// How long a file's story is kept after it was closed.
+/// A file's activity is remembered for this long after its last event.
 const REMEMBERED: Duration = Duration::from_secs(60);
-/// An open that creates a file, or on kernels before 6.10 truncates it, is reported just after that.
+/// An open this soon after a write event belongs to it. The kernel reports an open that creates a
+/// file (or, before 6.10, truncates it) just after that change.
 const SAME_CALL: Duration = Duration::from_millis(20);
 const START_POLL: Duration = Duration::from_millis(100);
 
-/// By path, free of links.
+/// Each file's recent activity, by its canonical path.
 static FILES: Mutex<BTreeMap<PathBuf, Activity>> = Mutex::new(BTreeMap::new());
 static FOUND_IN_PROC: Mutex<Vec<Descriptor>> = Mutex::new(Vec::new());
-/// When the search that found those began.
+/// When the latest search of `/proc` began.
 static SEARCHED: Mutex<Option<Instant>> = Mutex::new(None);
 
 #[derive(Default)]
 struct Activity {
-    /// Setting a file's time raises a write event too, but needs no open, and no close ends it.
+    /// How often the file is open. A write event with no open only set the file's time, and no
+    /// close will follow it.
     opens: u32,
     /// The file's inode, while its writer has not closed it.
     unclosed: Option<u64>,
@@ -67,7 +69,8 @@ pub fn is_being_written(path: &Path) -> bool {
     if unclosed.is_some() && unclosed == inode {
         return true;
     }
-    // `Some(false)` if all that were found have gone. They may have left the file to a child.
+    // This gives `Some(false)` if every writer that was found has gone. One of them may have left
+    // the file to a child, so that calls for a new search.
     let is_open = || {
         let found = FOUND_IN_PROC.lock();
         let its_writers = found.iter().filter(|found| found.file == path);
@@ -159,7 +162,7 @@ pub fn forget_old_events() {
 
 /// Finds the writers that events do not show. It finds none where there is no `/proc`.
 pub fn search_processes() {
-    // It stays locked, so that an earlier search cannot replace a later one's result.
+    // The lock is held throughout, so that an earlier search cannot replace a later one's result.
     let mut searched = SEARCHED.lock();
     *searched = Some(Instant::now());
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();

@@ -37,12 +37,12 @@ pub struct FleetCapacity {
     pub unmet: u32,
     pub age_seconds: u64,
     pub state: FleetState,
-    /// Of the policies that lead to it.
+    /// The namespaces of the policies that lead to this fleet.
     #[serde(skip)]
     namespaces: Arc<Vec<String>>,
 }
 
-/// Why a fleet passes demand on, if it does.
+/// Whether a fleet can take more demand and, if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum FleetState {
@@ -55,7 +55,7 @@ pub enum FleetState {
 }
 
 impl Capacity {
-    /// The body of `/capacity`, for a reader who may use the namespaces that `allows`.
+    /// The body of `/capacity`, with only the fleets of the namespaces that `allows` accepts.
     pub fn to_json(&self, allows: impl Fn(&str) -> bool) -> String {
         let fleets = self.fleets.iter();
         let visible = fleets.filter(|fleet| fleet.namespaces.iter().any(|name| allows(name)));
@@ -64,7 +64,7 @@ impl Capacity {
 
     pub(super) fn new(world: World<'_>, sites: &Sites) -> Self {
         let mut fleets = Vec::new();
-        // Rounding the running sum keeps a call that is split between fleets one call.
+        // A call can be split between fleets. Rounding the running sum makes it count once in all.
         let mut waiting_so_far = 0.0_f64;
         for (fleet, load) in world.fleets.all().iter().zip(spread(world, None)) {
             let ((pool, name), last) = (fleet.id(), fleet.last());
@@ -142,7 +142,7 @@ const GAUGES: [(&str, &str, Figure); 7] = [
     ),
 ];
 
-/// Made anew for each scrape, so that a fleet's series end with it.
+/// The gauges are made anew for each scrape, so that a fleet's series end when it is forgotten.
 #[derive(Clone)]
 pub struct FleetGauges {
     scaling: Weak<Scaling>,
@@ -156,7 +156,8 @@ impl FleetGauges {
     }
 
     fn empty() -> [GaugeVec; GAUGES.len()] {
-        // Prometheus gives `namespace` to the pod that it scrapes.
+        // The label is not called `namespace`, because Prometheus uses that for the pod that it
+        // scrapes.
         let labels = ["cluster", "fleet_namespace", "fleet"];
         GAUGES.map(|(name, help, _)| {
             GaugeVec::new(Opts::new(name, help), &labels).expect("a valid metric name")

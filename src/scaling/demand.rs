@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Seconds, kind::Kind};
 
-/// Arrivals are counted over each of these many seconds, so that any fleet finds its own span.
+/// Arrivals are counted over each of these spans, in seconds. A count over any other span is
+/// interpolated.
 pub const SPANS: [f64; 28] = [
     1., 2., 3., 4., 5., 6., 8., 10., 12., 16., 20., 24., 32., 40., 48., 64., 80., 96., 128., 160.,
     192., 256., 320., 384., 512., 640., 768., 1024.,
@@ -21,7 +22,7 @@ pub struct Demand {
     pub waiting: u32,
     /// Parallel to [`SPANS`].
     pub arrivals: [u32; SPANS.len()],
-    /// Of the oldest arrival that is remembered.
+    /// The age of the oldest arrival that is remembered.
     pub age: Seconds,
     /// For the latest calls, the stop that served each. `None`: it waited or was refused.
     pub endings: Vec<Option<usize>>,
@@ -65,7 +66,7 @@ impl Demand {
             new_servers,
             latest,
         } = &self.sharing;
-        // Every replica that meets a server takes it for new.
+        // Each replica counts a server as new when it first meets it, so the repeats are taken out.
         let distinct = latest.iter().collect::<HashSet<_>>().len();
         let really_new = new_servers * distinct as f64 / latest.len().max(1) as f64;
         (really_new + 1.0) / (calls + ASSUMED_SHARERS)

@@ -1,4 +1,4 @@
-//! What a fleet has reported lately and been told, and what follows from that alone.
+//! A fleet's recent reports and our answers to them, and what follows from those alone.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Seconds, kind::Pool};
 
-/// Agones's default, taken until the reviews show their own pace.
+/// The sync interval is taken to be Agones's default until the reviews show the real one.
 const ASSUMED_SYNC: Seconds = 30.0;
 const GROWTH_SPAN: Seconds = 20.0;
 const SAMPLES: f64 = 24.0;
-/// A fleet that was deleted says nothing, so only time can tell.
+/// A silent fleet is forgotten after this long. Nothing tells us when a fleet is deleted.
 const FORGOTTEN_AFTER: Seconds = 900.0;
 
 /// One review: the fleet, its figures, and the webhook URL's query.
@@ -28,11 +28,11 @@ pub struct Limits {
     pub min: u32,
     pub buffer: u32,
     pub startup: Seconds,
-    /// What its servers carry, `agones.dev/fleet` included.
+    /// The labels that the fleet's servers carry, `agones.dev/fleet` included.
     pub labels: BTreeMap<String, String>,
 }
 
-/// As Agones sends it.
+/// A fleet's status, as Agones sends it.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
@@ -40,7 +40,7 @@ pub struct Status {
     pub ready_replicas: u32,
     pub reserved_replicas: u32,
     pub allocated_replicas: u32,
-    /// A running count. Always 0 before Agones 1.59.
+    /// A running count of allocations. It is always 0 before Agones 1.59.
     pub allocations: u64,
 }
 
@@ -49,9 +49,9 @@ pub struct Fleet {
     pub report: Report,
     /// Of two replicas' copies, the one with more reviews is newer.
     pub reviews: u64,
-    /// Between the latest reviews, newest first.
+    /// The times between the latest reviews, newest first.
     gaps: Vec<Seconds>,
-    /// Oldest first, thinned out, and never empty.
+    /// The reviews, oldest first and thinned out. There is always at least one.
     samples: Vec<Sample>,
     pub grant: Grant,
 }
@@ -69,16 +69,17 @@ pub struct Sample {
     delivered: f64,
 }
 
-/// What the last answer held beyond the servers in use.
+/// The servers that the last answer asked for beyond those in use.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Grant {
     pub for_waiting: f64,
     pub spare: f64,
-    /// How much longer `spare` stays, though it is not needed.
+    /// How much longer the `spare` servers are kept even if they are not needed.
     pub held_for: Seconds,
-    /// How much longer a rise that we did not order is taken for a rolling update's surge.
+    /// For this much longer, a rise in replicas that we did not order is taken to be a rolling
+    /// update's surge.
     pub wary_for: Seconds,
-    /// It was not delivering what it had been asked for.
+    /// Whether the fleet was failing to deliver the servers that it had been asked for.
     pub was_slow: bool,
 }
 
@@ -158,7 +159,8 @@ impl Fleet {
         self.samples.last().expect("never empty")
     }
 
-    /// The median, since an edit brings a review early and an outage brings one late.
+    /// The autoscaler's sync interval. It is the median gap, since an edit brings a review early
+    /// and an outage brings one late.
     pub fn sync(&self) -> Seconds {
         let mut gaps = self.gaps.clone();
         gaps.sort_by(f64::total_cmp);
@@ -201,13 +203,14 @@ impl Fleet {
         (figure(last) - start).max(0.0)
     }
 
-    /// Servers a second by which those in use are rising.
+    /// How fast the number of servers in use is rising, in servers a second.
     pub fn growth(&self) -> f64 {
         self.rise(GROWTH_SPAN, |sample| sample.taken) / GROWTH_SPAN
     }
 
-    /// If it has had ample time for the servers asked of it and has not delivered them: how many
-    /// a second it does deliver. `serving` is how many a second we see calls take from it.
+    /// If the fleet has had ample time for the servers asked of it and has not delivered them,
+    /// returns how many a second it does deliver. `serving` is how many a second we see calls take
+    /// from it.
     pub fn slow_delivery(&self, serving: f64) -> Option<f64> {
         let patience = 1.5 * self.report.limits.startup + 2.0;
         let samples = self.since(patience);
@@ -217,7 +220,7 @@ impl Fleet {
         let owed = earlier.iter().map(missing).fold(f64::MAX, f64::min);
         let (time, reported) = (last.at - first.at, last.delivered - first.delivered);
         let delivered = reported.max(last.ready - first.ready + serving * time);
-        // Both counts can miss servers, so a fleet that always has one Ready is believed.
+        // Both counts can miss servers, so a fleet that always has one Ready is never called slow.
         let is_dry = reported == 0.0 || samples.iter().any(|sample| sample.ready == 0.0);
         let is_behind = self.grant.was_slow || delivered < owed;
         (owed >= 1.0 && is_behind && is_dry).then_some(delivered / time)
@@ -233,7 +236,7 @@ impl Fleets {
         &self.0
     }
 
-    /// With each one's place in [`all`](Self::all).
+    /// The fleets of one pool, each with its index in [`all`](Self::all).
     pub fn in_pool(&self, pool: &Pool) -> impl Iterator<Item = (usize, &Fleet)> {
         let start = self.0.partition_point(|fleet| fleet.id().0 < pool);
         let rest = (start..).zip(self.0[start..].iter().map(|fleet| &**fleet));
@@ -244,7 +247,7 @@ impl Fleets {
         self.find(id).ok().map(|place| &*self.0[place])
     }
 
-    /// Returns its place.
+    /// Adds or replaces a fleet, and returns its index.
     pub fn put(&mut self, fleet: Arc<Fleet>) -> usize {
         let found = self.find(fleet.id());
         match found {

@@ -1,12 +1,16 @@
-//! How many calls to provide for in the next span of time. The closed-loop tests set the
-//! constants: they hold the cost of a rush against the waits on a ramp.
+//! Forecasts how many calls to provide for in the next span of time.
+//!
+//! The constants were tuned with the closed-loop tests. They trade idle servers after a sudden rush
+//! against waits while traffic ramps up.
 
 /// The usual count is the mean of this many spans.
 const USUAL_SPANS: f64 = 8.0;
-/// How many spans back a jump is looked for, and with how many before it a span is compared.
+/// A jump in traffic is looked for in this many recent spans. Each is compared with the mean of the
+/// `BEFORE_A_JUMP` spans before it.
 const JUMP_MEMORY: u8 = 6;
 const BEFORE_A_JUMP: f64 = 3.0;
-/// Those earlier spans' mean over the span's own count: a jump up to the first, none from the second.
+/// Bounds on the ratio of the earlier spans' mean to a span's own count. Up to the first bound the
+/// span is a jump, and from the second it is steady traffic.
 const JUMP: (f64, f64) = (0.2, 0.4);
 
 pub struct Forecast {
@@ -20,12 +24,13 @@ pub struct Forecast {
 pub fn forecast(within: impl Fn(f64) -> f64, age: f64, memory: f64) -> Forecast {
     let latest = within(1.0);
     let rise = (latest - within(USUAL_SPANS) / USUAL_SPANS.min(memory)).max(0.0);
-    // The rise may go on, and a Poisson count strays by its square root. Level traffic needs
-    // little of that, and a call or two need none.
+    // Headroom covers a rise that goes on, and a Poisson count's spread, which is its square root.
+    // It is capped so that level traffic gets little, and a call or two get none.
     let headroom = (0.4 * rise + 4.0 * latest.sqrt())
         .min(4.0 * rise)
         .min(2.0 * (latest - 2.0).max(0.0));
-    // A rush is met, and not multiplied.
+    // A sudden rush gets servers for the calls seen so far and no headroom, since it may end as
+    // suddenly.
     let steadiness = steadiness(within, age);
     Forecast {
         calls: latest + headroom * steadiness,
@@ -34,7 +39,7 @@ pub fn forecast(within: impl Fn(f64) -> f64, age: f64, memory: f64) -> Forecast 
 }
 
 fn steadiness(within: impl Fn(f64) -> f64, age: f64) -> f64 {
-    // One is added so that a few calls after none are no jump.
+    // Adding one keeps a few calls after a silence from counting as a jump.
     let mean = |from: f64, to: f64| (within(to) - within(from)) / (to - from) + 1.0;
     let starts = (0..=2 * JUMP_MEMORY).map(|half| 1.0 + f64::from(half) / 2.0);
     let steps = starts

@@ -30,13 +30,14 @@ pub struct Pool {
 /// Calls of one kind would take the same new servers, in the same order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Kind {
-    /// By tier.
+    /// The pools that the calls would try, sorted by tier.
     pub stops: Vec<Stop>,
-    /// Those for Ready servers.
+    /// The calls' selectors for Ready servers.
     pub selectors: Vec<Selector>,
-    /// There is also a selector for Allocated servers, so the call may need no new one.
+    /// Whether there is also a selector for Allocated servers, so that the call may need no new
+    /// one.
     pub shares: bool,
-    /// `allocgate-prefer: selectors`.
+    /// Whether the calls have `allocgate-prefer: selectors`.
     pub by_selector: bool,
 }
 
@@ -47,14 +48,15 @@ pub struct Stop {
     pub weight: u64,
 }
 
-/// Counters and lists are left out: a server that has not started has none to compare.
+/// A selector's conditions on labels. Counters and lists are left out, because a server that has
+/// not started has none to compare.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Selector(Vec<Condition>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Condition {
     key: String,
-    /// `None`: any value.
+    /// The values that the label may have. `None` allows any.
     values: Option<Vec<String>>,
     negated: bool,
 }

@@ -18,8 +18,8 @@ use super::{
 };
 
 pub const MAX_KINDS: usize = 1024;
-/// Callers' latencies can order the regions in countless ways. Once kinds are scarce, only this
-/// many tiers tell them apart.
+/// Callers' latencies can order the regions in countless ways. Once the ledger is half full of
+/// kinds, a new kind keeps only this many tiers.
 const TIERS_WHEN_CROWDED: usize = 3;
 /// The ledger remembers this many keys, and as many servers.
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
@@ -33,7 +33,8 @@ const NEWS_LIFETIME: Seconds = 3.0;
 
 pub struct Ledger {
     numbers: HashMap<Arc<Kind>, u64>,
-    /// A number is never used again, so a call whose kind was dropped changes nothing.
+    /// The tallies, by their kind's number. A number is never used again, so a call whose kind was
+    /// dropped changes nothing when it ends.
     tallies: BTreeMap<u64, Tally>,
     last_number: u64,
     /// For each key that may be retried, its latest try.
@@ -56,7 +57,7 @@ struct Tally {
 #[derive(Clone, Copy)]
 struct Arrival {
     at: Seconds,
-    /// `None`: another replica counts it.
+    /// The number of the call's kind, or `None` if another replica counts the call.
     kind: Option<u64>,
 }
 
@@ -80,7 +81,7 @@ pub enum End<'a> {
         server: &'a str,
     },
     Unserved,
-    /// It is no demand of its kind after all.
+    /// The call should not have been counted under this kind, and is taken out again.
     Withdrawn,
 }
 
@@ -130,7 +131,7 @@ impl Ledger {
         }
     }
 
-    /// The call has found no server, and stays.
+    /// Records that the call has found no server, and now waits for one.
     pub fn wait(&mut self, entry: &mut Entry) {
         if !std::mem::replace(&mut entry.waits, true)
             && let Some(tally) = self.tally(entry.arrival)
@@ -248,7 +249,7 @@ impl Ledger {
         self.last_number
     }
 
-    /// A quarter at a time, so that a flood of new kinds pays for few scans.
+    /// Drops a quarter of the kinds at a time, so that a flood of new kinds causes few scans.
     fn drop_least_useful(&mut self, has_fleet: impl Fn(&Kind) -> bool) {
         let mut ranked = Vec::from_iter(self.tallies.iter().map(|(number, tally)| {
             let worth = (has_fleet(&tally.kind), tally.waiting, tally.bins.len());

@@ -1,8 +1,12 @@
-//! Tells each cluster's FleetAutoscaler how many servers the calls need.
+//! The webhook that tells each cluster's FleetAutoscaler how many servers the calls need.
 //!
-//! - [`rule::decide`] is the whole decision, and is pure, as is all that it reads. This file and
+//! Each call is counted under its [`Kind`], which says where it could be served. On each sync an
+//! autoscaler sends a review with its fleet's figures, and is answered with a size. Replicas
+//! publish their counts, called shares, to each other.
+//!
+//! - `rule::decide` is the whole decision. It is pure, as is all that it reads. Only this file and
 //!   `port` hold the clock, the lock and the sockets.
-//! - Neither a call nor a review waits for Redis: one task trades shares with it.
+//! - Neither a call nor a review waits for Redis: one task exchanges shares through it.
 //! - Nothing here changes where a call goes.
 
 mod capacity;
@@ -49,10 +53,11 @@ pub use self::{
 };
 use crate::{policy::Policy, telemetry::register};
 
-/// A span, or a time on one replica's clock.
+/// A duration, or a point in time on one replica's clock.
 type Seconds = f64;
 
-/// Demand reaches a review on another replica after one of these, on average.
+/// Replicas exchange shares this often, so on average demand takes this long to reach another
+/// replica.
 const EXCHANGE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Scaling {
@@ -60,11 +65,12 @@ pub struct Scaling {
     sites: ArcSwap<Sites>,
     started: (Instant, Seconds),
     reviews: IntCounterVec,
-    /// With when its making began.
+    /// The latest answer for callers, and when its computation began.
     latest_capacity: tokio::sync::Mutex<(Instant, Arc<Capacity>)>,
 }
 
-/// A call that counts as demand. Dropped without an [`end`](Self::end), it got no server.
+/// A call that counts as demand. If it is dropped without an [`end`](Self::end), it counts as
+/// unserved.
 pub struct Counted<'a> {
     scaling: &'a Scaling,
     entry: Option<Entry>,
@@ -114,7 +120,8 @@ impl Scaling {
         self.look(Capacity::new)
     }
 
-    /// Those who ask at the same time share one answer, so that callers take one thread at most.
+    /// Callers who ask at the same time share one answer, so that together they take one thread at
+    /// most.
     pub async fn capacity_for_caller(self: &Arc<Self>) -> Arc<Capacity> {
         let asked = Instant::now();
         let mut latest = self.latest_capacity.lock().await;
@@ -149,7 +156,7 @@ impl Scaling {
         Ok(target)
     }
 
-    /// Works on a copy, so that no call waits for it.
+    /// Visits a copy of the state, so that no call waits for the lock meanwhile.
     fn look<T>(&self, visit: impl FnOnce(World<'_>, &Sites) -> T) -> T {
         let (now, fleets, demand) =
             self.with(|replica, now| (now, replica.fleets.clone(), replica.demand(now)));
@@ -172,7 +179,7 @@ impl Scaling {
 }
 
 impl Counted<'_> {
-    /// The call has found no server, and stays.
+    /// Records that the call has found no server, and now waits for one.
     pub fn waits(&mut self) {
         if let Some(entry) = self.entry.as_mut().filter(|entry| !entry.waits) {
             self.scaling.with(|replica, _| replica.ledger.wait(entry));

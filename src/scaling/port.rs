@@ -46,12 +46,13 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Agones gives up after 15 s.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// One for strangers and one for those who name a cluster, so that a scanner cannot hide a
-/// fleet's mistake.
+/// Refusals of strangers and of known clusters have a limit each, so that a scanner's lines cannot
+/// hide a fleet's mistake.
 static REFUSAL_LOGS: [LogLimit; 2] = [const { LogLimit::new() }; _];
 static HANDSHAKE_LOG: LogLimit = LogLimit::new();
 
-/// The status classifies it in the text, the log and the metric. It is never the answer's own.
+/// A status and a cause. The status appears in the text, the log and the metric, and is never the
+/// HTTP status of the answer.
 type Refusal = (StatusCode, String);
 
 impl Scaling {

@@ -16,7 +16,7 @@ use super::{
 pub const SHARE_LIFETIME: Seconds = 5.0;
 pub const MAX_FLEETS: usize = 4096;
 pub const MAX_FLEETS_IN_POOL: usize = 256;
-/// Keeps a share small however many kinds there are.
+/// These limits keep a share small, however many kinds there are.
 const MAX_SHARED_KINDS: usize = 512;
 const MAX_SHARED_STOPS: usize = 4096;
 
@@ -24,7 +24,7 @@ const MAX_SHARED_STOPS: usize = 4096;
 pub struct Replica {
     pub ledger: Ledger,
     pub fleets: Arc<Fleets>,
-    /// Those whose last review came here.
+    /// The fleets whose latest review came to this replica.
     reviewed: Fleets,
     /// Each other replica's demand, and when it was written.
     others: Vec<(Seconds, Vec<Demand>)>,
@@ -33,7 +33,7 @@ pub struct Replica {
 /// What a replica tells the others.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Share {
-    /// By the writer's clock, as are the fleets' times.
+    /// When the share was written. This and the fleets' times are by the writer's clock.
     now: Seconds,
     demand: Vec<Demand>,
     tries: Vec<Try>,
@@ -51,7 +51,7 @@ impl Replica {
         (self.ledger).arrive(now, kind, key, |kind| kind.has_fleet(&self.fleets))
     }
 
-    /// That of all live replicas.
+    /// The demand of all live replicas together.
     pub fn demand(&mut self, now: Seconds) -> Vec<Demand> {
         self.others.retain(|(at, _)| now < at + SHARE_LIFETIME);
         let others = self.others.iter().flat_map(|(_, demand)| demand).cloned();

@@ -8,9 +8,9 @@ use super::{
     spread::{Load, World, spread},
 };
 
-/// In horizons: how long spare servers stay unneeded after steady traffic.
+/// After steady traffic, spare servers that are not needed are kept for this many horizons.
 const STEADY_HOLD: f64 = 3.0;
-/// A forecast of this part of the spare servers is no reason to remove any.
+/// The spare servers count as needed while the forecast is above this share of them.
 const STILL_NEEDED: f64 = 0.8;
 /// Agones's default `maxSurge`: a rolling update may run this far above our answer.
 const SURGE: f64 = 1.25;
@@ -35,18 +35,21 @@ pub fn decide(world: World<'_>, report: Report) -> Fleet {
     }
     grant.was_slow = load.is_slow;
     let wanted = (status.taken() + grant.for_waiting + grant.spare - 1e-6).ceil() as u32;
-    // What `max` refuses is not held for later.
+    // The grant is cut to what `max` allows, so that servers it refused are not asked for later.
     let room = (f64::from(limits.max) - status.taken()).max(0.0);
     (grant.for_waiting, grant.spare) = (grant.for_waiting.min(room), grant.spare.min(room));
     fleet.answer(wanted.max(limits.min).min(limits.max), grant);
     fleet
 }
 
-/// By the fleet's figures alone, for the calls that we do not see.
+/// Forecasts the servers needed from the fleet's own figures, which covers calls that this replica
+/// does not see.
 fn own_forecast(fleet: &Fleet, load: &Load) -> f64 {
-    // In case `allocations` counts every room.
+    // Where calls share servers, `allocations` may count each of them, so the servers in use are
+    // counted instead.
     let took = |span| fleet.rise(span, |s| if load.is_shared { s.taken } else { s.took });
-    // A backlog that is served at once would pass for a high rate over the shorter span.
+    // A backlog that is served all at once would look like a high rate over one horizon, so two are
+    // checked as well.
     took(fleet.horizon()).min(took(2.0 * fleet.horizon()) / 2.0)
 }
 
@@ -54,7 +57,8 @@ fn own_forecast(fleet: &Fleet, load: &Load) -> f64 {
 fn left_over(known: Option<&Fleet>, fleet: &Fleet, waiting: f64, is_needed: bool) -> Grant {
     let (now, half_life) = (fleet.last(), half_life(fleet));
     let replicas = f64::from(fleet.report.status.replicas);
-    // Whoever asked for these servers may have known more than we do.
+    // Takes the fleet's present size as our own grant, because whoever asked for those servers may
+    // have known more than we do.
     let adopted = |wary_for| Grant {
         for_waiting: waiting,
         spare: (replicas - now.taken - waiting).max(0.0),
@@ -73,7 +77,8 @@ fn left_over(known: Option<&Fleet>, fleet: &Fleet, waiting: f64, is_needed: bool
     }
     grant.wary_for = (grant.wary_for - gap).max(0.0);
 
-    // A call leaves the line before its server shows in the fleet's figures.
+    // A waiting call ends before its server shows in the fleet's figures, so the servers granted
+    // for it are kept a little longer.
     let unshown = grant.for_waiting - (now.took - last.took);
     grant.for_waiting = waiting.max(unshown - fading(unshown, gap / half_life));
 
@@ -89,7 +94,8 @@ fn left_over(known: Option<&Fleet>, fleet: &Fleet, waiting: f64, is_needed: bool
     grant
 }
 
-/// The most that a fleet may give up. A busy one loses nothing for our lack of knowledge.
+/// The most spare servers that a fleet may give up. A busy fleet gives up none until we have
+/// watched it for two horizons.
 fn dispensable(fleet: &Fleet) -> f64 {
     let (now, span) = (fleet.last(), 2.0 * fleet.horizon());
     if now.taken == 0.0 {
@@ -101,20 +107,24 @@ fn dispensable(fleet: &Fleet) -> f64 {
     if fleet.report.status.allocations > 0 && now.ready > 0.0 {
         return f64::MAX;
     }
-    // Its figures may hide calls that we do not see, so only servers that stood idle can go.
+    // The fleet's figures may hide calls that we do not see, so only servers that stood idle can
+    // go.
     let lately = fleet.since(half_life(fleet)).iter();
     let idle = lately.fold(now.ready, |least, sample| least.min(sample.ready));
-    // Servers that are starting replace as many that calls took, and the next may take more.
+    // The starting servers show how many calls took lately. The next span may take more, so a
+    // margin is kept.
     let starting = f64::from(fleet.report.status.replicas) - now.taken - now.ready;
     (idle - 1.5 * starting.max(0.0).sqrt()).max(0.0)
 }
 
-/// That of spare servers once their hold is over, and the shortest hold.
+/// The half-life with which unneeded spare servers are removed once their hold is over. It is also
+/// the shortest hold.
 fn half_life(fleet: &Fleet) -> Seconds {
     (fleet.horizon() / 3.0).max(2.0)
 }
 
-/// How many of `servers` go: never more than half at once, until the last one.
+/// How many of `servers` to remove after this many half-lives. At most half go at once, until the
+/// last one.
 fn fading(servers: f64, half_lives: f64) -> f64 {
     let half_lives = half_lives.clamp(0.0, 1.0);
     (servers * (1.0 - 0.5_f64.powf(half_lives)))

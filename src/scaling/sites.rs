@@ -16,7 +16,7 @@ use crate::policy::Policy;
 #[derive(Default)]
 pub struct Sites {
     pools: BTreeMap<Pool, Site>,
-    /// By a token's digest: the pools that it may report for.
+    /// Maps a token's digest to the pools that it may report for.
     tokens: BTreeMap<[u8; 32], Vec<Pool>>,
     /// Every policy's `clusterName`, with or without a token.
     clusters: BTreeSet<String>,
@@ -25,9 +25,9 @@ pub struct Sites {
 #[derive(Default)]
 pub struct Site {
     pub region: String,
-    /// Those of the policies that lead here, which are the ones that callers name.
+    /// The namespaces of the policies that lead to this pool. Callers' rights go by these.
     pub namespaces: Arc<Vec<String>>,
-    /// Those that new matches may take.
+    /// The routes to this pool that new matches may take.
     routes: Vec<Arc<dyn Reachable>>,
 }
 
@@ -69,7 +69,8 @@ impl Sites {
         }
         for (policy, route) in policies.iter().zip(routes) {
             if let Some(site) = sites.pools.get_mut(&Pool::of(policy)) {
-                // A policy without the annotation has its cluster's name there.
+                // A policy without the region annotation has its cluster's name as its region, so
+                // prefer another's.
                 if site.region.is_empty() || site.region == policy.cluster_name {
                     site.region.clone_from(&policy.region);
                 }

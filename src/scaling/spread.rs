@@ -1,4 +1,5 @@
-//! Lays demand on the fleets where its calls would be placed. What one cannot hold goes on.
+//! Divides demand among the fleets on which its calls would be placed. What one fleet cannot hold
+//! passes to the next.
 
 use std::collections::BTreeMap;
 
@@ -31,21 +32,22 @@ pub struct World<'a> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     pub waiting_calls: f64,
-    /// Servers for those calls.
+    /// The servers needed for those calls.
     pub waiting: f64,
-    /// Servers for the calls that will come within its horizon.
+    /// The servers needed for the calls that will come within the fleet's horizon.
     pub coming: f64,
     /// The part of `coming` that is steady traffic, and no sudden rush.
     pub steady: f64,
     /// The part of `waiting` and `coming` that no fleet can hold. It stays with the first choice.
     pub unmet: f64,
-    /// Some of its calls may share a server.
+    /// Whether some of the fleet's calls may share a server.
     pub is_shared: bool,
-    /// It does not deliver the servers asked of it.
+    /// Whether the fleet fails to deliver the servers asked of it.
     pub is_slow: bool,
 }
 
-/// The demand of one kind, and the places that it tries: a rung's by weight, then the next's.
+/// The demand of one kind, and the places that it tries. The slots of one rung share the demand by
+/// weight, and what they cannot hold passes to the next rung.
 struct Flow<'a> {
     demand: &'a Demand,
     servers_per_call: f64,
@@ -55,7 +57,7 @@ struct Flow<'a> {
 
 #[derive(Clone, Copy)]
 struct Slot {
-    /// `None`: a cluster in which no fleet that we know of matches.
+    /// The fleet's index, or `None` for a cluster in which no fleet that we know of matches.
     fleet: Option<usize>,
     weight: f64,
     /// The part of the latest calls that were served here.
@@ -72,8 +74,8 @@ impl Kind {
     }
 }
 
-/// Parallel to `world.fleets`. The fleet that is `asking` sees as far ahead as it must, and is
-/// still asked for servers that it has been slow to deliver.
+/// Returns one load for each of `world.fleets`. If a fleet is `asking`, forecasts cover its
+/// horizon, and it is still asked for servers that it has been slow to deliver.
 pub fn spread(world: World<'_>, asking: Option<usize>) -> Vec<Load> {
     let fleets = world.fleets.all();
     let horizons = Vec::from_iter(fleets.iter().map(|fleet| fleet.horizon()));
@@ -109,7 +111,8 @@ pub fn spread(world: World<'_>, asking: Option<usize>) -> Vec<Load> {
             loads[fleet].unmet += if is_unmet { part } else { 0.0 };
         }
     }
-    // A forecast is made for all calls that share a first choice: one kind's may be too few.
+    // One forecast is made for all calls that share a first choice, because one kind alone may have
+    // too few calls.
     let mut groups = BTreeMap::<usize, Vec<&Flow>>::new();
     for flow in &flows {
         groups.entry(flow.first_fleet).or_default().push(flow);
@@ -132,11 +135,12 @@ pub fn spread(world: World<'_>, asking: Option<usize>) -> Vec<Load> {
     loads
 }
 
-/// Servers that it can hold beyond those in use, `lead` seconds from now.
+/// How many servers the fleet can hold beyond those in use, `lead` seconds from now.
 fn room(fleet: &Fleet, slow_delivery: Option<f64>, lead: Seconds) -> f64 {
     let last = fleet.last();
     let in_use = last.taken + fleet.growth() * lead.max(0.0);
-    // A slow fleet's servers come in clumps, as its matches end, so half of them are counted on.
+    // A slow fleet's servers come in clumps, as its matches end, so only half of them are counted
+    // on.
     let deliverable =
         slow_delivery.map_or(f64::MAX, |rate| last.ready + rate * fleet.horizon() / 2.0);
     (f64::from(fleet.report.limits.max) - in_use).clamp(0.0, deliverable)
@@ -192,9 +196,9 @@ impl<'a> Flow<'a> {
         self.demand.arrived_within(span) * self.servers_per_call
     }
 
-    /// Returns each fleet's part in servers, and whether that part is unmet. One unit of `amount`
-    /// takes `size(fleet)` servers. A cluster without a known fleet holds as much of `rate` as it
-    /// is seen to serve.
+    /// Divides `amount` among the slots, rung by rung. Returns each fleet's part in servers, and
+    /// whether that part is unmet. One unit of `amount` takes `size(fleet)` servers. A cluster
+    /// without a known fleet holds as much of `rate` as it is seen to serve.
     fn pour(
         &self,
         mut amount: f64,
@@ -211,7 +215,7 @@ impl<'a> Flow<'a> {
             if amount <= 0.0 {
                 break;
             }
-            // Those that fill first go first, so that the others share what they leave.
+            // The slots that fill up soonest go first, so that the others share what those leave.
             let mut slots = rung.clone();
             let depth = |slot: &Slot| holds(slot, rooms) / slot.weight;
             slots.sort_by(|a, b| depth(a).total_cmp(&depth(b)));

@@ -86,7 +86,8 @@ pub struct Caller {
 struct Call {
     request: pb::AllocationRequest,
     journal_entry: Option<usize>,
-    /// Lives while the caller waits. `None`: its leaving changes nothing.
+    /// This is alive while the caller waits. It is `None` where the call goes on even if the caller
+    /// leaves.
     caller: Option<Weak<()>>,
 }
 
@@ -170,7 +171,8 @@ impl Allocator {
             Ok(request) => request,
             Err(error) => return Reply::status(Code::Internal, error.to_string()),
         };
-        // Both come before the journal: a test that sees the request may release or heal at once.
+        // Both are taken before the journal shows the request, because a test that sees it may
+        // release or heal at once.
         let released = self.releases.subscribe();
         let lookup = looked_up_stamp(&request);
         let fault = self.faults.lock().draw(lookup.is_some());
@@ -189,7 +191,8 @@ impl Allocator {
             });
             received.len() - 1
         });
-        // hyper drops this future, and so this, when the caller resets its stream or hangs up.
+        // hyper drops this future, and `waiting` with it, when the caller resets its stream or
+        // hangs up.
         let waiting = Arc::new(());
         let call = Call {
             request,
@@ -275,7 +278,8 @@ impl Allocator {
     }
 
     fn serve(&self, batch: Batch) {
-        // Held across the allocations, so that the journal never lags behind the servers.
+        // The journal stays locked across the allocations, so that it never lags behind the
+        // servers.
         let mut journal = self.journal.lock();
         let mut taken = Taken::default();
         for (call, answer) in batch {

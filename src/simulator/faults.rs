@@ -42,12 +42,13 @@ impl Fault {
         Self::Status(code, message.into())
     }
 
-    /// Agones's usual contention. `Lose(Loss::UpdateConflict)` is the same after a write that went through.
+    /// Agones's usual error under contention. `Lose(Loss::UpdateConflict)` is the same error after
+    /// a write that went through.
     pub fn update_conflict() -> Self {
         Self::Drop(Loss::UpdateConflict)
     }
 
-    /// Agones's rare contention: Aborted.
+    /// Agones's rarer error under contention, with the code Aborted.
     pub fn contention() -> Self {
         Self::status(tonic::Code::Aborted as u32, CONTENTION_MESSAGE)
     }
@@ -63,7 +64,7 @@ pub enum Loss {
     Unavailable,
     /// Unknown, `could not update the selected GameServer`.
     UpdateConflict,
-    /// Nothing, ever.
+    /// No answer ever comes.
     Silence,
     /// OK, with a message that is not protobuf.
     Malformed,
@@ -74,7 +75,7 @@ pub enum Health {
     #[default]
     Serving,
     NotServing,
-    /// As an old allocator, or one behind a mesh, answers.
+    /// Health checks are Unimplemented, as on an old allocator or one behind a mesh.
     Unimplemented,
 }
 

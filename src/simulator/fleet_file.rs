@@ -1,7 +1,7 @@
-//! Agones `Fleet` and `FleetAutoscaler` files to fleets.
+//! Reads Agones's `Fleet` and `FleetAutoscaler` files into fleets.
 //!
-//! In the parts that the simulator acts on, an unknown key is an error: a slip
-//! there would rehearse something else than was meant. The pod is not read.
+//! In the parts that the simulator acts on, an unknown key is an error, because a misspelling there
+//! would simulate something other than was meant. The pod's template is not read.
 
 mod autoscaler;
 #[cfg(test)]
@@ -386,7 +386,7 @@ fn read_list(list: Field<'_>) -> Option<List> {
     Some(List { values, capacity })
 }
 
-/// In any letter case.
+/// Reads one of `choices`, in any letter case.
 fn choice<T: Copy>(field: Field<'_>, choices: &[(&str, T)]) -> Option<T> {
     let text = field.short_text()?;
     let found = choices

@@ -30,7 +30,7 @@ pub struct Received {
     pub server: Option<String>,
     /// Its caller had left when its batch ran, so it did nothing.
     pub dropped: bool,
-    /// Counts from 1, in order of acceptance.
+    /// The number of its connection, counted from 1 in order of acceptance.
     pub connection: usize,
     pub peer: Option<Peer>,
     pub at: Instant,

@@ -209,7 +209,7 @@ impl Connection {
         }
     }
 
-    /// Silence is simply not polling the connection.
+    /// Serves the connection. While the cluster is silenced, the connection is simply not polled.
     async fn run(self, stream: TcpStream) {
         let mut silent = self.shared.silent.subscribe();
         let mut serving = pin!(self.serve(stream));

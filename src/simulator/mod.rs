@@ -1,7 +1,8 @@
-//! A simulated Agones cluster behind a real mTLS port, with faults.
+//! A simulated Agones cluster that serves the cluster model on a real mTLS port, with faults on
+//! demand.
 //!
-//! It runs on a thread of its own, so a caller may block. A control takes
-//! effect before it returns. Dropping the [`Simulator`] closes its port.
+//! It runs on a thread of its own, so a caller may block. A control takes effect before it returns.
+//! Dropping the [`Simulator`] closes its port.
 
 mod allocator;
 mod autoscaling;
@@ -166,12 +167,13 @@ impl Simulator {
 
 /// Faults. A lookup is a request that only seeks the server with a given stamp.
 impl Simulator {
-    /// Every call but lookups, until [`Self::heal`].
+    /// Gives every call but lookups this fault, until [`Self::heal`].
     pub fn fail(&self, fault: Fault) {
         self.allocator.faults.lock().allocations.always = Some(fault);
     }
 
-    /// The next calls but lookups; queued behind earlier `fail_next`s.
+    /// Gives the next `calls` calls but lookups this fault, after those that earlier uses have
+    /// queued.
     pub fn fail_next(&self, calls: usize, fault: Fault) {
         self.allocator.faults.lock().allocations.queue(calls, fault);
     }

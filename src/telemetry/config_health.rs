@@ -25,13 +25,13 @@ label_enum! {
 
 label_enum! {
     CertificateRole {
-        /// The listener's own.
+        /// The certificate that the listener presents.
         Server = "server",
-        /// Trusted for callers.
+        /// A certificate that callers are trusted by.
         ClientCa = "client_ca",
-        /// Shown to a cluster.
+        /// A certificate that we present to a cluster.
         ClusterClient = "cluster_client",
-        /// Trusted for a cluster.
+        /// A certificate that a cluster is trusted by.
         ClusterCa = "cluster_ca",
     }
 }
@@ -49,7 +49,7 @@ pub struct Loaded {
 pub struct Refused {
     pub at: SystemTime,
     pub errors: Vec<String>,
-    /// The rest of it went live all the same.
+    /// Whether the parts of the edit that had no errors went live.
     pub in_part: bool,
 }
 
@@ -57,7 +57,7 @@ pub struct Refused {
 pub struct ConfigReport {
     pub loaded: BTreeMap<ConfigKind, Loaded>,
     pub refused: BTreeMap<ConfigKind, Refused>,
-    /// Of the content in use.
+    /// A digest of the content in use, for each kind.
     pub digests: BTreeMap<ConfigKind, u64>,
     pub expiries: BTreeMap<CertificateRole, BTreeMap<String, SystemTime>>,
 }
@@ -111,7 +111,7 @@ impl ConfigHealth {
         self.reloads.with_label_values(&[kind.as_str(), "ok"]).inc();
     }
 
-    /// For when only a part of an edit could be used.
+    /// Records an edit of which only a part could be used.
     pub fn loaded_in_part(&self, kind: ConfigKind, summary: String) {
         let loaded = Loaded {
             at: SystemTime::now(),
@@ -129,7 +129,7 @@ impl ConfigHealth {
         self.report.lock().digests.insert(kind, digest);
     }
 
-    /// For warnings that time brings, with no reload.
+    /// Replaces the warnings without a reload, as when a certificate nears its expiry.
     pub fn set_warnings(&self, kind: ConfigKind, warnings: Vec<String>) {
         if let Some(loaded) = self.report.lock().loaded.get_mut(&kind) {
             loaded.warnings = warnings;

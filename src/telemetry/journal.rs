@@ -21,11 +21,11 @@ use crate::protocol::clip;
 const MAX_GROUPS: usize = 20;
 const MAX_ATTEMPTS: usize = 8;
 const MAX_MESSAGE_BYTES: usize = 300;
-/// For each ending, so that a flood of one does not push out another.
+/// Each ending has this much room, so that a flood of one does not push out another.
 const MAX_HISTORY_BYTES: usize = 2 << 20;
-/// A caller may give its retries one id.
+/// A search returns at most this many calls. There can be several, since retries may share an id.
 const MAX_FOUND: usize = 20;
-/// As much of an id as a [`CallRecord`] has.
+/// Ids are clipped to this length, as in a [`CallRecord`].
 const MAX_ID_BYTES: usize = 128;
 
 label_enum! {
@@ -52,7 +52,7 @@ pub struct JournalEntry {
     pub protocol: Protocol,
     pub request_id: String,
     pub namespace: String,
-    /// The one that gave the server.
+    /// The cluster that gave the server.
     pub cluster: Option<String>,
     pub server: Option<String>,
     pub attempts: Vec<JournalAttempt>,
@@ -162,7 +162,7 @@ struct History {
 #[derive(Default)]
 pub struct Journal {
     endings: [AtomicU64; Ending::ALL.len()],
-    /// The count of plain allocations at which they are no longer kept.
+    /// Calls that succeeded at once are kept only until their count reaches this.
     keep_allocations_until: AtomicU64,
     histories: [Mutex<History>; Ending::ALL.len()],
     groups: Mutex<VecDeque<Group>>,
@@ -219,7 +219,8 @@ impl Journal {
         groups.push_front(Group { count, latest });
     }
 
-    /// The calls that failed or failed over, latest first. A flood is one group, and hides no other.
+    /// The calls that failed or failed over, latest first. Calls that went the same way are one
+    /// group, so a flood of them hides no other.
     pub fn groups(&self) -> Vec<Group> {
         self.groups.lock().iter().cloned().collect()
     }

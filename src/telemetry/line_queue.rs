@@ -1,5 +1,5 @@
-//! Lines on their way to a stream. A thread does the writing, so a stalled reader costs lines,
-//! never calls.
+//! A bounded queue of lines that a thread of its own writes to a stream. If the reader stalls,
+//! lines are dropped and no call waits.
 
 use std::{
     io::{self, Write},
@@ -43,12 +43,12 @@ impl LineQueue {
         Ok(Self(shared))
     }
 
-    /// `line` has its newline.
+    /// `line` must end with a newline.
     pub fn push(&self, line: &[u8]) {
         self.push_within(line, MAX_QUEUED_BYTES);
     }
 
-    /// For the one line that must not be dropped for lack of room.
+    /// Queues a line even if the queue is full. It is meant for the process's last line.
     pub fn push_last(&self, line: &[u8]) {
         self.push_within(line, usize::MAX);
     }
@@ -81,7 +81,8 @@ impl Shared {
     fn drain_into(&self, mut out: impl Write) {
         let mut batch = Vec::new();
         while self.next_batch(&mut batch) {
-            // A write a line: in a pipe that both streams share, a larger write can be torn.
+            // Each line is one write, because a larger write can be torn in a pipe that both
+            // streams share.
             for line in batch.split_inclusive(|&byte| byte == b'\n') {
                 if out.write_all(line).is_err() {
                     self.dropped.inc();

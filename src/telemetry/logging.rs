@@ -31,7 +31,8 @@ impl Logging {
     pub fn start(level: LevelFilter) -> io::Result<Self> {
         let unread = DROPPED.with_label_values(&["unread"]);
         let queue = Arc::new(LineQueue::start(io::stderr(), unread)?);
-        // Libraries print headers and bodies at their lower levels.
+        // Libraries are held to warnings, because they print headers and bodies at their lower
+        // levels.
         let filter = Targets::new()
             .with_default(level.min(LevelFilter::WARN))
             .with_target(OURS, level);
@@ -57,8 +58,8 @@ impl Logging {
         Ok(Self(queue))
     }
 
-    /// Why the process ends, after all that it logged.
-    pub fn last_words(self, line: &str) {
+    /// Writes why the process ends, after everything that it has logged.
+    pub fn end_with(self, line: &str) {
         self.0.push_last(format!("{line}\n").as_bytes());
     }
 }
@@ -81,7 +82,7 @@ impl io::Write for &LineQueue {
     }
 }
 
-/// Outsiders can trigger libraries' lines too.
+/// Limits the rate of libraries' lines, which outsiders can trigger, and counts those it drops.
 struct LibraryLimit(LogLimit, prometheus::IntCounter);
 
 impl<S: Subscriber> Layer<S> for LibraryLimit {
@@ -135,7 +136,8 @@ impl LogLimit {
         }))
     }
 
-    /// If the line may be written: how many were held back since the last one.
+    /// Returns `None` if the line must not be written, and otherwise how many were held back before
+    /// it.
     pub fn allow(&self) -> Option<u64> {
         let mut window = self.0.lock();
         if window.opened.is_none_or(|at| at.elapsed() >= Self::WINDOW) {

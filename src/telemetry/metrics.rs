@@ -47,16 +47,17 @@ label_enum! {
     }
 }
 
-/// Finest around the half second that an Agones batch takes.
+/// Histogram buckets, which are finest around the half second that an Agones batch takes.
 const SECONDS: [f64; 14] = [
     0.001, 0.005, 0.025, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.0, 5.0, 10.0, 30.0,
 ];
 
 pub struct Metrics {
     registry: Registry,
-    /// By protocol, then by gRPC code.
+    /// The series are indexed by protocol, and then by gRPC code.
     requests: [[(IntCounter, Histogram); CODE_NAMES.len()]; Protocol::ALL.len()],
-    /// The code of these calls is configurable, and may be one that other calls get too.
+    /// Counts the calls that got "no server". Their code is configurable, so it may not tell them
+    /// from other calls.
     pub unallocated: IntCounter,
     attempts: IntCounterVec,
     attempt_duration: HistogramVec,
@@ -202,7 +203,7 @@ impl Metrics {
         let _ = self.cluster_up.remove_label_values(&[name]);
     }
 
-    /// For when no recovery can reach the cluster any more.
+    /// Drops a cluster's remaining series, once no recovery can reach the cluster any more.
     pub fn forget_unknown_outcomes(&self, name: &str) {
         for result in UnknownResult::ALL {
             let _ = self

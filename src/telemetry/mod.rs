@@ -1,4 +1,9 @@
-//! What operators see: metrics, logs, traces, and the state of the configuration.
+//! Everything that operators see: metrics, logs, traces, and the state of the configuration.
+//!
+//! - No call waits for telemetry. Lines and spans go through bounded queues, and are dropped when
+//!   their reader is too slow.
+//! - Metric labels are configured names and closed enums, never callers' text.
+//! - Nothing of a request's body is recorded but its namespace, and callers' text is clipped.
 
 mod access_log;
 mod config_health;

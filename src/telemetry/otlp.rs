@@ -147,7 +147,8 @@ fn http_exporter(protocol: Protocol) -> Result<opentelemetry_otlp::SpanExporter,
         .build()?)
 }
 
-/// Lends tokio to the SDK's plain thread, and logs the failures that the SDK would swallow.
+/// Runs exports on tokio, since the SDK's own thread has no runtime, and logs the failures that the
+/// SDK would swallow.
 #[derive(Debug)]
 struct Exporter {
     inner: opentelemetry_otlp::SpanExporter,

@@ -64,7 +64,7 @@ impl Traces {
 pub struct CallTrace {
     tracer: SdkTracer,
     call: Context,
-    /// One moment on both clocks.
+    /// When the call arrived, by both the monotonic and the wall clock.
     arrived: (Instant, SystemTime),
     /// The open spans of attempts, by id.
     sent: BTreeMap<usize, Context>,
@@ -130,7 +130,7 @@ impl CallTrace {
             attempt.cluster.to_owned(),
         ));
         span.set_attribute(KeyValue::new("allocgate.outcome", attempt.outcome.as_str()));
-        // "Empty" is a healthy cluster's answer.
+        // "No server" is a healthy cluster's answer, so its span is not marked as an error.
         if !matches!(
             attempt.outcome,
             AttemptResult::Allocated | AttemptResult::Empty

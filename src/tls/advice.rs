@@ -15,7 +15,7 @@ const LEAST_RSA_BITS: usize = 2048;
 
 pub struct Refused<'a> {
     pub leaf: &'a Certificate,
-    /// As the peer sent them.
+    /// The certificates after the leaf, in the order in which the peer sent them.
     pub intermediates: Vec<Certificate>,
     /// The listed CA that was tried.
     pub ca: &'a Certificate,
@@ -72,7 +72,8 @@ impl Refused<'_> {
         self.intermediates.iter().chain([self.ca])
     }
 
-    /// Pinning is the way round whatever a chain holds.
+    /// A refusal that advises pinning the certificate, which works whatever is wrong with its
+    /// chain.
     fn unverifiable(&self, cause: String) -> Refusal {
         let (label, place) = (self.leaf.label(), trust_place(self.remote));
         RefusalCause::BadCertificate.because(format!(
@@ -157,7 +158,7 @@ impl Refused<'_> {
     }
 }
 
-/// Critical, and none of those that webpki reads.
+/// Whether the extension is critical and is not one that webpki reads.
 fn is_unchecked(extension: &X509Extension) -> bool {
     use ParsedExtension::*;
     extension.critical
@@ -184,7 +185,8 @@ fn trust_place(remote: Remote) -> &'static str {
     }
 }
 
-/// The same refusal of a server that is no cluster, so that no policy holds the fix.
+/// Rewords a refusal for a server that is not a cluster, where advice to edit a policy would be
+/// wrong.
 pub fn for_other_server(refusal: &Refusal) -> String {
     let message = &refusal.message;
     match (refusal.cause, message.rsplit_once("; ")) {
@@ -194,7 +196,8 @@ pub fn for_other_server(refusal: &Refusal) -> String {
 }
 
 impl Refusal {
-    /// The same refusal on the connection to Redis, where the URL or `--redis-ca-file` holds the fix.
+    /// Rewords a refusal for the connection to Redis, where the fix is in the URL or
+    /// `--redis-ca-file`.
     pub fn for_redis(&self) -> String {
         const CA_FILE: &str = "--redis-ca-file";
         const NO_CLIENT_CERTIFICATE: &str =

@@ -138,7 +138,8 @@ impl Certificate {
         }
     }
 
-    /// "Near its end" scales with the lifetime, so that a one-hour certificate is not always so.
+    /// Warns of a certificate that is out of date or near its end. "Near" scales with the lifetime,
+    /// so that a one-hour certificate is not always warned of.
     pub fn date_warning(&self, now: SystemTime) -> Option<String> {
         if let Err(refusal) = self.check_dates(now) {
             return Some(refusal.message);
@@ -152,7 +153,7 @@ impl Certificate {
     }
 }
 
-/// A peer chooses this text: bound it and escape it.
+/// Clips and escapes text that a peer chose.
 pub fn quote(text: &str) -> String {
     format!("{:?}", text.chars().take(200).collect::<String>())
 }

@@ -45,7 +45,7 @@ pub(super) fn config(identity: Option<&Identity>, trust: Arc<Trust>) -> ClientCo
 
 pub struct ClientTls {
     connector: TlsConnector,
-    /// `None`: the system's roots.
+    /// Without it, the system's roots are trusted.
     own_trust: Option<Arc<Trust>>,
     fingerprint: [u8; 32],
 }
@@ -56,7 +56,7 @@ impl ClientTls {
         Self::offering(vec![b"h2".to_vec()], identity, ca_pems)
     }
 
-    /// For a server that does not speak HTTP, and is shown no certificate.
+    /// Makes the settings for a server that does not speak HTTP, and is shown no certificate.
     pub fn without_http(ca_pem: Option<&[u8]>) -> Result<Self, TlsError> {
         Self::offering(Vec::new(), None, ca_pem.as_slice())
     }
@@ -87,7 +87,7 @@ impl ClientTls {
         })
     }
 
-    /// Equal when the identity and the trusted certificates are.
+    /// A hash that is equal for two configurations with the same identity and trusted certificates.
     pub fn fingerprint(&self) -> [u8; 32] {
         self.fingerprint
     }

@@ -21,8 +21,8 @@ pub fn connector(
     over(tcp(), identity, ca_pem)
 }
 
-/// The same through a proxy's CONNECT, so the proxy sees only the host's name. An `https` proxy
-/// is itself checked against the system's roots.
+/// As [`connector`], through a proxy's CONNECT, so the proxy sees only the host's name. An `https`
+/// proxy is itself checked against the system's roots.
 pub fn tunnel(
     proxy: &Intercept,
     ca_pem: Option<&[u8]>,

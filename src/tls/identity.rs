@@ -21,7 +21,8 @@ impl Identity {
             .load_private_key(pem::private_key(key)?)
             .map_err(|_| TlsError::UnsupportedKey)?;
 
-        // rustls's own comparison refuses a v1 leaf, which Agones accepts from us.
+        // We compare the keys ourselves, because rustls refuses a v1 leaf, which Agones accepts
+        // from us.
         let public_key = key.public_key().ok_or(TlsError::UnsupportedKey)?;
         let owns_key = |cert: &Certificate| cert.x509().public_key().raw == public_key.as_ref();
         match chain.iter().position(owns_key) {
@@ -58,7 +59,7 @@ impl Identity {
             .map(|refusal| refusal.message)
     }
 
-    /// Why it must not take over: it is out of date, and the one in use is not.
+    /// Why this identity must not replace the one in use: it is out of date, and that one is not.
     pub fn cannot_replace(&self, in_use: Option<&Self>, now: SystemTime) -> Option<String> {
         let in_use_works = in_use?.out_of_date(now).is_none();
         self.out_of_date(now).filter(|_| in_use_works)
@@ -78,7 +79,7 @@ impl Identity {
         self.resolver.clone()
     }
 
-    /// Covers the key too, since only one key matches the leaf.
+    /// A hash of the chain. It stands for the key too, since only one key matches the leaf.
     pub fn fingerprint(&self) -> [u8; 32] {
         self.fingerprint
     }

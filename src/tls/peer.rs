@@ -12,15 +12,16 @@ pub struct Peer {
     pub common_name: Option<String>,
     pub dns_names: Vec<String>,
     pub uris: Vec<String>,
-    /// Of the leaf's DER.
+    /// The SHA-256 of the leaf's DER.
     pub sha256: [u8; 32],
     /// Every file in the client CA folder that lets it in.
     pub trusted_by: Vec<String>,
-    /// The subject and SANs together, so that a renewal keeps it; with neither, the fingerprint.
+    /// Names the caller by its subject and SANs, so that a renewal keeps the name. A certificate
+    /// with neither is named by its fingerprint.
     pub identity: String,
     /// The earliest end in the verified chain, the CA's included.
     pub not_after: SystemTime,
-    /// As presented, to verify it again when trust changes.
+    /// The chain as it was presented, which is verified again when trust changes.
     pub chain: Arc<[CertificateDer<'static>]>,
 }
 

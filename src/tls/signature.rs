@@ -51,7 +51,8 @@ pub fn verify_tls13(
     }
 }
 
-/// `None` where rustls can do without.
+/// The certificate's public key, if webpki cannot parse the certificate. Otherwise rustls finds the
+/// key by itself.
 fn bare_key(cert: &CertificateDer<'_>) -> Option<SubjectPublicKeyInfoDer<'static>> {
     let Err(webpki::Error::UnsupportedCriticalExtension) = EndEntityCert::try_from(cert) else {
         return None;

@@ -24,7 +24,7 @@ fn client(ca: &Authority, issued: Option<&Issued>) -> ClientTls {
     ClientTls::new(issued.map(identity).as_ref(), &[ca.cert_pem().as_bytes()]).unwrap()
 }
 
-/// What each side makes of one connection: the server's caller, and the client's refusal.
+/// Makes one connection, and returns the caller that the server saw and the client's refusal.
 async fn meet(
     server: &ServerTls,
     client: &ClientTls,

@@ -23,7 +23,7 @@ struct Entry {
     source: String,
     certificate: Certificate,
     subject: Vec<u8>,
-    /// Only a CA has one.
+    /// Only a CA's certificate has an anchor.
     anchor: Option<TrustAnchor<'static>>,
 }
 
@@ -94,7 +94,7 @@ impl Trust {
             .collect()
     }
 
-    /// The same for the same certificates, in any order or spelling.
+    /// A hash that is equal for the same certificates, in any order or spelling.
     pub(super) fn fingerprint(&self) -> [u8; 32] {
         fingerprint(&self.entries)
     }
@@ -127,7 +127,8 @@ impl Trust {
                         trusted_by.push(entry.source.clone());
                     }
                 }
-                // A CA's successor often has its name. Its "not mine" must not hide the cause.
+                // A CA's successor often has the same name. Its "untrusted" must not replace the
+                // more exact cause that the real issuer gave.
                 Some(Err(reason)) if refusal.as_ref().is_none_or(is_untrusted) => {
                     refusal = Some(reason)
                 }

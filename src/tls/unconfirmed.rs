@@ -38,7 +38,8 @@ impl Unconfirmed {
         Poll::Ready(first)
     }
 
-    /// A failed write means that the socket is closed, so the read does not wait long.
+    /// When a write fails, reads the socket to find the refusal. The socket is closed by then, so
+    /// the read does not wait long.
     fn poll_out<T>(
         &mut self,
         cx: &mut Context,

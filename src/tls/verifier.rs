@@ -54,7 +54,7 @@ pub struct Verifier {
     pub is_mandatory: bool,
 }
 
-/// The methods that both traits ask for, alike.
+/// Defines the methods that rustls's client and server verifier traits have in common.
 macro_rules! handshake_signatures {
     () => {
         fn verify_tls12_signature(
@@ -86,7 +86,7 @@ impl ClientCertVerifier for Verifier {
         self.is_mandatory
     }
 
-    /// None: a Go client withholds a certificate whose issuer is not among the hints.
+    /// Gives no hints, because a Go client withholds a certificate whose issuer is not among them.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

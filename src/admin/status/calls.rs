@@ -10,7 +10,7 @@ use crate::telemetry::{Group, JournalEntry};
 #[derive(Serialize)]
 pub struct RecentCall {
     pub at: Moment,
-    /// Of the calls that went this way, of which this is the latest.
+    /// How many calls ended the same way. The entry is the latest of them.
     pub count: usize,
     #[serde(flatten)]
     pub call: Arc<JournalEntry>,
@@ -34,7 +34,7 @@ impl RecentCall {
     }
 }
 
-/// The other clusters that served calls which, in the last minute, `cluster` did not.
+/// The clusters that, in the last minute, served calls which had tried `cluster` first.
 pub fn moved_from(cluster: &str, calls: &[RecentCall]) -> BTreeSet<String> {
     let left = calls.iter().filter(|recent| {
         let mut attempts = recent.call.attempts.iter();

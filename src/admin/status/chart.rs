@@ -8,7 +8,7 @@ use super::{
 };
 
 const HEIGHT: f64 = 100.0;
-/// One failure among thousands of calls still shows.
+/// A bar is at least this high, so that one failure among thousands of calls still shows.
 const MIN_BAR: f64 = 6.0;
 
 /// Stacked bars: one path for each tone, from the bottom up.

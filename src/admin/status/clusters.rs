@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::{
     calls::{RecentCall, moved_from},
     history::{History, OUTCOMES, Window},
-    namespaces::Standing,
+    namespaces::Membership,
     words::{Moment, Tone, counted},
 };
 use crate::{
@@ -25,7 +25,7 @@ const MAX_ADDRESSES: usize = 20;
 const ERROR_SECONDS: i64 = 30;
 
 label_enum! {
-    /// Worst first.
+    /// A cluster's health. The variants are ordered from worst to best.
     Health {
         /// No policy for it can be used, as when its secret is missing.
         Unusable = "unusable",
@@ -71,13 +71,13 @@ pub struct Cluster {
     pub name: String,
     pub region: String,
     pub health: Health,
-    /// Why it is not simply up.
+    /// Why the cluster's health is anything other than up.
     pub reason: Option<String>,
     pub last_error: Option<LastError>,
     /// The clusters that took its calls in the last minute.
     pub moved_to: BTreeSet<String>,
     #[serde(flatten)]
-    pub standing: Standing,
+    pub membership: Membership,
     /// Its part of all the servers allocated in the last minute.
     pub actual_share: Option<f64>,
     pub attempts: Window<OUTCOMES>,
@@ -93,7 +93,7 @@ pub struct LastError {
 /// Every cluster, those in trouble first.
 pub fn rows(
     snapshot: &Snapshot,
-    mut standings: BTreeMap<&str, Standing>,
+    mut memberships: BTreeMap<&str, Membership>,
     history: &History,
     calls: &[RecentCall],
     now: SystemTime,
@@ -119,7 +119,7 @@ pub fn rows(
                 message,
             }),
             moved_to: moved_from(name, calls),
-            standing: standings.remove(name).unwrap_or_default(),
+            membership: memberships.remove(name).unwrap_or_default(),
             actual_share: None,
             attempts: history.cluster(&cluster.metrics),
             addresses: addresses(&routes),
@@ -138,7 +138,7 @@ pub fn rows(
     }
     rows.sort_by_key(|row| {
         let tier = row
-            .standing
+            .membership
             .roles
             .first()
             .map_or(usize::MAX, |role| role.tier);
@@ -147,7 +147,7 @@ pub fn rows(
     rows
 }
 
-/// Each address once, those that fail first.
+/// Lists each address of these routes once, with the failing ones first.
 fn addresses(routes: &[&Route]) -> Vec<AddressReport> {
     let mut addresses: Vec<_> = routes.iter().flat_map(|route| route.report()).collect();
     addresses.sort_by_key(|report| !is_failing(report));
@@ -208,7 +208,7 @@ fn diagnose(row: &Cluster, routes: &[&Route], has_policy: bool) -> (Health, Opti
             Health::Degraded,
             Some(format!("{failing} of {all} down: {why}")),
         )
-    } else if has_policy && row.standing.roles.is_empty() {
+    } else if has_policy && row.membership.roles.is_empty() {
         let why = if routes.iter().any(|route| route.drain) {
             "takes only ALLOCATED selectors"
         } else {
@@ -227,7 +227,7 @@ fn diagnose(row: &Cluster, routes: &[&Route], has_policy: bool) -> (Health, Opti
             Health::Degraded,
             Some("reports contention for most calls".into()),
         )
-    } else if row.standing.is_drained_at_home() {
+    } else if row.membership.is_drained_at_home() {
         let why = "other policies still send it new matches";
         (Health::PartlyDrained, Some(why.into()))
     } else {

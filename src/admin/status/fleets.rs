@@ -10,9 +10,16 @@ pub fn rows(Capacity { mut fleets }: Capacity) -> Vec<FleetCapacity> {
     fleets
 }
 
-impl FleetCapacity {
-    /// A sentence, if calls want servers that it does not have.
-    pub fn shortage(&self) -> Option<String> {
+/// How the page describes a fleet.
+pub trait FleetWords {
+    /// A sentence, if calls want servers that the fleet does not have.
+    fn shortage(&self) -> Option<String>;
+    fn tone(&self) -> Tone;
+    fn state_words(&self) -> &'static str;
+}
+
+impl FleetWords for FleetCapacity {
+    fn shortage(&self) -> Option<String> {
         let waiting = counted(self.waiting as usize, "call is", "calls are");
         let unmet = counted(self.unmet as usize, "server", "servers");
         let lack = match (self.waiting, self.unmet) {
@@ -27,7 +34,7 @@ impl FleetCapacity {
         ))
     }
 
-    pub fn tone(&self) -> Tone {
+    fn tone(&self) -> Tone {
         match self.state {
             _ if self.unmet > 0 && self.waiting > 0 => Tone::Bad,
             _ if self.unmet > 0 || self.waiting > 0 => Tone::Warn,
@@ -38,7 +45,7 @@ impl FleetCapacity {
         }
     }
 
-    pub fn state_words(&self) -> &'static str {
+    fn state_words(&self) -> &'static str {
         match self.state {
             FleetState::Scaling if self.target == 0 => "at zero",
             FleetState::Scaling if self.waiting > 0 => "starting servers",

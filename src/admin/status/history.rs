@@ -15,7 +15,7 @@ use crate::telemetry::{AttemptResult, ClusterMetrics, Ending};
 
 pub const STEP: Duration = Duration::from_secs(5);
 pub const STEPS: usize = 60;
-/// Figures and verdicts look back a minute; charts, all the steps.
+/// Figures and verdicts use this many steps, which is a minute. Charts use all the steps.
 const RECENT_STEPS: usize = 12;
 
 pub const ENDINGS: usize = Ending::ALL.len();
@@ -182,8 +182,8 @@ impl Serialize for Window<OUTCOMES> {
 pub struct History {
     step: usize,
     calls: Series<ENDINGS>,
-    /// By the address of the metrics, which the entry keeps alive: a cluster that leaves and
-    /// comes back has new metrics, which start from zero.
+    /// The key is the address of a cluster's metrics, which the entry keeps alive. A name would not
+    /// do: a cluster that leaves and comes back has new metrics, which start from zero.
     clusters: HashMap<usize, (Arc<ClusterMetrics>, Series<OUTCOMES>)>,
 }
 

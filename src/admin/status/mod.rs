@@ -46,11 +46,12 @@ use crate::{
     telemetry::{ConfigHealth, ConfigReport, Group},
 };
 
-/// Of the calls that went well, so many in each step can be found by their id.
+/// In each step, up to this many successful calls are kept so that they can be found by their id.
 const ALLOCATIONS_KEPT: u64 = 1000;
 
 pub struct Board {
-    /// Depends on no cluster and not on Redis: a replica that is taken out helps nobody.
+    /// Readiness depends on no cluster and not on Redis. Every replica would fail at once, and
+    /// taking them out of service would help nobody.
     pub ready: AtomicBool,
     name: String,
     gateway: Arc<Gateway>,
@@ -141,7 +142,7 @@ impl Board {
             calls,
             clusters: clusters::rows(
                 &snapshot,
-                namespaces.standings,
+                namespaces.memberships,
                 &history,
                 &recent_calls,
                 now,

@@ -12,21 +12,21 @@ use crate::{
     upstream::Route,
 };
 
-/// Of the namespaces listed for one cluster.
+/// At most this many namespaces are listed for one cluster.
 const MAX_LISTED: usize = 20;
 
 #[derive(Default)]
 pub struct Namespaces<'a> {
-    /// By cluster.
-    pub standings: BTreeMap<&'a str, Standing>,
+    /// The key is the cluster's name.
+    pub memberships: BTreeMap<&'a str, Membership>,
     pub stranded: Vec<Stranded>,
 }
 
-/// One cluster in all its namespaces, `default` first.
+/// One cluster's place in each namespace that has a policy for it, with `default` first.
 #[derive(Default, Serialize)]
-pub struct Standing {
+pub struct Membership {
     pub roles: Vec<Role>,
-    /// Where one of its policies is drained or has weight 0.
+    /// The namespaces in which one of its policies is drained or has weight 0.
     pub drained_in: Vec<String>,
     /// The first namespace that has a policy for it.
     #[serde(skip)]
@@ -36,7 +36,7 @@ pub struct Standing {
 #[derive(Serialize)]
 pub struct Role {
     pub namespace: String,
-    /// From 1, in the order tried.
+    /// Tiers count from 1, in the order in which they are tried.
     pub tier: usize,
     pub priority: u32,
     /// Its part of the calls that reach its tier.
@@ -69,7 +69,7 @@ impl<'a> Namespaces<'a> {
         let plan = Plan::new(policies, selected, &Placement::default(), false);
         for &(policy, _) in &plan.left_out {
             let name = &policies[policy].cluster_name;
-            let drained_in = &mut self.standing(name, namespace).drained_in;
+            let drained_in = &mut self.membership(name, namespace).drained_in;
             if drained_in.len() < MAX_LISTED && drained_in.last().is_none_or(|at| at != namespace) {
                 drained_in.push(namespace.to_owned());
             }
@@ -77,7 +77,7 @@ impl<'a> Namespaces<'a> {
         for (number, tier) in (1..).zip(&plan.tiers) {
             for choice in &tier.choices {
                 let name = &policies[choice.policy].cluster_name;
-                let roles = &mut self.standing(name, namespace).roles;
+                let roles = &mut self.membership(name, namespace).roles;
                 let has_room = roles.len() < MAX_LISTED;
                 match roles.last_mut() {
                     Some(role) if role.namespace == namespace && role.tier == number => {
@@ -114,20 +114,20 @@ impl<'a> Namespaces<'a> {
         }
     }
 
-    fn standing(&mut self, cluster: &'a str, namespace: &str) -> &mut Standing {
-        let standing = self.standings.entry(cluster).or_default();
-        standing.home.get_or_insert_with(|| namespace.to_owned());
-        standing
+    fn membership(&mut self, cluster: &'a str, namespace: &str) -> &mut Membership {
+        let membership = self.memberships.entry(cluster).or_default();
+        membership.home.get_or_insert_with(|| namespace.to_owned());
+        membership
     }
 }
 
-impl Standing {
+impl Membership {
     pub fn is_drained_at_home(&self) -> bool {
         self.home.is_some() && self.drained_in.first() == self.home.as_ref()
     }
 }
 
-/// One that is still connecting is neither up nor down.
+/// A route that is still connecting is neither up nor down.
 fn is_down(route: &Route) -> bool {
     !route.is_up() && (route.cluster.is_shunned() || route.report().iter().any(is_failing))
 }

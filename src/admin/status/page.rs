@@ -8,6 +8,7 @@ use super::{
     calls::Search,
     chart,
     clusters::Cluster,
+    fleets::FleetWords,
     history::{ENDINGS, OUTCOMES, STEP, STEPS},
     summary::ending_words,
     view::Status,
@@ -26,14 +27,14 @@ struct Page<'a> {
     search: Option<&'a Search>,
     ending_tones: [Tone; ENDINGS],
     outcome_tones: [Tone; OUTCOMES],
-    /// With one namespace, naming it on every row is noise.
+    /// Whether rows name their namespace. With only one namespace, that would be noise.
     names_namespaces: bool,
-    /// A young replica's charts stretch over the time it has had.
+    /// The span of the charts, which is shorter while the replica has been up for less time.
     chart_minutes: usize,
 }
 
 impl Page<'_> {
-    /// Whose calls the first answer counts, where that could be mistaken.
+    /// Says which replicas' calls the summary counts.
     fn scope(&self) -> String {
         match &self.status.replicas {
             Some(all) if all.complete && all.items.len() > 1 => {
@@ -54,7 +55,7 @@ pub fn render(status: &Status, search: Option<&Search>) -> String {
         .clusters
         .items
         .iter()
-        .flat_map(|cluster| &cluster.standing.roles);
+        .flat_map(|cluster| &cluster.membership.roles);
     let first = roles.next();
     let page = Page {
         status,
@@ -114,20 +115,22 @@ impl Cluster {
         }
     }
 
-    /// Where the mark on the share bar goes: a later tier should get nothing while the first is well.
+    /// Where the share bar marks the intended share. Only the first tier has a mark, because a
+    /// later tier should get nothing while the first is well.
     fn intended_mark(&self) -> Option<f64> {
-        let role = self.standing.roles.first()?;
+        let role = self.membership.roles.first()?;
         (role.tier == 1 && self.closed_home().is_none()).then_some(role.intended_share)
     }
 
-    /// Its first namespace, if only others still use it. Their share would read as a rise.
+    /// The cluster's first namespace, if the cluster is drained there and only other namespaces
+    /// still use it. Showing their share instead would look as if its share had risen.
     fn closed_home(&self) -> Option<&str> {
-        let home = self.standing.home.as_deref()?;
-        (self.standing.roles.first()?.namespace != home).then_some(home)
+        let home = self.membership.home.as_deref()?;
+        (self.membership.roles.first()?.namespace != home).then_some(home)
     }
 
     fn role_words(&self) -> String {
-        let lines = self.standing.roles.iter().map(|role| {
+        let lines = self.membership.roles.iter().map(|role| {
             let share = words::percent(role.intended_share);
             format!(
                 "{}: tier {} (priority {}), {share}",

@@ -26,7 +26,7 @@ pub struct Counts(BTreeMap<String, u64>);
 #[serde(default)]
 pub struct Traffic {
     pub last_minute: Counts,
-    /// Of those, the latest few seconds' worth.
+    /// The calls of the last few seconds alone.
     pub latest: Counts,
     /// Calls that found no server, and wait for one.
     pub waiting: u64,
@@ -39,7 +39,8 @@ pub struct Report {
     pub version: String,
     pub ready: bool,
     pub calls: Traffic,
-    /// By kind of configuration, equal for equal content within one release.
+    /// A digest for each kind of configuration. Within one release, equal content has equal
+    /// digests.
     pub digests: BTreeMap<String, String>,
     /// The kinds that have errors.
     pub refused: Vec<String>,
@@ -60,9 +61,9 @@ pub struct Replica {
 pub struct Replicas {
     /// `false` while Redis does not answer: only this replica is known.
     pub complete: bool,
-    /// The sum of all.
+    /// The calls of all replicas together.
     pub calls: Traffic,
-    /// By name.
+    /// The replicas, sorted by name.
     pub items: Vec<Replica>,
 }
 

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{protocol::clip, telemetry::Ending};
 
-/// Below this part of the calls getting a server, players notice.
+/// Calls are shown as failing when less than this share of them gets a server.
 const ALARM_BELOW: f64 = 0.95;
 const MAX_NAMED: usize = 3;
 const MAX_DETAIL_BYTES: usize = 240;
@@ -40,7 +40,7 @@ impl Summary {
         ]
     }
 
-    /// For the browser's tab.
+    /// The most alarming of the three answers, which the browser's tab shows.
     pub fn worst(&self) -> &Answer {
         let answers = self.answers().map(|(_, answer)| answer);
         answers
@@ -68,8 +68,8 @@ pub fn ending_words(ending: Ending) -> &'static str {
     }
 }
 
-/// The headline is the worst news: a minute's average hides an outage that has just begun, and
-/// calls that wait have not ended yet.
+/// Chooses the worst news as the headline. The minute's average alone would hide an outage that has
+/// just begun, and would leave out the calls that are still waiting.
 pub fn of_calls(traffic: &Traffic) -> Answer {
     let Traffic {
         last_minute,
@@ -122,7 +122,8 @@ pub fn of_calls(traffic: &Traffic) -> Answer {
 pub fn of_clusters(clusters: &[Cluster], stranded: &[Stranded]) -> Answer {
     let health = of_health(clusters);
     match stranded {
-        // A cluster that is down says more, and the banner names the namespaces.
+        // A cluster that is down is the more useful headline. The banner names the namespaces
+        // anyway.
         _ if health.level == Tone::Bad => health,
         [] => health,
         [only] => {
@@ -190,7 +191,7 @@ fn of_health(clusters: &[Cluster]) -> Answer {
     }
 }
 
-/// `certificates` has the soonest end first.
+/// `certificates` must be sorted with the soonest expiry first.
 pub fn of_configuration(
     parts: &[Configuration],
     certificates: &[Certificate],

@@ -27,7 +27,8 @@ const MAX_CERTIFICATES: usize = 12;
 const MAX_MESSAGES: usize = 20;
 const MAX_MESSAGE_BYTES: usize = 2000;
 const MAX_RECOVERY_ROWS: usize = 12;
-/// Past the point where cert-manager renews even a certificate of one hour.
+/// A certificate this close to its expiry is an alarm. cert-manager would have renewed it by now,
+/// even if its lifetime is only an hour.
 const EXPIRY_ALARM_SECONDS: i64 = 15 * 60;
 const EXPIRY_NOTICE_SECONDS: i64 = 7 * 86_400;
 
@@ -48,9 +49,9 @@ pub struct Status {
     /// Files that are not yet complete, each with what it waits for.
     pub held_edits: Shown<String>,
     pub issuers: Vec<Issuer>,
-    /// Empty while keys are taken and kept.
+    /// This is empty while the store takes new keys and keeps them.
     pub key_store_problems: Vec<Problem>,
-    /// Soonest end first.
+    /// The certificates, with the soonest expiry first.
     pub certificates: Shown<Certificate>,
     pub recoveries: Recoveries,
     /// Failed or failed-over calls, latest first.

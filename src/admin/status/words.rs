@@ -1,4 +1,4 @@
-//! Numbers and times as a tired reader wants them.
+//! Formats numbers and times so that they can be read at a glance.
 
 use std::time::SystemTime;
 
@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use crate::telemetry::label_enum;
 
 label_enum! {
-    /// How much attention something needs, most first.
+    /// How much attention something needs. The most urgent variant is first.
     Tone {
         Bad = "bad",
         Warn = "warn",
@@ -76,7 +76,7 @@ pub fn counted(number: usize, one: &str, many: &str) -> String {
     )
 }
 
-/// Never rounds to all or to none: the rest is what the reader is looking for.
+/// Never rounds to 100% or to 0%, because the small remainder is what the reader is looking for.
 pub fn percent(part: f64) -> String {
     match part * 100.0 {
         ..=0.0 => "0%".into(),

@@ -14,11 +14,11 @@ use crate::{
 };
 
 pub const REQUEST: &str = r#"{"multiClusterSetting":{"enabled":true},"gameServerSelectors":[{"matchLabels":{"agones.dev/fleet":"arena"}}]}"#;
-/// Long enough for a fleet to start from zero.
+/// The `allocgate-wait` of each call, which is long enough for a fleet to start from zero.
 pub const WAIT: &str = "20s";
 /// eu-1 and eu-2 together can carry this rate; one alone cannot.
 const BETWEEN_CALLS: Duration = Duration::from_millis(200);
-/// Twice the matches that eu-1 and eu-2 can hold, in 16 s.
+/// A rush starts twice as many matches as eu-1 and eu-2 can hold, within 16 s.
 const RUSH_CALLS: usize = 400;
 const BETWEEN_RUSH_CALLS: Duration = Duration::from_millis(40);
 

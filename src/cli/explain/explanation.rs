@@ -49,10 +49,10 @@ struct Candidate<'a> {
     endpoints: Vec<String>,
     target_namespace: &'a str,
     max_in_flight: Option<u32>,
-    /// How long a waiting call leaves it out for being above the latency cap.
+    /// How long a call must wait before its latency cap allows this cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     within_cap_after_seconds: Option<f64>,
-    /// How long a waiting call leaves it out while a tier ahead is up.
+    /// How long a call must wait before it spills to this cluster, while an earlier tier is up.
     #[serde(skip_serializing_if = "Option::is_none")]
     spill_after_seconds: Option<f64>,
 }

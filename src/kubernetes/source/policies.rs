@@ -19,7 +19,7 @@ struct Judged {
 }
 
 impl Policies {
-    /// No namespace means all of them.
+    /// An empty list of namespaces means all of them.
     pub async fn list(
         client: &Client,
         namespaces: &[String],
@@ -46,7 +46,7 @@ impl Policies {
         policies.failures().pop_first().map_or(Ok(policies), Err)
     }
 
-    /// `in_use` stays if there are too many policies to take.
+    /// Returns the policies as they are now, or those `in_use` if there are too many to take.
     pub fn read(&self, in_use: &[Policy]) -> Reading {
         let failures = self.failures();
         let seen: Vec<_> = self.0.iter().map(Mirror::seen).collect();

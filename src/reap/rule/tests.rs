@@ -5,7 +5,7 @@ use std::{
 
 use super::*;
 
-/// A server's true story, which the rule sees only as sightings.
+/// What really happens to a server. The rule sees only sightings of it.
 #[derive(Default)]
 struct World {
     seen: Sighting,
@@ -123,7 +123,8 @@ fn a_watched_server_goes_exactly_when_it_is_due_and_no_restart_takes_a_match() {
                     assert!(is_as_allocated || world.list.is_empty(), "{context}");
                 }
                 Verdict::Delete(reason) => assert_eq!(due, Some(reason), "{context}"),
-                Verdict::Spare(_, doubt) if has_outages && doubt != Doubt::Reserved => {}
+                Verdict::Spare(_, objection) if has_outages && objection != Objection::Reserved => {
+                }
                 _ => assert_eq!(due, None, "{context}"),
             }
             match verdict {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
-/// About five times a distribution's whole root bundle.
+/// This is about five times a distribution's whole root bundle.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_CA_FILES: usize = 1000;
 

@@ -1,4 +1,4 @@
-//! How calls are counted, and where they are laid.
+//! How calls are counted, and which fleets their demand falls on.
 
 use super::{
     super::{
@@ -26,7 +26,7 @@ fn two_tiers() -> Kind {
     kind(&[policy("a", 1, 1), policy("b", 2, 1)], &[arena()])
 }
 
-/// With these empty fleets known.
+/// A rig that knows these empty fleets.
 fn rig(fleets: &[(&str, &str)]) -> Rig {
     let mut rig = Rig::default();
     for (place, query) in fleets {

@@ -1,4 +1,4 @@
-//! What players and the bill see under the rule, over many seeds.
+//! The players' waits and the idle servers under the rule, over many seeds.
 
 use super::closed_loop::{Autoscaler::*, *};
 
@@ -63,7 +63,7 @@ fn buffer(size: u32) -> Tier {
     }
 }
 
-/// In which every call gets a server.
+/// Runs the scenario once for each seed, and checks that every call gets a server.
 #[track_caller]
 fn runs(scenario: &Scenario, seeds: u64) -> Vec<Outcome> {
     let runs = Vec::from_iter((0..seeds).map(|seed| scenario.run(seed)));
@@ -99,7 +99,8 @@ fn a_rush_waits_about_one_start_up_and_costs_far_less_than_a_large_buffer() {
     assert!(ours.iter().all(|run| run.p95_wait() <= 1.25 * 6.0));
     let tiers = vec![buffer(32)];
     let buffered = Scenario { tiers, ..rush() }.run(0).idle();
-    // With room for what this model leaves out, such as the order in which servers are removed.
+    // The limit leaves room for what this model omits, such as the order in which servers are
+    // removed.
     assert_median(&ours, |run| run.idle() / buffered, ..=0.54);
 }
 

@@ -73,7 +73,7 @@ fn kind(policies: &[Policy], selectors: &[pb::GameServerSelector]) -> Kind {
     try_kind(policies, selectors).unwrap()
 }
 
-/// Of the fleet `arena`, or of the one that `place` names as `cluster/fleet`.
+/// A report of the fleet `arena`, or of the one that `place` names as `cluster/fleet`.
 fn report(place: &str, query: &str, status: Status) -> Report {
     let (cluster, name) = place.split_once('/').unwrap_or((place, "arena"));
     let request =
@@ -120,7 +120,7 @@ impl Rig {
         target
     }
 
-    /// By cluster and fleet name.
+    /// The fleets' loads, sorted by cluster and fleet name.
     fn loads(&mut self) -> Vec<Load> {
         self.look(|world| spread(world, None))
     }
@@ -140,7 +140,7 @@ impl Rig {
     }
 }
 
-/// As through Redis. The rigs' clocks need not agree.
+/// Exchanges the rigs' shares, as Redis would. Their clocks need not agree.
 fn exchange(rigs: &mut [Rig]) {
     let written = |rig: &mut Rig| serde_json::to_vec(&rig.replica.share(rig.now)).unwrap();
     let shares = Vec::from_iter(rigs.iter_mut().map(written));

@@ -105,7 +105,7 @@ fn read_room(settings: Field<'_>, kind: Type) -> Option<ScalingPolicy> {
     Some(ScalingPolicy::Room(RoomBuffer { kind, key, buffer }))
 }
 
-/// `keys` starts with those of the size, the minimum and the maximum.
+/// The first three of `keys` must name the size, the minimum and the maximum.
 fn read_buffer(buffer: Field<'_>, keys: &'static [&'static str]) -> Option<Buffer> {
     buffer.map_of(keys, HOMES)?;
     let (min_key, max_key) = (keys[1], keys[2]);

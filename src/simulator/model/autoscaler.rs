@@ -9,7 +9,7 @@ use super::{GameServer, RoomBuffer, State, Template};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Autoscaler {
     pub interval: Duration,
-    /// The first that does not fail decides. A policy by itself is a chain of one.
+    /// The first policy that does not fail decides. A policy by itself is a chain of one.
     pub chain: Vec<ScalingPolicy>,
 }
 
@@ -21,7 +21,7 @@ pub enum ScalingPolicy {
     Webhook(Webhook),
 }
 
-/// In servers, or in a [`RoomBuffer`], in places.
+/// A buffer's size and limits. They count servers or, in a [`RoomBuffer`], places on servers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Buffer {
     pub size: BufferSize,
@@ -32,13 +32,13 @@ pub struct Buffer {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BufferSize {
     Fixed(usize),
-    /// Of the whole fleet; under 100.
+    /// A percentage of the whole fleet, under 100.
     Percent(usize),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Webhook {
-    /// Without its user and password, so that it may be logged.
+    /// The URL without its user and password, so that it may be logged.
     pub url: http::Uri,
     pub authorization: Option<String>,
     pub ca_pem: Option<Vec<u8>>,

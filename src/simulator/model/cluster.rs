@@ -26,16 +26,16 @@ const LAST_ALLOCATED_ANNOTATION: &str = "agones.dev/last-allocated";
 
 #[derive(Clone, Debug)]
 pub struct ClusterSettings {
-    /// Starts the names of nodes.
+    /// Each node's name starts with this.
     pub name: String,
     /// Nodes at the start; more are added when these are full.
     pub nodes: usize,
     pub servers_per_node: usize,
-    /// From Starting to Ready, for all but the first replicas.
+    /// How long a server takes from Starting to Ready. The first replicas start Ready.
     pub startup_delay: Duration,
-    /// From a server's first allocation to its shutdown. `None`: never.
+    /// The time from a server's first allocation to its shutdown. Without it, matches never end.
     pub match_length: Option<Duration>,
-    /// From the orphaned label to the server's shutdown. `None`: never.
+    /// The time from the orphaned label to the server's shutdown. Without it, orphans stay.
     pub orphan_grace: Option<Duration>,
 }
 
@@ -106,7 +106,7 @@ impl Cluster {
         cluster
     }
 
-    /// Oldest first.
+    /// The servers, oldest first.
     pub fn servers(&mut self, now: Duration) -> impl Iterator<Item = &GameServer> {
         self.advance(now);
         self.inventory.all()
@@ -150,7 +150,8 @@ impl Cluster {
             .find_map(|each| self.best(request, each, taken, shuffle));
         let id = found.ok_or(Refused::NoServer)?;
         taken.insert(id);
-        // It must change on every hit, even while the clock stands still.
+        // The last-allocated time must change with every allocation, even while the clock stands
+        // still.
         self.last_allocated = now.max(self.last_allocated + Duration::from_nanos(1));
         let patch = validate::metadata_patch(request);
         let allocated = self.inventory.update(id, |server| {
@@ -196,7 +197,7 @@ impl Cluster {
                 namespace,
                 ..Default::default()
             };
-            // Bounded, because a match of no length frees its server at once.
+            // The loop is bounded, because a match of no length frees its server at once.
             for _ in 0..self.inventory.all().count() {
                 if self.allocate(&request, &mut Taken::new(), now).is_err() {
                     break;

@@ -8,7 +8,7 @@ use crate::protocol::{
     pb::{Priority, allocation_request::SchedulingStrategy},
 };
 
-/// In one cluster.
+/// The most servers in one cluster.
 pub const MAX_SERVERS: usize = 100_000;
 /// Every server holds its own copy of its template's metadata, counters and lists.
 pub const MAX_SERVER_BYTES: usize = 256 << 20;
@@ -19,7 +19,7 @@ pub type Labels = BTreeMap<String, String>;
 pub struct Fleet {
     pub namespace: String,
     pub name: String,
-    /// The fleet's own, which a webhook is told.
+    /// The fleet's own metadata, which is sent to a webhook.
     pub metadata: Metadata,
     /// Allocated servers count towards it, so an allocation starts no replacement.
     pub replicas: usize,
@@ -27,7 +27,7 @@ pub struct Fleet {
     pub priorities: Vec<Priority>,
     pub overflow: Metadata,
     pub template: Template,
-    /// With one, `replicas` is only the fleet's first size.
+    /// With an autoscaler, `replicas` is only the fleet's first size.
     pub autoscaler: Option<Autoscaler>,
 }
 
@@ -38,7 +38,7 @@ pub struct Template {
     pub ports: Vec<Port>,
     pub counters: BTreeMap<String, Counter>,
     pub lists: BTreeMap<String, List>,
-    /// As written, with the pod and whatever else is not modelled; only compared.
+    /// The template as it was written, with the parts that are not modelled. It is only compared.
     pub source: serde_json::Value,
 }
 
@@ -51,7 +51,7 @@ pub struct Metadata {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Port {
     pub name: String,
-    /// `None`: a free port of the node.
+    /// The port's number, or `None` for any free port of the node.
     pub fixed: Option<u16>,
     /// `TCPUDP`: it becomes `NAME-tcp` and `NAME-udp`, with one number.
     pub is_split: bool,

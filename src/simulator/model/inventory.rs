@@ -32,10 +32,10 @@ pub struct Inventory {
     servers: BTreeMap<Id, GameServer>,
     nodes: Vec<Node>,
     node_capacity: usize,
-    /// Each node, after its number of servers.
+    /// Each node's number of servers and its index, so that nodes sort by load.
     by_load: BTreeSet<(usize, usize)>,
     by_set: HashMap<(usize, State), BTreeSet<Id>>,
-    /// Keyed by set and node; holds no empty group.
+    /// The Ready servers, grouped by set and node. No group is empty.
     ready: BTreeMap<(usize, usize), BTreeSet<Id>>,
     /// The Ready servers that are in no group.
     ready_edited: BTreeSet<Id>,

@@ -1,5 +1,8 @@
-//! An Agones cluster as data. Time is an argument: the span since the cluster
-//! was made. Nothing here touches a socket, a file or a clock.
+//! A model of an Agones cluster: its fleets, its servers and its allocator.
+//!
+//! Nothing here touches a socket, a file or a clock. Each method takes the time as an argument, as
+//! the span since the cluster was made. So the simulator can run the model in real time, and a test
+//! can run it on a virtual clock.
 
 mod autoscaler;
 mod cluster;

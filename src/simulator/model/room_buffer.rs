@@ -59,7 +59,7 @@ impl RoomBuffer {
             let needed = rounded_up(wanted - fleet.free, new_server.free)?;
             return grown(needed.min((max - fleet.capacity) / new_server.capacity));
         }
-        // Spare places go first. Only a fleet without any is cut down to its maximum.
+        // Spare places are removed first. Only a fleet without any is cut down to its maximum.
         let has_spare = fleet.free > wanted;
         let mut replicas = status.replicas;
         for server in idle {

@@ -145,7 +145,7 @@ impl Cluster {
         self.scale(self.sets[&set].fleet, now);
     }
 
-    /// An allocation's patch can overwrite an overflow mark; the count is then made up again.
+    /// Marks further servers as overflow if this allocation's patch may have overwritten a mark.
     pub(super) fn restore_overflow(&mut self, set: usize, patch: &pb::MetaPatch) {
         let marks = &self.fleets[self.sets[&set].fleet].overflow;
         let touches =
@@ -172,7 +172,8 @@ impl Cluster {
     fn scale(&mut self, fleet: usize, now: Duration) {
         let sets = self.sets.iter().filter(|(_, set)| set.fleet == fleet);
         let mut sets: Vec<_> = sets.map(|(id, set)| (set.current, *id)).collect();
-        // Old sets go first: what they still hold comes out of the current one.
+        // Old sets go first, because the servers that they still hold are taken off the current
+        // set's size.
         sets.sort_unstable();
         let mut room = self.fleets[fleet].replicas;
         for (current, id) in sets {
@@ -207,7 +208,8 @@ impl Cluster {
         let allocated = self.inventory.members(set, State::Allocated);
         let unmarked = allocated.filter(|(_, server)| !server.carries(&marks));
         let unmarked: Vec<_> = unmarked.map(|(id, _)| id).collect();
-        // Allocated less desired, less those that already carry the marks.
+        // The servers to mark are the Allocated ones beyond the desired number, less those already
+        // marked.
         let missing = unmarked.len().saturating_sub(self.sets[&set].desired);
         for id in self.first_to_go(set, unmarked, missing) {
             self.inventory
@@ -259,7 +261,7 @@ impl Cluster {
         );
         let server = GameServer {
             namespace: fleet.namespace.clone(),
-            // Padded, so that names sort as ids do.
+            // The id is padded, so that names sort as ids do.
             name: format!("{}-{id:06x}", set.name),
             state: State::Starting,
             labels,
