@@ -134,6 +134,9 @@ pub struct ServeArgs {
     /// PEM file with the CA of a rediss:// server, trusted for Redis alone. Default: the system's roots.
     #[arg(long, env, help_heading = "Calls")]
     redis_ca_file: Option<PathBuf>,
+    /// Redis is one server with `appendfsync always`, so its restart need not leak unclaimed servers.
+    #[arg(long, env, switch = false, help_heading = "Calls")]
+    redis_durable: bool,
     /// How long an idempotency key holds.
     #[arg(long, env, default_value = "10m", value_parser = flags::timeout, help_heading = "Calls")]
     idempotency_ttl: Duration,
@@ -215,6 +218,7 @@ impl ServeArgs {
             store: store::Settings {
                 location: self.idempotency_store,
                 ca_file: self.redis_ca_file,
+                is_durable: self.redis_durable,
                 tolerate_eviction: self.idempotency_fail_open,
             },
             idempotency: idempotency::Settings {

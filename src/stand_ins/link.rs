@@ -1,13 +1,11 @@
 //! `store::link` in a build without the `production` feature.
 
-use std::path::Path;
-
-use super::{BadSettings, StoreError};
+use super::{BadSettings, Settings, StoreError};
 
 pub enum Link {}
 
 impl Link {
-    pub fn new(_: &str, _: Option<&Path>, _: &str) -> Result<Self, BadSettings> {
+    pub fn new(_: &str, _: &Settings, _: &str) -> Result<Self, BadSettings> {
         Err(BadSettings::NotBuilt)
     }
 

@@ -5,8 +5,8 @@
 //! connection which run of Redis it reached.
 
 mod dial;
+mod witness;
 
-use std::path::Path;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -14,17 +14,20 @@ use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{FromRedisValue, InfoDict, RedisError, Script, ToRedisArgs};
+use redis::{FromRedisValue, InfoDict, RedisError, Script, ToRedisArgs, Value};
 use serde_json::json;
 use tokio::runtime::Handle;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::dial::{Dialer, Opened};
-use super::{BadSettings, StoreError};
+use self::witness::{Seen, Witness};
+use super::{BadSettings, Settings, StoreError};
 use crate::telemetry::LogLimit;
 
 /// For connecting, and for each command.
 const TIMEOUT: Duration = Duration::from_millis(1500);
+/// Added to a wait that Redis asks for, since its clock may run behind ours.
+const CLOCK_MARGIN: Duration = Duration::from_millis(20);
 /// Cluster mode refuses declared keys of different slots, but lets a script reach every key of its
 /// own node. So with one shard, the keys go in the last argument.
 const KEYS_FROM_ARGUMENT: &str = "local KEYS = cjson.decode(ARGV[#ARGV])\n";
@@ -37,6 +40,8 @@ pub struct Link {
     dialer: Dialer,
     script: Script,
     script_for_one_shard: Box<Script>,
+    /// Only for a durable Redis.
+    witness: Option<Witness>,
     runtime: Handle,
     state: Mutex<State>,
     log: LogLimit,
@@ -70,12 +75,21 @@ enum Failure {
     Connect(String),
     /// It is a Redis Cluster that we cannot use, or a Sentinel.
     NotStandalone,
+    /// Redis has restarted, and does nothing for this long, while the replicas say what they saw.
+    Restarted(Duration),
     Redis(RedisError),
 }
 
 impl Link {
-    pub fn new(url: &str, ca_file: Option<&Path>, script: &str) -> Result<Self, BadSettings> {
-        Ok(Self::through(Dialer::new(url, ca_file)?, script))
+    pub fn new(url: &str, settings: &Settings, script: &str) -> Result<Self, BadSettings> {
+        let dialer = Dialer::new(url, settings.ca_file.as_deref())?;
+        if !settings.is_durable {
+            return Ok(Self::through(dialer, script));
+        }
+        Ok(Self {
+            witness: Some(Witness::default()),
+            ..Self::through(dialer, &Witness::wrap(script))
+        })
     }
 
     /// A connection of its own to the same Redis.
@@ -88,6 +102,7 @@ impl Link {
             dialer,
             script: Script::new(script),
             script_for_one_shard: Script::new(&[KEYS_FROM_ARGUMENT, script].concat()).into(),
+            witness: None,
             runtime: Handle::current(),
             state: Mutex::default(),
             log: LogLimit::new(),
@@ -153,6 +168,28 @@ impl Link {
 
     async fn run_script<T: FromRedisValue>(
         &self,
+        session: Session,
+        operation: &str,
+        keys: &[String],
+        arguments: &impl ToRedisArgs,
+    ) -> Result<T, Failure> {
+        let Some(witness) = &self.witness else {
+            return self.invoke(session, operation, keys, arguments).await;
+        };
+        let (told, run) = (witness.seen(), session.run.clone());
+        let keys = [&[witness::KEY.to_owned()], keys].concat();
+        let arguments = (&*told.run, told.writes, arguments);
+        let (wait, writes, result): (u64, u64, Value) =
+            self.invoke(session, operation, &keys, &arguments).await?;
+        witness.observe(&told, Seen { run, writes });
+        match wait {
+            0 => Ok(T::from_redis_value(result).map_err(RedisError::from)?),
+            _ => Err(Failure::Restarted(Duration::from_millis(wait))),
+        }
+    }
+
+    async fn invoke<T: FromRedisValue>(
+        &self,
         mut session: Session,
         operation: &str,
         keys: &[String],
@@ -176,7 +213,7 @@ impl Link {
             .await
     }
 
-    async fn run<T, F>(&self, work: impl FnOnce(Session) -> F) -> Result<T, Failure>
+    async fn run<T, F>(&self, work: impl Fn(Session) -> F) -> Result<T, Failure>
     where
         F: Future<Output = Result<T, Failure>>,
     {
@@ -198,7 +235,16 @@ impl Link {
             .err()
             .filter(|failure| failure.is_timeout());
         let silence = silence.cloned();
-        let result = async { within_timeout(work(session?)).await }.await;
+        let result = async {
+            let session = session?;
+            let wait = match within_timeout(work(session.clone())).await {
+                Err(Failure::Restarted(wait)) => wait,
+                result => return result,
+            };
+            sleep(wait + CLOCK_MARGIN).await;
+            within_timeout(work(session)).await
+        }
+        .await;
 
         let mut state = self.state.lock();
         if state
@@ -291,6 +337,7 @@ impl Link {
             ),
             Failure::Connect(cause) => cause.clone(),
             Failure::NotStandalone => NOT_STANDALONE.to_owned(),
+            Failure::Restarted(_) => "Redis has just restarted".to_owned(),
             Failure::Redis(error) => {
                 let text = error.to_string();
                 // A server that does not know a command quotes its arguments back.

@@ -71,7 +71,7 @@ pub struct Stored {
     pub body: Bytes,
     /// How long ago its due time passed, if it has.
     pub overdue: Option<Duration>,
-    /// It came through a restart or failover of the store, which may have lost later writes.
+    /// It came through a restart or failover of the store that may have lost later writes.
     pub restored: bool,
 }
 

@@ -29,7 +29,7 @@ pub struct Redis {
 impl Redis {
     pub(super) fn new(url: &str, settings: &Settings) -> Result<Self, BadSettings> {
         Ok(Self {
-            link: Link::new(url, settings.ca_file.as_deref(), include_str!("redis.lua"))?,
+            link: Link::new(url, settings, include_str!("redis.lua"))?,
             eviction: Eviction::default(),
             tolerate_eviction: settings.tolerate_eviction,
             last_full: Mutex::default(),

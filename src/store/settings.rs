@@ -9,6 +9,8 @@ pub struct Settings {
     pub location: String,
     /// Trusted for a `rediss://` server in place of the system's roots.
     pub ca_file: Option<PathBuf>,
+    /// Redis has each write on its disk before it answers, so a restart need not lose any.
+    pub is_durable: bool,
     /// Go on using a Redis that may evict keys. Its keys then hold for as long as they last.
     pub tolerate_eviction: bool,
 }

@@ -227,6 +227,8 @@ idempotency:
     key: url
     # The path of the CA of a `rediss://` server, mounted with `extraVolumes`. Empty: the system's roots.
     caFile: ""
+    # Your Redis is one server with `appendfsync always`, so its restart need not leak servers. Implied for the chart's Valkey.
+    durable: false
 
 valkey:
   # Install a Valkey for the replicas to share, unless a Redis is named. With neither, only one replica is allowed.
@@ -246,7 +248,7 @@ valkey:
     size: 2Gi
   # Create a NetworkPolicy that lets only the gateway's pods reach it.
   networkPolicy: true
-  # More arguments for `valkey-server`. They win over the chart's.
+  # More arguments for `valkey-server`. They win over the chart's. One about persistence or replication ends the implied `idempotency.redis.durable`.
   extraArgs: []
   # The container's `resources`. A memory limit should be twice `maxMemory`.
   resources:
@@ -303,7 +305,7 @@ autoscaling:
   targetCPUUtilizationPercentage: 70
   # The autoscaler's `behavior`.
   behavior: {}
-  # Have the setup Job keep the number of pods when autoscaling is turned on in a running release.
+  # Have the setup Job keep the number of pods when autoscaling is turned on in a running release. For that, it may patch the Deployment.
   keepReplicas: true
 
 pdb:

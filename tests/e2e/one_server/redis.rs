@@ -1,5 +1,6 @@
 //! One gateway, and a Redis that is down, frozen, full or rolled back.
 
+mod durable;
 mod eviction;
 mod tls;
 

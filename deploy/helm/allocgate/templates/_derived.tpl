@@ -39,6 +39,16 @@ Where the keys are: redis, valkey or memory. extraArgs win over the environment,
 {{ $store }}
 {{- end }}
 
+{{/*
+Not empty when the store is the chart's Valkey, and no argument may have changed how it writes.
+It needs no claim for that: an emptyDir outlives a container, and a new pod starts with no records.
+*/}}
+{{- define "allocgate.valkeyIsDurable" -}}
+{{- if eq (include "allocgate.store" .) "valkey" -}}
+{{ if not (regexMatch "(?i)append|replicaof|slaveof|include" (toJson .Values.valkey.extraArgs)) }}true{{ end }}
+{{- end -}}
+{{- end }}
+
 {{- define "allocgate.valkeySecretName" -}}
 {{ .Values.valkey.existingSecret | default (include "allocgate.valkeyName" .) }}
 {{- end }}

@@ -47,6 +47,9 @@ READINESS_SHUTDOWN_DURATION: "{{ $v.readinessShutdownDuration }}"
 {{- with $v.idempotency.redis.caFile }}
 REDIS_CA_FILE: {{ quote . }}
 {{- end }}
+{{- if or $v.idempotency.redis.durable (include "allocgate.valkeyIsDurable" .) }}
+REDIS_DURABLE: "true"
+{{- end }}
 IDEMPOTENCY_TTL: "{{ $v.idempotency.ttl }}"
 ORPHAN_AFTER: "{{ $v.idempotency.orphanAfter }}"
 IDEMPOTENCY_FAIL_OPEN: "{{ $v.idempotency.failOpen }}"
