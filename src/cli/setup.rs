@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use super::Error;
 use super::certs::server_name;
 use crate::kubernetes::connect;
-use crate::setup::{Secrets, hand_over_replicas};
+use crate::setup::{Secrets, clean_up, hand_over_replicas};
 
 #[derive(clap::Args)]
 pub struct SetupArgs {
@@ -30,6 +30,15 @@ pub struct SetupArgs {
     /// A Deployment that must keep its size when an autoscaler takes over.
     #[arg(long, env, value_name = "NAME")]
     keep_replicas: Option<String>,
+    /// The Job that runs this. If kubectl made it, it is removed once it has succeeded.
+    #[arg(long, env, value_name = "NAME", requires = "job_role")]
+    job: Option<String>,
+    /// The Role and RoleBinding that are removed with it.
+    #[arg(long, env, value_name = "NAME", requires = "job")]
+    job_role: Option<String>,
+    /// The ServiceAccount that is removed with it.
+    #[arg(long, env, value_name = "NAME", requires = "job")]
+    job_account: Option<String>,
 }
 
 pub async fn run(args: SetupArgs) -> Result<ExitCode, Error> {
@@ -37,7 +46,7 @@ pub async fn run(args: SetupArgs) -> Result<ExitCode, Error> {
     if let Some(name) = &args.keep_replicas {
         hand_over_replicas(client.clone(), &args.namespace, name).await?;
     }
-    let secrets = Secrets::new(client, &args.namespace);
+    let secrets = Secrets::new(client.clone(), &args.namespace);
     if let Some((name, ca)) = args.tls_secret.zip(args.ca_secret) {
         secrets.listener(&name, &ca, &args.san).await?;
     }
@@ -46,6 +55,10 @@ pub async fn run(args: SetupArgs) -> Result<ExitCode, Error> {
     }
     if let Some(name) = &args.password_secret {
         secrets.password(name).await?;
+    }
+    if let Some((job, role)) = args.job.zip(args.job_role) {
+        let account = args.job_account.as_deref();
+        clean_up(client, &args.namespace, &job, &role, account).await?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -4,11 +4,13 @@
 //! or depends on the cluster's state happens here. Every write is conditional on what was read,
 //! so any number of runs, even at once, end in the same state.
 
+mod clean_up;
 mod replicas;
 mod secrets;
 
 use std::time::Duration;
 
+pub use self::clean_up::clean_up;
 pub use self::replicas::hand_over_replicas;
 pub use self::secrets::Secrets;
 use crate::kubernetes::connection_failure;

@@ -104,6 +104,7 @@ impl Kubernetes {
             "--cert-dir=.",
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--service-account-key-file=accounts.key",
             "--service-account-signing-key-file=accounts.key",
             &format!("--service-account-issuer=https://{}", self.port.address),
@@ -119,6 +120,18 @@ impl Kubernetes {
         ready.arg(format!("https://{}/readyz", port.address));
         until_served(&server, "the API server", || run(&mut ready, "").ok()).await;
         server
+    }
+
+    /// The controllers that delete finished Jobs, and objects whose owner has gone.
+    pub fn start_collectors(&self) -> Process {
+        let mut command = command("kube-controller-manager");
+        command.arg("--kubeconfig").arg(self.admin_kubeconfig());
+        command.args([
+            "--controllers=garbage-collector-controller,ttl-after-finished-controller",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]);
+        Process::spawn(command)
     }
 
     pub fn certificate(&self) -> PathBuf {
@@ -189,9 +202,13 @@ impl Namespace {
 
     #[track_caller]
     pub fn apply(&self, object: Value) {
-        let mut apply = self
-            .kubernetes
-            .kubectl(self.name, "apply --validate=false -f -");
+        self.apply_with("--validate=false", object);
+    }
+
+    #[track_caller]
+    pub fn apply_with(&self, flags: &str, object: Value) {
+        let arguments = format!("apply {flags} -f -");
+        let mut apply = self.kubernetes.kubectl(self.name, &arguments);
         run(&mut apply, &object.to_string()).unwrap();
     }
 

@@ -1,66 +1,123 @@
 //! `helm template` and then `kubectl apply`, which takes hooks for ordinary objects.
 
-use tempfile::NamedTempFile;
-
 use crate::{
     api_server::{Kubernetes, Namespace},
-    chart::{CHART, items, render},
+    chart::{CHART, render},
     programs::in_repository,
+    release::released_chart,
     setup::is_valid_for,
     support::*,
 };
 
-/// The selector in docs/deploy.md.
-const SETUP: &str = "app.kubernetes.io/instance=allocgate,app.kubernetes.io/component=setup";
+const CLIENT_SIDE: &str = "--server-side=false";
 
-fn apply(namespace: &Namespace, values: &Value, flags: &str) {
+/// No Job has run yet when this returns.
+fn apply(namespace: &Namespace, flag: &str, values: &Value) {
     let objects = namespace.template(&in_repository(CHART), values.clone());
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects.0});
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, list.to_string()).unwrap();
-    namespace.kubectl(format!("apply -f {} {flags}", file.path().display()).trim());
+    namespace.apply_with(flag, list);
+}
+
+async fn run_job_and_see_it_go(namespace: &Namespace) {
     namespace.run_jobs().unwrap();
+    eventually("the Job and its rights to go", async || {
+        let left = namespace.kubectl("get jobs,roles,rolebindings,serviceaccounts -o name");
+        left == "serviceaccount/allocgate\n"
+    })
+    .await;
+}
+
+fn replicas(namespace: &Namespace) -> Value {
+    namespace.get("deployment/allocgate")["spec"]["replicas"].clone()
 }
 
 #[needs(curl, etcd, helm, kubernetes, openssl)]
 #[tokio::test]
-async fn a_render_can_be_applied_again_with_or_without_a_change() {
-    let namespace = Kubernetes::shared().await.namespace("applied");
-    let tagged = json!({"image": {"tag": "next"}});
+async fn every_apply_runs_the_job_and_leaves_no_rights() {
+    let kubernetes = Kubernetes::shared().await;
+    let (namespace, _collectors) = (
+        kubernetes.namespace("applied"),
+        kubernetes.start_collectors(),
+    );
     let named = json!({"tls": {"dnsNames": ["allocate.example.com"]}});
-    for (values, count) in [(json!({}), 1), (json!({}), 1), (tagged, 2), (named, 3)] {
-        apply(&namespace, &values, "");
-        let jobs = namespace.get(&format!("jobs -l {SETUP}"));
-        assert_eq!(items(&jobs["items"]).len(), count);
-        for job in items(&jobs["items"]) {
-            assert_eq!(job["spec"]["ttlSecondsAfterFinished"], 3600);
-            // The docs find the pod's log by the same selector.
-            let labels = &job["spec"]["template"]["metadata"]["labels"];
-            let mut wanted = SETUP.split(',').flat_map(|it| it.split_once('='));
-            assert!(wanted.all(|(key, value)| labels[key] == value));
+    for values in [&named, &named, &json!({}), &named] {
+        apply(&namespace, CLIENT_SIDE, values);
+        run_job_and_see_it_go(&namespace).await;
+        let has_name = is_valid_for(&namespace, "allocate.example.com");
+        assert_eq!(has_name, *values == named);
+    }
+}
+
+#[needs(curl, etcd, helm, kubernetes, openssl)]
+#[tokio::test]
+async fn turning_on_autoscaling_never_drops_a_pod() {
+    let kubernetes = Kubernetes::shared().await;
+    let _collectors = kubernetes.start_collectors();
+    let autoscaled = json!({"autoscaling": {"enabled": true}});
+    let fixed = |count| json!({"replicas": count});
+    for (name, flag) in [
+        ("applied-client-side", CLIENT_SIDE),
+        ("applied-server-side", "--server-side"),
+    ] {
+        let namespace = kubernetes.namespace(name);
+        for (values, count) in [
+            (fixed(4), 4),
+            (fixed(5), 5),
+            (fixed(5), 5),
+            (autoscaled.clone(), 5),
+            (fixed(2), 2),
+        ] {
+            apply(&namespace, flag, &values);
+            assert_eq!(replicas(&namespace), count, "{flag} {values}");
+            run_job_and_see_it_go(&namespace).await;
+            assert_eq!(replicas(&namespace), count, "{flag} {values}");
         }
     }
-    assert!(is_valid_for(&namespace, "allocate.example.com"));
+}
+
+/// The changelog's step.
+#[needs(curl, etcd, helm, kubernetes, openssl)]
+#[tokio::test]
+async fn after_the_released_chart_one_apply_prepares_for_autoscaling() {
+    let namespace = Kubernetes::shared().await.namespace("applied-released");
+    let released = namespace.template(&released_chart(), json!({}));
+    namespace.apply(json!({"apiVersion": "v1", "kind": "List", "items": released.0}));
+    for is_on in [false, true] {
+        let values = json!({"autoscaling": {"enabled": is_on}});
+        apply(&namespace, CLIENT_SIDE, &values);
+        assert_eq!(replicas(&namespace), 3);
+        namespace.run_jobs().unwrap();
+    }
 }
 
 #[needs(curl, etcd, helm, kubernetes, openssl)]
 #[tokio::test]
-async fn the_documented_steps_keep_the_pods_and_leave_no_rights() {
-    let namespace = Kubernetes::shared().await.namespace("applied-in-steps");
-    apply(&namespace, &json!({"replicas": 5}), "");
+async fn a_job_leaves_the_rights_to_the_job_of_a_later_apply() {
+    let namespace = Kubernetes::shared().await.namespace("applied-twice");
+    let jobs = [4, 5].map(|count| {
+        let values = json!({"replicas": count});
+        apply(&namespace, CLIENT_SIDE, &values);
+        let objects = namespace.template(&in_repository(CHART), values);
+        objects.job().clone()
+    });
+    for (job, left) in jobs.iter().zip([1, 0]) {
+        let (process, _kubeconfig) = namespace.job_process(job);
+        let finished = finish(process).await;
+        assert_eq!(finished.code, Some(0), "{finished:?}");
+        assert_eq!(namespace.kubectl("get roles -o name").lines().count(), left);
+    }
+}
 
-    let autoscaled = json!({"autoscaling": {"enabled": true}});
-    namespace.kubectl(&format!("delete jobs -l {SETUP}"));
-    apply(&namespace, &autoscaled, &format!("-l {SETUP}"));
-    namespace.kubectl(&format!("wait jobs -l {SETUP} --for=condition=Complete"));
-    apply(&namespace, &autoscaled, "");
-    namespace.kubectl(&format!(
-        "delete roles,rolebindings,serviceaccounts -l {SETUP}"
-    ));
-
-    assert_eq!(namespace.get("deployment/allocgate")["spec"]["replicas"], 5);
-    let left = namespace.kubectl("get roles,rolebindings,serviceaccounts -o name");
-    assert_eq!(left, "serviceaccount/allocgate\n");
+/// Helm and Argo CD wait for the Job, and would miss the end of one that removed itself.
+#[needs(curl, etcd, helm, kubernetes, openssl)]
+#[tokio::test]
+async fn a_job_that_another_tool_made_is_left_to_that_tool() {
+    let namespace = Kubernetes::shared().await.namespace("applied-by-another");
+    apply(&namespace, "--field-manager=argocd-controller", &json!({}));
+    namespace.run_jobs().unwrap();
+    let job = &namespace.get("jobs")["items"][0];
+    assert_eq!(job["spec"]["ttlSecondsAfterFinished"], 3600);
+    namespace.get("role/allocgate-setup");
 }
 
 /// Kubernetes copies a Job's name into a label.

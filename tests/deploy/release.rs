@@ -16,6 +16,8 @@ use crate::{
     support::*,
 };
 
+const AS_ARGO_CD: &str = "--validate=false --field-manager=argocd-controller";
+
 /// The chart of release 0.1.0, which made its certificates while it was rendered.
 pub fn released_chart() -> PathBuf {
     in_repository("tests/deploy/fixtures/allocgate-0.1.0.tgz")
@@ -61,7 +63,8 @@ impl Namespace {
             let (mut process, _kubeconfig) = self.job_process(job);
             let result = run(&mut process, "");
             let time = &job["metadata"]["creationTimestamp"];
-            let holds = |kind: &str| json!({"type": kind, "status": "True"});
+            let holds =
+                |kind: &str| json!({"type": kind, "status": "True", "lastTransitionTime": time});
             let mut status = match result {
                 Ok(_) => json!({
                     "succeeded": 1,
@@ -142,12 +145,12 @@ impl Namespace {
                 .unwrap()
         });
         for hook in &hooks {
-            self.apply((*hook).clone());
+            self.apply_with(AS_ARGO_CD, (*hook).clone());
             if hook["kind"] == "Job" {
                 self.run_jobs().unwrap();
             }
         }
-        self.apply(list(&others));
+        self.apply_with(AS_ARGO_CD, list(&others));
         let has_left = |old: &&Value| now.0.iter().all(|new| id(new) != id(old));
         let left = before.0.iter().filter(|old| !is_hook(old)).filter(has_left);
         let pruned = left.filter(|old| {

@@ -109,6 +109,7 @@ fn existing_objects_are_used_and_not_created() {
         "tls": {"existingSecret": "our-tls"},
         "clientCA": {"existingSecret": "our-callers"},
         "idempotency": {"redis": {"existingSecret": "our-redis"}},
+        "autoscaling": {"keepReplicas": false},
     }));
     assert!(objects.names("Secret").is_empty() && objects.names("ConfigMap").is_empty());
     assert!(objects.names("Job").is_empty() && objects.names("Role").is_empty());

@@ -222,7 +222,10 @@ async fn the_job_has_rights_to_its_own_secrets_alone_and_overwrites_no_damaged_o
         "list secrets",
         "create secrets",
         "delete secret/allocgate-ca",
-        "patch deployment/allocgate",
+        "patch deployment/allocgate-valkey",
+        "patch role/allocgate-setup",
+        "delete role/other",
+        "patch job/other",
     ] {
         assert!(!may(action), "{action}");
     }

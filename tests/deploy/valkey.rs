@@ -141,6 +141,68 @@ async fn with_no_default_storage_class_the_notes_name_a_value_that_an_upgrade_ca
     assert_eq!(pod["volumes"], json!([{"name": "data", "emptyDir": {}}]));
 }
 
+#[needs(curl, etcd, helm, kubernetes, openssl, redis_releases)]
+#[tokio::test]
+async fn by_default_a_restart_leaks_no_unclaimed_server() {
+    let namespace = Kubernetes::shared().await.namespace("valkey-restart");
+    let eu = Cluster::start("eu", 5);
+    namespace.apply(cluster_secret("allocator-client", &PKI.secret));
+    let policies = json!({
+        "files": {"eu.yaml": eu.policy().namespace(namespace.name).0},
+        "secretNames": ["allocator-client"],
+    });
+    let values = json!({"policies": policies, "valkey": {}, "idempotency": {"orphanAfter": "5s"}});
+    let mut pod = Pod::install(&namespace, values).await;
+    let mut valkey = pod.valkey.take().unwrap();
+
+    eu.fail_next(1, Fault::HoldAnswer);
+    let keyed = pod.call(&namespace).header("idempotency-key", "match-1");
+    let caller = tokio::spawn(keyed.grpc());
+    eventually("the attempt", async || !eu.requests().is_empty()).await;
+    caller.abort();
+    pod.gateway
+        .wait_for_metric("allocgate_requests_total", "code=Canceled", 1.0)
+        .await;
+    eu.release();
+    let record = run(&mut valkey.cli("keys allocgate:key:*"), "").unwrap();
+    let body = format!("hget {} body", record.trim());
+    eventually("the call to end", async || {
+        let body = run(&mut valkey.cli(&body), "").unwrap();
+        body.contains(r#""owner":null"#)
+    })
+    .await;
+
+    valkey.restart().await;
+    let is_labelled = async || eu.allocated()[0].is_orphaned();
+    eventually("the server to be labelled", is_labelled).await;
+}
+
+#[needs(helm)]
+#[test]
+fn the_gateway_is_told_that_its_store_is_durable_only_when_it_is() {
+    let arguments = |arguments: &[&str]| json!({"valkey": {"extraArgs": arguments}});
+    let ours =
+        |durable| json!({"idempotency": {"redis": {"existingSecret": "ours", "durable": durable}}});
+    for (values, is_durable) in [
+        (json!({}), true),
+        (json!({"valkey": {"persistence": {"enabled": false}}}), true),
+        (arguments(&["--loglevel", "debug"]), true),
+        (arguments(&["--AppendFsync", "everysec"]), false),
+        (arguments(&["--appendonly no"]), false),
+        (arguments(&["--no-appendfsync-on-rewrite", "yes"]), false),
+        (
+            json!({"extraArgs": ["--idempotency-store=redis://ours"]}),
+            false,
+        ),
+        (ours(false), false),
+        (ours(true), true),
+    ] {
+        let objects = render(values.clone());
+        let variable = named(&objects.container()["env"], "REDIS_DURABLE");
+        assert_eq!(variable["value"] == "true", is_durable, "{values}");
+    }
+}
+
 #[needs(helm)]
 #[test]
 fn a_redis_that_is_named_in_any_way_takes_its_place() {
@@ -164,7 +226,9 @@ fn a_redis_that_is_named_in_any_way_takes_its_place() {
 fn with_a_password_of_ones_own_nothing_creates_a_secret() {
     let objects =
         render(json!({"disableSecretCreation": true, "valkey": {"existingSecret": "ours"}}));
-    assert!(objects.names("Job").is_empty() && objects.names("Secret").is_empty());
+    assert!(objects.names("Secret").is_empty());
+    let rights = objects.get("Role", "allocgate-setup").to_string();
+    assert!(!rights.contains("secrets"), "{rights}");
     for (name, variable) in [
         ("allocgate", "VALKEY_PASSWORD"),
         ("allocgate-valkey", "REDISCLI_AUTH"),

@@ -21,7 +21,7 @@ const NEEDS: &[Need] = &[
     ("h2load", &["h2load"], "apt-get install nghttp2-client"),
     ("haproxy", &["haproxy"], "apt-get install haproxy"),
     ("helm", &["helm"], "micromamba install -c conda-forge kubernetes-helm"),
-    ("kubernetes", &["kube-apiserver", "kubectl"], "micromamba install -c conda-forge kubernetes-server kubernetes-client"),
+    ("kubernetes", &["kube-apiserver", "kube-controller-manager", "kubectl"], "micromamba install -c conda-forge kubernetes-server kubernetes-client"),
     ("nginx", &["nginx"], "apt-get install nginx"),
     ("openssl", &["openssl"], "apt-get install openssl"),
     ("prometheus", &["prometheus", "promtool"], "apt-get install prometheus"),

@@ -35,7 +35,7 @@ spec:
   {{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "allocgate.fullname" .) }}
   {{- $isServerSide := false }}
   {{- range .metadata.managedFields }}
-  {{- if and (eq .operation "Apply") (ne .manager "allocgate-setup") }}{{ $isServerSide = true }}{{ end }}
+  {{- if eq .operation "Apply" }}{{ $isServerSide = true }}{{ end }}
   {{- end }}
   {{- if not $isServerSide }}
   replicas: {{ int .spec.replicas }}

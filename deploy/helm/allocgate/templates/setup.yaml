@@ -1,7 +1,8 @@
 {{- /*
 The Job that runs `allocgate setup` before each install, upgrade and rollback, with rights that
 last only as long as it does. Argo CD runs these hooks in the PreSync phase of each sync.
-`kubectl apply` knows no hooks, and takes them for ordinary objects.
+`kubectl apply` knows no hooks, so there the Job runs after the other objects have been applied,
+and then removes itself and its rights.
 */ -}}
 {{- if include "allocgate.enabled" . }}
 {{- $v := .Values }}
@@ -18,7 +19,13 @@ last only as long as it does. Argo CD runs these hooks in the PreSync phase of e
 {{- if and (eq (include "allocgate.store" .) "valkey") (not $v.valkey.existingSecret) }}
 {{- $_ := set $secrets "password" (include "allocgate.valkeyName" .) }}
 {{- end }}
-{{- $keepReplicas := and $v.autoscaling.enabled (dig "keepReplicas" true $v.autoscaling) }}
+{{- /*
+With `kubectl apply`, the Job of the apply that turns autoscaling on comes too late, so the Job of
+each apply before it has to keep the replicas. Only an upgrade by Helm is known not to need that.
+*/}}
+{{- $isHelmUpgrade := and .Release.IsUpgrade (lookup "apps/v1" "Deployment" .Release.Namespace $fullname) }}
+{{- $inAdvance := and $v.rbac.create (gt (int $v.replicas) 1) (not $isHelmUpgrade) }}
+{{- $keepReplicas := and (dig "keepReplicas" true $v.autoscaling) (or $v.autoscaling.enabled $inAdvance) }}
 
 {{- if or $secrets $keepReplicas }}
 {{- $events := dict "helm.sh/hook" "pre-install,pre-upgrade,pre-rollback" }}
@@ -26,6 +33,13 @@ last only as long as it does. Argo CD runs these hooks in the PreSync phase of e
 {{- $forJob := merge (dict "helm.sh/hook-weight" "-1" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" "helm.sh/hook-output-log-policy" "hook-failed") $events }}
 {{- $labels := dict "app.kubernetes.io/component" "setup" }}
 {{- $account := $settings.serviceAccountName | default $name }}
+{{- $job := dict "root" . "labels" $labels "account" $account "secrets" $secrets "keepReplicas" $keepReplicas }}
+{{- /*
+A Job's pod cannot be edited, so `kubectl apply` needs another name for another spec. A changed
+Deployment gets its own Job too, since an earlier one may still be there and would not run again.
+*/}}
+{{- $hash := print (include "allocgate.setupSpec" $job) (include (print .Template.BasePath "/deployment.yaml") .) | sha256sum | trunc 8 }}
+{{- $jobName := printf "%s-setup-%s" ($fullname | trunc 48 | trimSuffix "-") $hash }}
 {{- if not $settings.serviceAccountName }}
 ---
 apiVersion: v1
@@ -51,6 +65,26 @@ rules:
     resourceNames: [{{ quote $fullname }}]
     verbs: [get, patch]
   {{- end }}
+  # With these, a Job that kubectl made removes itself and its rights.
+  - apiGroups: [batch]
+    resources: [jobs]
+    resourceNames: [{{ quote $jobName }}]
+    verbs: [get, patch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles]
+    resourceNames: [{{ quote $name }}]
+    verbs: [get, delete]
+  # Some clusters let only those who may delete an object give it an owner.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    resourceNames: [{{ quote $name }}]
+    verbs: [patch, delete]
+  {{- if not $settings.serviceAccountName }}
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [{{ quote $name }}]
+    verbs: [patch, delete]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -64,14 +98,11 @@ subjects:
     name: {{ quote $account }}
     namespace: {{ quote .Release.Namespace }}
 {{- end }}
-{{- /* A Job's pod cannot be edited, so `kubectl apply` needs another name for another spec. */}}
-{{- $spec := include "allocgate.setupSpec" (dict "root" . "labels" $labels "account" $account "secrets" $secrets "keepReplicas" $keepReplicas) }}
-{{- $jobName := printf "%s-setup-%s" ($fullname | trunc 48 | trimSuffix "-") ($spec | sha256sum | trunc 8) }}
 ---
 apiVersion: batch/v1
 kind: Job
 {{ include "allocgate.metadata" (dict "root" . "name" $jobName "labels" $labels "annotations" $forJob) }}
-{{ $spec }}
+{{ include "allocgate.setupSpec" (set $job "name" $jobName) }}
 {{- end }}
 {{- end }}
 
@@ -114,6 +145,13 @@ spec:
             {{- end }}
             {{- if .keepReplicas }}
             - --keep-replicas={{ include "allocgate.fullname" $root }}
+            {{- end }}
+            {{- if $v.rbac.create }}
+            - --job={{ .name }}
+            - --job-role={{ include "allocgate.fullname" $root }}-setup
+            {{- if not $settings.serviceAccountName }}
+            - --job-account={{ .account }}
+            {{- end }}
             {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           {{- include "allocgate.fields" (dict "resources" $v.resources "securityContext" $v.securityContext) | nindent 10 }}
