@@ -8,15 +8,21 @@ mod api_server;
 #[path = "../deploy/chart.rs"]
 mod chart;
 pub mod harness;
+#[allow(dead_code, reason = "shared with the end-to-end tests")]
+#[path = "../e2e/tokens/issuer.rs"]
+mod issuer;
 #[path = "../deploy/programs.rs"]
 mod programs;
 #[path = "../e2e/support/mod.rs"]
 pub mod support;
 
+mod callers;
 mod conformance;
 mod guide;
+mod input;
 mod match_life;
 mod reaper;
+mod replicas;
 mod scaling;
 mod servers;
 

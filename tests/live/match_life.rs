@@ -6,15 +6,6 @@ use crate::{harness::*, support::*};
 
 const MATCH_LABEL: &str = "allocgate.dev/match";
 
-async fn replicas(cluster: &LiveCluster, redis: &Redis) -> Vec<Gateway> {
-    let replica = |_| {
-        Gateway::with(&[cluster.policy()])
-            .flag(redis.flag())
-            .start()
-    };
-    join_all((0..3).map(replica)).await
-}
-
 fn lobby(replicas: usize) -> Value {
     let spec =
         json!({"lists": {"players": {"capacity": 5}}, "counters": {"seats": {"capacity": 3}}});
@@ -35,7 +26,7 @@ fn backfill(gateway: &Gateway) -> Call {
 async fn a_join_is_applied_whole_or_refused() {
     let (eu, redis) = tokio::join!(LiveCluster::start("joins"), Redis::start());
     eu.add_fleet(lobby(2)).await;
-    let gateways = replicas(&eu, &redis).await;
+    let gateways = eu.replicas(&redis).await;
     let first = adding(&gateways[0], &["ana", "bo"]).rest().await;
     let (name, handle) = (first.server(), handle_of(&first));
     let began = eu.server(name).await.unwrap()["metadata"]["labels"][MATCH_LABEL].clone();
@@ -87,7 +78,7 @@ async fn a_join_is_applied_whole_or_refused() {
 async fn a_key_whose_server_has_ended_gets_a_live_one() {
     let (eu, redis) = tokio::join!(LiveCluster::start("ended"), Redis::start());
     eu.add_fleet(lobby(2)).await;
-    let gateways = replicas(&eu, &redis).await;
+    let gateways = eu.replicas(&redis).await;
     let keyed = |at: usize| gateways[at].call().header("idempotency-key", "match");
     let first = keyed(0).rest().await;
     let sdk = eu.sdk(first.server()).await;
@@ -106,7 +97,7 @@ async fn a_key_whose_server_has_ended_gets_a_live_one() {
 async fn a_backfill_takes_no_orphan_and_only_a_new_match_changes_the_match_label() {
     let (eu, redis) = tokio::join!(LiveCluster::start("backfill"), Redis::start());
     eu.add_fleet(lobby(2)).await;
-    let gateways = replicas(&eu, &redis).await;
+    let gateways = eu.replicas(&redis).await;
     let declined = gateways[0].call().rest().await;
     let released = release(gateways[1].call(), &handle_of(&declined), Via::CurlHttp2).await;
     assert_eq!(released.http, Some(202));

@@ -48,7 +48,7 @@ pub use self::{
     needed::{allow_programs, program},
     pki::{LOOPBACK, PKI, write_identity},
     policy::{Policy, policy_file},
-    process::{Finished, Process, ReservedPort, allocgate, finish, send_signal},
+    process::{Finished, Process, ReservedPort, allocgate, finish, send_signal, static_token},
     redis::{REDIS_PASSWORD, Redis},
     reply::Reply,
     simulate::Simulate,

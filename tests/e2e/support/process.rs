@@ -45,6 +45,13 @@ pub async fn finish(mut command: Command) -> Finished {
     }
 }
 
+/// A token from `allocgate token`, and its entry.
+pub async fn static_token(name: &str) -> (String, Value) {
+    let made = finish(allocgate(["token", name])).await;
+    let file: Value = serde_saphyr::from_str(&made.stderr).unwrap();
+    (made.stdout.trim().into(), file["clients"][0].clone())
+}
+
 pub fn send_signal(pid: u32, name: &str) {
     let mut kill = Command::new("sh");
     kill.args(["-c", &format!("kill -{name} {pid}")]);

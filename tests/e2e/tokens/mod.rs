@@ -91,10 +91,3 @@ async fn reload(gateway: &Gateway, file: &str, content: String) {
     write(gateway.path("auth").join(file), content);
     eventually("the file to load", async || loads().await > before).await;
 }
-
-/// A token from `allocgate token`, and its entry.
-async fn static_token(name: &str) -> (String, Value) {
-    let made = finish(allocgate(["token", name])).await;
-    let file: Value = serde_saphyr::from_str(&made.stderr).unwrap();
-    (made.stdout.trim().into(), file["clients"][0].clone())
-}

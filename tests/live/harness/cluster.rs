@@ -1,7 +1,10 @@
 //! One game cluster as the gateway sees it: a namespace, and a real allocator in front of it.
 
-use std::{net::TcpStream, ops::Deref, process::Command, thread, time::Instant};
+use std::{
+    collections::BTreeSet, net::TcpStream, ops::Deref, process::Command, thread, time::Instant,
+};
 
+use futures_util::future::join_all;
 use http::Method;
 
 use super::{Agones, Api, api::collection};
@@ -93,6 +96,12 @@ impl LiveCluster {
     /// It serves the gateway's default namespace from this cluster's own.
     pub fn policy(&self) -> Policy {
         Policy::new(self.name, &[&self.allocator.endpoint()]).connection("namespace", self.name)
+    }
+
+    /// Three gateways for this cluster, which share a Redis.
+    pub async fn replicas(&self, redis: &Redis) -> Vec<Gateway> {
+        let replica = |_| Gateway::with(&[self.policy()]).flag(redis.flag()).start();
+        join_all((0..3).map(replica)).await
     }
 
     /// A call for any Ready server, straight to the allocator.
@@ -211,6 +220,18 @@ impl LiveCluster {
             server["status"]["state"] == state && server["metadata"]["deletionTimestamp"].is_null()
         });
         servers
+    }
+
+    /// The names of the Allocated servers.
+    pub async fn allocated(&self) -> BTreeSet<String> {
+        let name = |server: &Value| server["metadata"]["name"].as_str().unwrap().into();
+        self.servers("Allocated").await.iter().map(name).collect()
+    }
+
+    /// Asserts that each of these replies has a server, and that no other server is Allocated.
+    pub async fn assert_allocated(&self, replies: impl IntoIterator<Item = &Reply>) {
+        let handed_over = replies.into_iter().map(|reply| reply.server().to_owned());
+        assert_eq!(self.allocated().await, BTreeSet::from_iter(handed_over));
     }
 
     pub async fn until_server(
