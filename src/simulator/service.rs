@@ -136,7 +136,7 @@ fn unframe(body: Bytes) -> Result<Bytes, Reply> {
 }
 
 fn from_json(body: Bytes) -> Result<Bytes, Reply> {
-    match json::read_request(&body) {
+    match json::read_request_as_agones(&body) {
         Ok(request) => Ok(request.message.into()),
         Err(error) => Err(Reply::status(Code::InvalidArgument, error.to_string())),
     }

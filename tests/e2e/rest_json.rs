@@ -76,7 +76,15 @@ async fn recorded_requests_reach_the_cluster_with_the_same_meaning() {
         let reply = gateway.call().raw(body).via(Via::CurlHttp1).await;
         assert_eq!(json!(reply.http), case["status"], "{name}: {reply:?}");
         if reply.http == Some(200) {
-            let theirs = pb::AllocationRequest::decode(&*bytes(&case["forwarded_hex"])).unwrap();
+            let mut theirs =
+                pb::AllocationRequest::decode(&*bytes(&case["forwarded_hex"])).unwrap();
+            // Agones dropped this selector, and so asked for any server.
+            if name == "snake_case name" {
+                theirs.game_server_selectors = vec![pb::GameServerSelector {
+                    match_labels: [("a".into(), "b".into())].into(),
+                    ..Default::default()
+                }];
+            }
             assert_eq!(
                 meaning(eu.received()[forwarded].request.clone()),
                 meaning(theirs),
@@ -118,15 +126,15 @@ async fn an_ignored_key_is_counted_each_time_and_logged_at_a_limited_rate() {
     assert!(gateway.call().rest().await.is_allocated());
     assert_eq!(gateway.metric(IGNORED, "").await, 0.0);
 
-    let misspelt = gateway
+    let unknown = gateway
         .call()
-        .field("multi_cluster_settings", json!({"token": "hunter2"}));
-    let replies = futures_util::future::join_all((0..CALLS).map(|_| misspelt.clone().rest())).await;
+        .field("matchmakerContext", json!({"token": "hunter2"}));
+    let replies = futures_util::future::join_all((0..CALLS).map(|_| unknown.clone().rest())).await;
     assert!(replies.iter().all(Reply::is_allocated));
     assert_eq!(gateway.metric(IGNORED, "").await, CALLS as f64);
     gateway.signal("TERM");
     gateway.exited().await;
-    assert!((1..CALLS).contains(&gateway.logged("multi_cluster_settings").len()));
+    assert!((1..CALLS).contains(&gateway.logged("matchmakerContext").len()));
     assert!(!gateway.logs().contains("hunter2"));
 }
 
@@ -157,4 +165,44 @@ async fn a_body_as_people_save_it_works_and_a_bad_one_is_named() {
             .assert_says(message);
     }
     assert_eq!(eu.requests().len(), 2);
+}
+
+#[needs(curl)]
+#[tokio::test]
+async fn a_slip_in_a_key_gives_the_right_fleet_or_names_the_field() {
+    let eu = Cluster::start("eu", 9);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let call = |outer: &str, inner: &str| {
+        let body = json!({outer: [{inner: {"agones.dev/fleet": "hunter2"}}]});
+        gateway.call().raw(body.to_string()).rest()
+    };
+    for (outer, inner) in [
+        ("gameServerSelectors", "matchLabels"),
+        ("game_server_selectors", "match_labels"),
+        ("GameServerSelectors", "MatchLabels"),
+        ("selectors", "match-labels"),
+    ] {
+        // No server is of that fleet, so any that is given is a wrong one.
+        (call(outer, inner).await).assert_status(429, Code::ResourceExhausted);
+        let sent = eu.received().pop().unwrap().request;
+        let labels = &sent.game_server_selectors[0].match_labels;
+        assert_eq!(labels["agones.dev/fleet"], "hunter2", "{outer} {inner}");
+    }
+    for (outer, inner, message) in [
+        (
+            "gameServerSelector",
+            "matchLabels",
+            "gameServerSelector is not a field; did you mean gameServerSelectors?",
+        ),
+        (
+            "gameServerSelectors",
+            "matchLabel",
+            "gameServerSelectors[0].matchLabel is not a field; did you mean matchLabels?",
+        ),
+    ] {
+        let reply = call(outer, inner).await;
+        reply.assert_status(400, Code::InvalidArgument);
+        assert_eq!(reply.json["message"], message);
+    }
+    assert!(eu.allocated().is_empty());
 }

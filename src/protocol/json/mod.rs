@@ -10,11 +10,12 @@ mod path;
 mod read;
 mod schema;
 mod skip;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod write;
 
-pub use read::read_request;
+pub use read::{read_request, read_request_as_agones};
 pub use write::write_response;
 
 /// How deep objects and lists may nest, in ignored values too. The schema needs 6.
@@ -41,6 +42,12 @@ pub enum JsonError {
         path: String,
         expected: &'static str,
     },
+    #[error("{path} is not a field; did you mean {nearest}?")]
+    MisspeltField { path: String, nearest: &'static str },
+    #[error("{path} is not a field of the request; {advice}")]
+    MisplacedField { path: String, advice: &'static str },
+    #[error("{path} must be one of {names}")]
+    UnknownName { path: String, names: String },
     #[error("{path} is given twice")]
     DuplicateField { path: String },
     #[error("{path} has the same key twice")]

@@ -12,10 +12,21 @@ use super::{
     path::Path,
     schema::{Field, Kind, MAP_KEY, MAP_VALUE, REQUEST, Shape, WRAPPED},
     skip::Skipped,
+    spelling::{self, Meaning, Names},
 };
 use crate::protocol::wire;
 
+/// Another spelling of a name means that name, and a near miss is refused.
 pub fn read_request(body: &[u8]) -> Result<JsonRequest, JsonError> {
+    read(body, true)
+}
+
+/// Ignores every name that is not spelt exactly as in the schema.
+pub fn read_request_as_agones(body: &[u8]) -> Result<JsonRequest, JsonError> {
+    read(body, false)
+}
+
+fn read(body: &[u8], minds_slips: bool) -> Result<JsonRequest, JsonError> {
     let body = str::from_utf8(body).map_err(|error| JsonError::Encoding(error.valid_up_to()))?;
     let body = body.strip_prefix('\u{feff}').unwrap_or(body);
     if body.trim_ascii_start().is_empty() {
@@ -23,6 +34,7 @@ pub fn read_request(body: &[u8]) -> Result<JsonRequest, JsonError> {
     }
     let mut reader = Reader {
         body,
+        minds_slips,
         ignored: Vec::new(),
         refusal: None,
     };
@@ -54,6 +66,7 @@ pub fn read_request(body: &[u8]) -> Result<JsonRequest, JsonError> {
 
 pub struct Reader<'de> {
     body: &'de str,
+    minds_slips: bool,
     ignored: Vec<String>,
     /// Our own error, which serde's error type cannot carry.
     refusal: Option<JsonError>,
@@ -63,6 +76,36 @@ impl Reader<'_> {
     pub fn refuse<E: de::Error>(&mut self, refusal: JsonError) -> E {
         self.refusal = Some(refusal);
         E::custom("refused")
+    }
+
+    /// The position of the field that a key stands for. None: the key is to be ignored.
+    fn find_field<E: de::Error>(
+        &mut self,
+        fields: &'static [Field],
+        names: &Names,
+        parent: &Path,
+        key: &str,
+    ) -> Result<Option<usize>, E> {
+        let exact = fields.iter().position(|field| field.name == key);
+        if exact.is_some() || !self.minds_slips {
+            return Ok(exact);
+        }
+        let path = || Path::Field(parent, key).to_string();
+        let refusal = match (names.meaning(key), parent) {
+            (Meaning::Same(index), _) => return Ok(Some(index)),
+            (Meaning::NearMiss(index), _) => Some(JsonError::MisspeltField {
+                path: path(),
+                nearest: &fields[index].name,
+            }),
+            (Meaning::Unknown, Path::Body) => {
+                spelling::misplaced(key).map(|advice| JsonError::MisplacedField {
+                    path: path(),
+                    advice,
+                })
+            }
+            (Meaning::Unknown, _) => None,
+        };
+        refusal.map_or(Ok(None), |refusal| Err(self.refuse(refusal)))
     }
 
     fn ignore(&mut self, what: impl fmt::Display) {
@@ -105,13 +148,13 @@ impl<'de> Value<'_, 'de> {
     fn wrong_type<E: de::Error>(self) -> Result<(), E> {
         let expected = match self.lone_kind() {
             None if self.slot == Slot::Field(Shape::List) => "a list",
-            None | Some(Kind::Message(_) | Kind::Wrapper(_)) => "an object",
+            None | Some(Kind::Message(..) | Kind::Wrapper(_)) => "an object",
             Some(Kind::String) => "a string",
             Some(Kind::Bool) => "true or false, without quotes",
             Some(Kind::Int32) => "a whole number of at most 32 bits",
             Some(Kind::Int64) => "a whole number of at most 64 bits",
             Some(Kind::Uint64) => "a whole number from 0, of at most 64 bits",
-            Some(Kind::Enum(_)) => "the name or number of an enum value",
+            Some(Kind::Enum { .. }) => "the name or number of an enum value",
         };
         let path = self.path.to_string();
         Err(self.reader.refuse(JsonError::WrongType { path, expected }))
@@ -139,7 +182,7 @@ impl<'de> Value<'_, 'de> {
 
     fn put_integer<E: de::Error>(self, value: Option<i128>) -> Result<(), E> {
         let fits = |value: &i128| match self.lone_kind() {
-            Some(Kind::Int32 | Kind::Enum(_)) => i32::try_from(*value).is_ok(),
+            Some(Kind::Int32 | Kind::Enum { .. }) => i32::try_from(*value).is_ok(),
             Some(Kind::Int64) => i64::try_from(*value).is_ok(),
             Some(Kind::Uint64) => u64::try_from(*value).is_ok(),
             _ => false,
@@ -151,16 +194,45 @@ impl<'de> Value<'_, 'de> {
         }
     }
 
+    fn put_enum<E: de::Error>(
+        self,
+        values: &[(String, i32)],
+        names: &Names,
+        selects: bool,
+        text: &str,
+    ) -> Result<(), E> {
+        let mut found = values.iter().position(|(name, _)| name == text);
+        // An empty name is how a struct with a string for the enum says that it is unset.
+        if found.is_none() && self.reader.minds_slips && !text.is_empty() {
+            found = match names.meaning(text) {
+                Meaning::Same(index) => Some(index),
+                // Outside a selector, the default in its place only changes the order of servers.
+                Meaning::Unknown if !selects => None,
+                Meaning::Unknown | Meaning::NearMiss(_) => {
+                    let names: Vec<_> = values.iter().map(|(name, _)| name.as_str()).collect();
+                    let (path, names) = (self.path.to_string(), names.join(", "));
+                    return Err(self.reader.refuse(JsonError::UnknownName { path, names }));
+                }
+            };
+        }
+        let Some(index) = found else {
+            self.reader.ignore(self.path);
+            return Ok(());
+        };
+        self.put_varint(values[index].1 as u64)
+    }
+
     fn read_fields<A: MapAccess<'de>>(
         self,
         fields: &'static [Field],
+        names: &Names,
         mut object: A,
     ) -> Result<(), A::Error> {
         let (reader, out, depth) = (self.reader, self.out, self.depth + 1);
         let mut seen = 0_u64;
         while let Some(key) = object.next_key_seed(Key)? {
             let path = &Path::Field(self.path, &key);
-            let Some(index) = fields.iter().position(|field| field.name == *key) else {
+            let Some(index) = reader.find_field(fields, names, self.path, &key)? else {
                 reader.ignore(path);
                 object.next_value_seed(Skipped {
                     reader,
@@ -262,13 +334,11 @@ impl<'de> Visitor<'de> for Value<'_, 'de> {
             Some(Kind::String) => self.put(text.is_empty(), |out, number| {
                 wire::put_bytes(out, number, text.as_bytes());
             }),
-            Some(Kind::Enum(values)) => match values.iter().find(|(name, _)| name == text) {
-                Some((_, number)) => self.put_varint(*number as u64),
-                None => {
-                    self.reader.ignore(self.path);
-                    Ok(())
-                }
-            },
+            Some(Kind::Enum {
+                values,
+                names,
+                selects,
+            }) => self.put_enum(values, names, *selects, text),
             _ => self.put_integer(integer::parse(text)),
         }
     }
@@ -296,11 +366,11 @@ impl<'de> Visitor<'de> for Value<'_, 'de> {
 
     fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<(), A::Error> {
         match self.lone_kind() {
-            Some(Kind::Message(fields)) if self.slot == Slot::Body => {
-                self.read_fields(fields, object)
+            Some(Kind::Message(fields, names)) if self.slot == Slot::Body => {
+                self.read_fields(fields, names, object)
             }
-            Some(Kind::Message(fields)) => wire::put_message(self.out, self.number, |out| {
-                Value { out, ..self }.read_fields(fields, object)
+            Some(Kind::Message(fields, names)) => wire::put_message(self.out, self.number, |out| {
+                Value { out, ..self }.read_fields(fields, names, object)
             }),
             None if self.slot == Slot::Field(Shape::Map) => self.read_map(object),
             _ => self.wrong_type(),

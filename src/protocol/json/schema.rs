@@ -4,11 +4,13 @@ use std::sync::LazyLock;
 
 use prost_reflect::{DescriptorPool, FieldDescriptor, Kind as Declared, MessageDescriptor};
 
+use super::spelling::Names;
 use crate::protocol::DESCRIPTOR_SET;
 
 pub static REQUEST: LazyLock<Kind> =
-    LazyLock::new(|| Kind::Message(fields_of("AllocationRequest")));
-pub static RESPONSE: LazyLock<Vec<Field>> = LazyLock::new(|| fields_of("AllocationResponse"));
+    LazyLock::new(|| kind(Declared::Message(descriptor("AllocationRequest"))));
+pub static RESPONSE: LazyLock<Vec<Field>> =
+    LazyLock::new(|| fields(&descriptor("AllocationResponse")));
 
 /// Field numbers inside a map entry and a wrapper such as `Int64Value`.
 pub const MAP_KEY: u32 = 1;
@@ -38,8 +40,13 @@ pub enum Kind {
     Int32,
     Int64,
     Uint64,
-    Enum(Vec<(String, i32)>),
-    Message(Vec<Field>),
+    Enum {
+        values: Vec<(String, i32)>,
+        names: Names,
+        /// It is part of a selector, and so decides which servers match.
+        selects: bool,
+    },
+    Message(Vec<Field>, Names),
     /// A message on the wire, and the bare value in JSON.
     Wrapper(Box<Kind>),
 }
@@ -49,10 +56,6 @@ pub fn descriptor(name: &str) -> MessageDescriptor {
         .expect("the build wrote this descriptor set")
         .get_message_by_name(&format!("allocation.{name}"))
         .expect("the schema has this message")
-}
-
-fn fields_of(name: &str) -> Vec<Field> {
-    fields(&descriptor(name))
 }
 
 fn fields(message: &MessageDescriptor) -> Vec<Field> {
@@ -74,7 +77,7 @@ fn field(declared: &FieldDescriptor) -> Field {
     };
     let kind = kind(values);
     assert!(
-        shape == Shape::Single || matches!(kind, Kind::String | Kind::Message(_)),
+        shape == Shape::Single || matches!(kind, Kind::String | Kind::Message(..)),
         "JSON has no rule for {} yet",
         declared.full_name()
     );
@@ -93,16 +96,27 @@ fn kind(declared: Declared) -> Kind {
         Declared::Int32 => Kind::Int32,
         Declared::Int64 => Kind::Int64,
         Declared::Uint64 => Kind::Uint64,
-        Declared::Enum(values) => Kind::Enum(
-            values
+        Declared::Enum(declared) => {
+            let selects = matches!(declared.name(), "GameServerState" | "Operator");
+            let values: Vec<_> = declared
                 .values()
                 .map(|value| (value.name().to_owned(), value.number()))
-                .collect(),
-        ),
+                .collect();
+            let names = Names::new(values.iter().map(|(name, _)| name.as_str()));
+            Kind::Enum {
+                values,
+                names,
+                selects,
+            }
+        }
         Declared::Message(message) => match message.full_name() {
             "google.protobuf.StringValue" => Kind::Wrapper(Box::new(Kind::String)),
             "google.protobuf.Int64Value" => Kind::Wrapper(Box::new(Kind::Int64)),
-            _ => Kind::Message(fields(&message)),
+            _ => {
+                let fields = fields(&message);
+                let names = Names::new(fields.iter().map(|field| field.name.as_str()));
+                Kind::Message(fields, names)
+            }
         },
         other => panic!("JSON has no rule for {other:?} yet"),
     }

@@ -70,7 +70,7 @@ fn write_message(out: &mut Vec<u8>, fields: &[Field], message: &Decoded) -> Resu
         match (field.shape, &field.kind) {
             (Shape::List, _) => write_list(out, field, message)?,
             (Shape::Map, _) => write_map(out, field, message)?,
-            (_, Kind::Message(_) | Kind::Wrapper(_)) if !message.has(field.number) => {
+            (_, Kind::Message(..) | Kind::Wrapper(_)) if !message.has(field.number) => {
                 out.extend_from_slice(b"null");
             }
             (_, kind) => write_value(out, kind, field.number, message)?,
@@ -85,7 +85,7 @@ fn write_list(out: &mut Vec<u8>, field: &Field, message: &Decoded) -> Result<(),
     out.push(b'[');
     for item in message.parts(field.number) {
         match &field.kind {
-            Kind::Message(fields) => write_message(out, fields, &Decoded::merge([item])?)?,
+            Kind::Message(fields, _) => write_message(out, fields, &Decoded::merge([item])?)?,
             _ => write_string(out, item)?,
         }
         out.push(b',');
@@ -124,13 +124,13 @@ fn write_value(
     let varint = || message.varint(number);
     match kind {
         Kind::String => write_string(out, message.bytes(number))?,
-        Kind::Message(fields) => write_message(out, fields, &nested()?)?,
+        Kind::Message(fields, _) => write_message(out, fields, &nested()?)?,
         Kind::Wrapper(inner) => write_value(out, inner, WRAPPED, &nested()?)?,
         Kind::Bool => write_json(out, varint() != 0),
         Kind::Int32 => write_json(out, varint() as i32),
         Kind::Int64 => write_quoted(out, varint() as i64),
         Kind::Uint64 => write_quoted(out, varint()),
-        Kind::Enum(values) => {
+        Kind::Enum { values, .. } => {
             let number = varint() as i32;
             match values.iter().find(|(_, known)| *known == number) {
                 Some((name, _)) => write_json(out, name),

@@ -145,20 +145,18 @@ fn a_refusal_names_the_field_and_never_the_value() {
 
 #[test]
 fn what_is_ignored_is_reported_without_values_or_map_keys() {
-    let body = r#"{"multi_cluster_setting":{"enabled":true},"Namespace":"x","scheduling":"packed",
-        "counters":{"secret":{"ammount":1}},"gameServerSelectors":[{},{"gameServerState":"1"}]} {}"#;
+    let body = r#"{"colour":{"enabled":true},"scheduling":"secret",
+        "counters":{"secret":{"step":1}},"gameServerSelectors":[{},{"gameServerState":""}]} {}"#;
     assert_eq!(
         ignored(body),
         [
-            "multi_cluster_setting",
-            "Namespace",
+            "colour",
             "scheduling",
-            "counters.*.ammount",
+            "counters.*.step",
             "gameServerSelectors[1].gameServerState",
             "text after the closing brace"
         ]
     );
-    assert_eq!(request(body).multi_cluster_setting, None);
 }
 
 #[test]

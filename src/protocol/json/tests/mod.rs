@@ -1,6 +1,7 @@
 mod edges;
 mod oracle;
 mod recorded;
+mod slips;
 
 use prost::Message;
 

@@ -3,9 +3,8 @@
 use prost::Message;
 use serde_json::Value;
 
-use super::request;
 use crate::protocol::{
-    json::{read_request, write_response},
+    json::{read_request_as_agones, write_response},
     pb::{AllocationRequest, allocation_request::SchedulingStrategy},
 };
 
@@ -49,10 +48,11 @@ fn requests_mean_what_the_real_allocator_forwarded() {
     )) {
         let (name, body) = (&case["name"], case["body"].as_str().unwrap());
         if case["status"] == 400 {
-            assert!(read_request(body.as_bytes()).is_err(), "{name}");
+            assert!(read_request_as_agones(body.as_bytes()).is_err(), "{name}");
             continue;
         }
-        let ours = request(body);
+        let ours = read_request_as_agones(body.as_bytes()).unwrap().message;
+        let ours = AllocationRequest::decode(ours.as_slice()).unwrap();
         assert_eq!(ours.namespace, "default", "{name}");
         assert!(
             ours.multi_cluster_setting.as_ref().unwrap().enabled,
