@@ -16,7 +16,7 @@ use tokio::{
     task::coop,
 };
 
-use super::{header_blocks::HeaderBlocks, large_head::LargeHead, session::Session};
+use super::{header_blocks::HeaderBlocks, large_head::LargeHead, session::Session, upkeep::Upkeep};
 
 /// tokio ends a task's turn after 128 units of work, which this makes 32 KiB.
 const BYTES_PER_UNIT: usize = 256;
@@ -26,6 +26,7 @@ pub struct Batched<'s, T> {
     is_blocked: bool,
     header_blocks: HeaderBlocks,
     large_head: LargeHead<'s>,
+    upkeep: &'s Upkeep,
 }
 
 impl<'s, T> Batched<'s, T> {
@@ -35,6 +36,7 @@ impl<'s, T> Batched<'s, T> {
             is_blocked: false,
             header_blocks: HeaderBlocks::new(),
             large_head: LargeHead::new(session),
+            upkeep: &session.upkeep,
         }
     }
 
@@ -59,7 +61,11 @@ impl<T: AsyncRead + Unpin> AsyncRead for Batched<'_, T> {
             false => Pin::new(&mut self.io).poll_read(cx, buf),
         };
         let read = &buf.filled()[before..];
-        self.header_blocks.follow(read);
+        if !read.is_empty() {
+            self.header_blocks.follow(read);
+            self.upkeep.decrypted();
+            self.upkeep.buffers(self.header_blocks.longest_frame)?;
+        }
         if !self.header_blocks.is_open() {
             self.large_head.release();
         } else if result.is_pending() {

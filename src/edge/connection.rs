@@ -21,6 +21,7 @@ use tokio_util::{either::Either, task::AbortOnDropHandle};
 use super::{
     ANSWER_TIMEOUT, BODY_TIMEOUT, Edge, HANDSHAKE_TIMEOUT, Limit, Serves, http1, http2,
     session::Session,
+    upkeep::{CountedSocket, Upkeep},
 };
 use crate::{
     telemetry::LogLimit,
@@ -40,7 +41,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(365 * 24 * 3600);
 static REFUSAL_LOGS: [LogLimit; RefusalCause::ALL.len()] = [const { LogLimit::new() }; _];
 
 /// The small buffer holds the bytes that tell HTTP/2 from HTTP/1.1; larger reads bypass it.
-pub type Io = BufReader<Box<Either<TcpStream, TlsStream<TcpStream>>>>;
+pub type Io = BufReader<Box<Either<TcpStream, TlsStream<CountedSocket>>>>;
 type TlsVersions = Option<watch::Receiver<Arc<ServerTls>>>;
 
 impl Edge {
@@ -52,7 +53,11 @@ impl Edge {
     ) {
         let start_by = Instant::now() + HANDSHAKE_TIMEOUT;
         let mut tls = self.tls.clone();
-        let handshake = Box::pin(timeout_at(start_by, self.handshake(socket, from, &mut tls)));
+        let upkeep = Upkeep::new(self.clone());
+        let handshake = Box::pin(timeout_at(
+            start_by,
+            self.handshake(socket, from, &mut tls, &upkeep),
+        ));
         let (io, peer, is_http2) = match handshake.await {
             Ok(Some(accepted)) => accepted,
             Ok(None) => return,
@@ -63,7 +68,7 @@ impl Edge {
                 );
             }
         };
-        let session = Session::new(self.clone(), serves, from, peer);
+        let session = Session::new(self.clone(), serves, from, peer, upkeep);
         let (close, closing) = oneshot::channel();
         // A task of its own, so that its many wake-ups do not poll the timers below.
         let mut served = AbortOnDropHandle::new(if is_http2 {
@@ -100,13 +105,15 @@ impl Edge {
         socket: std::net::TcpStream,
         from: SocketAddr,
         tls: &mut TlsVersions,
+        upkeep: &Arc<Upkeep>,
     ) -> Option<(Io, Option<Peer>, bool)> {
         let socket = TcpStream::from_std(socket).ok()?;
         let (stream, peer, negotiated_http2) =
             match tls.as_mut().map(|tls| tls.borrow_and_update().clone()) {
                 None => (Either::Left(socket), None, false),
                 Some(tls) => {
-                    let accepted = tls.accept(socket).await;
+                    let upkeep = upkeep.clone();
+                    let accepted = tls.accept(CountedSocket { socket, upkeep }).await;
                     let (stream, peer) = accepted
                         .inspect_err(|refusal| self.refused(refusal, from))
                         .ok()?;
@@ -114,6 +121,7 @@ impl Edge {
                     (Either::Right(stream), peer, http2)
                 }
             };
+        upkeep.handshake_ended(peer.as_ref()).ok()?;
         let mut io = BufReader::with_capacity(HTTP2_PREFACE.len(), Box::new(stream));
         let is_http2 = negotiated_http2 || io.fill_buf().await.ok()? == HTTP2_PREFACE;
         Some((io, peer, is_http2))
@@ -189,7 +197,7 @@ pub fn with_write_timeout<T: AsyncWrite>(io: T) -> Pin<Box<TimeoutWriter<T>>> {
 pub fn into_socket(io: Io) -> TcpStream {
     match *io.into_inner() {
         Either::Left(socket) => socket,
-        Either::Right(tls) => tls.into_inner().0,
+        Either::Right(tls) => tls.into_inner().0.socket,
     }
 }
 

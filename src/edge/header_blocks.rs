@@ -15,6 +15,8 @@ pub struct HeaderBlocks {
     is_continued: bool,
     /// The current frame holds the last of them.
     is_last: bool,
+    /// h2 keeps a buffer of this size.
+    pub longest_frame: usize,
 }
 
 impl HeaderBlocks {
@@ -25,6 +27,7 @@ impl HeaderBlocks {
             frame_header_filled: 0,
             is_continued: false,
             is_last: false,
+            longest_frame: 0,
         }
     }
 
@@ -48,6 +51,7 @@ impl HeaderBlocks {
                 self.is_last = flags & END_HEADERS != 0;
                 self.is_continued = kind == CONTINUATION || (kind == HEADERS && !self.is_last);
                 self.payload_left = u32::from_be_bytes([0, a, b, c]) as usize;
+                self.longest_frame = self.longest_frame.max(self.payload_left);
             }
         }
     }

@@ -52,14 +52,27 @@ pub async fn serve(
                 .hit(Limit::HandshakeTime, "no HTTP/2 preface in time");
         }
     };
+    // Each stream's task holds one more.
+    let sessions_when_idle = Arc::strong_count(&session);
     loop {
         tokio::select! {
             biased;
             _ = &mut closing, if !closing.is_terminated() => connection.graceful_shutdown(),
             accepted = connection.accept() => match accepted {
-                Some(Ok((request, respond))) => {
-                    // Boxed once here, the call's state is not copied at each step of the spawn.
-                    tokio::spawn(Box::pin(stream(session.clone(), request, respond)));
+                Some(Ok((request, mut respond))) => {
+                    let others = Arc::strong_count(&session).saturating_sub(sessions_when_idle);
+                    if session.upkeep.fits_stream_beside(others) {
+                        // Boxed once here, the call's state is not copied at each step of the spawn.
+                        tokio::spawn(Box::pin(stream(session.clone(), request, respond)));
+                        continue;
+                    }
+                    respond.send_reset(Reason::REFUSED_STREAM);
+                    // Only the connection's end frees its tables. The calls that it has may finish.
+                    if !session.is_closing() {
+                        session.edge.hit(Limit::Memory, "no room for more streams");
+                        session.begin_closing();
+                        connection.graceful_shutdown();
+                    }
                 }
                 Some(Err(_)) | None => return,
             },

@@ -17,6 +17,7 @@ mod listener;
 mod replies;
 mod room;
 mod session;
+mod upkeep;
 mod workers;
 
 use std::{
@@ -71,6 +72,7 @@ label_enum! {
         Connections = "max_connections",
         HandshakeTime = "handshake_timeout",
         LargeHeaders = "large_headers",
+        Memory = "memory",
         AcceptFailed = "accept_failed",
     }
 }
@@ -108,9 +110,16 @@ impl Edge {
         let held = PullingGauge::new(
             "allocgate_held_bytes",
             "Bytes of arriving requests, large requests and unread answers.",
-            Box::new(move || held.used() as f64),
+            Box::new(move || held.used_by_calls() as f64),
         );
         register(registry, held);
+        let upkeep = room.clone();
+        let upkeep = PullingGauge::new(
+            "allocgate_connection_bytes",
+            "Bytes that callers' connections and handshakes hold beyond 32 KiB each.",
+            Box::new(move || upkeep.used_by_connections() as f64),
+        );
+        register(registry, upkeep);
         let dropped = Opts::new(
             "allocgate_connections_dropped_total",
             "Connections that were not served, by limit.",

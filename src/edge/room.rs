@@ -1,70 +1,94 @@
 //! The memory that callers can make the gateway hold: requests that are still arriving, large
-//! requests in flight, and answers that are not yet read.
+//! requests in flight, answers that are not yet read, and the upkeep of their connections.
 //!
 //! A small request that has arrived holds none of it, since `--max-in-flight` bounds those.
+//!
+//! Each kind of use may fill the room only up to its own limit. So large requests cannot shut out
+//! small ones, and one greedy connection cannot shut out other connections or their calls.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// A body of 16 KiB, with its headers and its stream.
 pub const SMALL: usize = 24 << 10;
-const SHARED: usize = 256 << 20;
-/// Large leases leave the rest to small ones.
-const SHARED_FOR_LARGE: usize = SHARED - SHARED / 8;
-/// Each connection's own, which no other caller can use up.
-const OWN: usize = 32 << 10;
+/// The bytes of a connection's calls that may use the whole room.
+const FIRST_BYTES: usize = 32 << 10;
 
-/// Bytes in use.
+pub const FOR_LARGE: usize = 192 << 20;
+const FOR_SMALL: usize = 224 << 20;
+pub const FOR_CONNECTIONS: usize = 240 << 20;
+const WHOLE: usize = 256 << 20;
+
 #[derive(Default)]
-pub struct Room(AtomicUsize);
+pub struct Room {
+    used: AtomicUsize,
+    /// The part of `used` that connections hold.
+    upkeep: AtomicUsize,
+}
 
 impl Room {
-    pub fn used(&self) -> usize {
-        self.0.load(Relaxed)
+    pub fn used_by_calls(&self) -> usize {
+        let used = self.used.load(Relaxed);
+        used.saturating_sub(self.used_by_connections())
+    }
+
+    pub fn used_by_connections(&self) -> usize {
+        self.upkeep.load(Relaxed)
     }
 
     /// Replaces `old` of the bytes in use by `new`, unless that grows them past the limit.
     fn replace(&self, old: usize, new: usize, limit: usize) -> bool {
         let fitting = |used| Some(used - old + new).filter(|used| new <= old || *used <= limit);
-        old == new || self.0.fetch_update(Relaxed, Relaxed, fitting).is_ok()
+        old == new || self.used.fetch_update(Relaxed, Relaxed, fitting).is_ok()
+    }
+
+    /// The same, for bytes that a connection holds.
+    pub fn replace_upkeep(&self, old: usize, new: usize, limit: usize) -> bool {
+        let fits = self.replace(old, new, limit);
+        if fits && old != new {
+            self.upkeep.fetch_add(new.wrapping_sub(old), Relaxed);
+        }
+        fits
     }
 }
 
-/// Bytes held in one of the two rooms, until it is dropped.
+/// What the calls of one connection hold together. They all run on one thread.
+#[derive(Default)]
+pub struct Share(AtomicUsize);
+
+/// Bytes that a call holds, until it is dropped.
 pub struct Lease<'a> {
-    own: (&'a Room, usize),
-    shared: (&'a Room, usize),
+    share: &'a Share,
+    room: &'a Room,
+    bytes: usize,
 }
 
 impl<'a> Lease<'a> {
-    pub fn new(own: &'a Room, shared: &'a Room) -> Self {
+    pub fn new(share: &'a Share, room: &'a Room) -> Self {
         Self {
-            own: (own, 0),
-            shared: (shared, 0),
+            share,
+            room,
+            bytes: 0,
         }
     }
 
     pub fn bytes(&self) -> usize {
-        self.own.1 + self.shared.1
+        self.bytes
     }
 
     /// `false` if there is no room, and then nothing has changed. Shrinking always works.
     pub fn resize(&mut self, bytes: usize) -> bool {
-        let set = |(room, held): &mut (&Room, usize), bytes, limit| {
-            let fits = room.replace(*held, bytes, limit);
-            if fits {
-                *held = bytes;
-            }
-            fits
+        let share = self.share.0.load(Relaxed).saturating_sub(self.bytes) + bytes;
+        let limit = match (share, bytes) {
+            (..=FIRST_BYTES, _) => WHOLE,
+            (_, ..=SMALL) => FOR_SMALL,
+            _ => FOR_LARGE,
         };
-        if set(&mut self.own, bytes, OWN) {
-            return set(&mut self.shared, 0, 0);
+        let fits = self.room.replace(self.bytes, bytes, limit);
+        if fits {
+            self.bytes = bytes;
+            self.share.0.store(share, Relaxed);
         }
-        let limit = if bytes > SMALL {
-            SHARED_FOR_LARGE
-        } else {
-            SHARED
-        };
-        set(&mut self.shared, bytes, limit) && set(&mut self.own, 0, 0)
+        fits
     }
 }
 
@@ -78,28 +102,30 @@ impl Drop for Lease<'_> {
 mod tests {
     use super::*;
 
-    fn fill<'a>(own: &'a Room, shared: &'a Room, each: usize) -> Vec<Lease<'a>> {
+    fn fill<'a>(share: &'a Share, room: &'a Room, each: usize) -> Vec<Lease<'a>> {
         let take = || {
-            let mut lease = Lease::new(own, shared);
+            let mut lease = Lease::new(share, room);
             lease.resize(each).then_some(lease)
         };
         std::iter::from_fn(take).collect()
     }
 
     #[test]
-    fn large_leases_leave_room_for_small_ones_and_those_for_other_connections() {
-        let (shared, greedy, other) = <(Room, Room, Room)>::default();
-        let large = fill(&greedy, &shared, 1 << 20);
-        let small = fill(&greedy, &shared, SMALL);
-        assert_eq!((large.len(), small.len()), (224, (32 << 20) / SMALL + 1));
-        assert_eq!(fill(&other, &shared, SMALL).len(), 1);
+    fn each_kind_of_use_leaves_room_for_the_next() {
+        let (room, greedy, other) = <(Room, Share, Share)>::default();
+        let large = fill(&greedy, &room, 1 << 20);
+        let small = fill(&greedy, &room, SMALL);
+        assert_eq!((large.len(), small.len()), (192, (32 << 20) / SMALL));
+        while room.replace_upkeep(0, 1 << 10, FOR_CONNECTIONS) {}
+        assert_eq!(room.used_by_connections() >> 20, 16);
+        assert_eq!(fill(&other, &room, SMALL).len(), 1);
     }
 
     #[test]
-    fn any_series_of_leases_is_counted_exactly_and_stays_within_the_limits() {
+    fn any_series_of_leases_is_counted_exactly_and_stays_within_the_limit() {
         let mut random = fastrand::Rng::with_seed(16);
-        let (shared, own) = <(Room, Room)>::default();
-        let mut leases: Vec<_> = (0..200).map(|_| Lease::new(&own, &shared)).collect();
+        let (room, share) = <(Room, Share)>::default();
+        let mut leases: Vec<_> = (0..200).map(|_| Lease::new(&share, &room)).collect();
         let mut refused = 0;
         for _ in 0..20_000 {
             let lease = &mut leases[random.usize(..200)];
@@ -109,11 +135,11 @@ mod tests {
             assert_eq!(lease.bytes(), if fits { wanted } else { before });
             assert!(fits || wanted > before);
             refused += usize::from(!fits);
-            assert!(own.used() <= OWN && shared.used() <= SHARED);
             let held: usize = leases.iter().map(Lease::bytes).sum();
-            assert_eq!(own.used() + shared.used(), held);
+            assert!(held <= WHOLE);
+            assert_eq!((room.used_by_calls(), share.0.load(Relaxed)), (held, held));
         }
         drop(leases);
-        assert_eq!((own.used(), shared.used(), refused > 0), (0, 0, true));
+        assert_eq!((room.used_by_calls(), refused > 0), (0, true));
     }
 }

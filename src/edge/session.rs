@@ -12,7 +12,8 @@ use http::HeaderMap;
 
 use super::{
     Edge, Serves,
-    room::{Lease, Room},
+    room::{Lease, Share},
+    upkeep::Upkeep,
 };
 use crate::{
     auth::{ClientCertificate, Principal},
@@ -27,11 +28,18 @@ pub struct Session {
     pub certificate: Arc<ClientCertificate>,
     /// The connection should end after the calls it has.
     closing: AtomicBool,
-    room: Room,
+    share: Share,
+    pub upkeep: Arc<Upkeep>,
 }
 
 impl Session {
-    pub fn new(edge: Arc<Edge>, serves: Serves, from: SocketAddr, peer: Option<Peer>) -> Arc<Self> {
+    pub fn new(
+        edge: Arc<Edge>,
+        serves: Serves,
+        from: SocketAddr,
+        peer: Option<Peer>,
+        upkeep: Arc<Upkeep>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             edge,
             serves,
@@ -39,12 +47,13 @@ impl Session {
             address: SocketAddr::new(from.ip().to_canonical(), from.port()),
             certificate: ClientCertificate::new(peer),
             closing: AtomicBool::new(false),
-            room: Room::default(),
+            share: Share::default(),
+            upkeep,
         })
     }
 
     pub fn lease(&self) -> Lease<'_> {
-        Lease::new(&self.room, &self.edge.room)
+        Lease::new(&self.share, &self.edge.room)
     }
 
     /// Who a request is from. Its body is for reading only if [`Principal::check`] passes.

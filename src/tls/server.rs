@@ -9,7 +9,7 @@ use rustls::server::{NoServerSessionStorage, WantsServerCert};
 use rustls::{ConfigBuilder, ServerConfig};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -60,7 +60,7 @@ impl ServerTls {
         }
     }
 
-    /// With the same certificate, for HTTP/1.1, asking for none in return.
+    /// Accepts an HTTP/1.1 caller with the same server certificate, and asks it for no certificate.
     pub(crate) async fn accept_anyone(
         &self,
         socket: TcpStream,
@@ -69,14 +69,17 @@ impl ServerTls {
     }
 
     /// Has no timeout of its own. The peer is `None` only when no certificate is demanded.
-    pub async fn accept(
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
         &self,
-        socket: TcpStream,
-    ) -> Result<(TlsStream<TcpStream>, Option<Peer>), Refusal> {
+        socket: S,
+    ) -> Result<(TlsStream<S>, Option<Peer>), Refusal> {
         let accept = async {
             let accepting = self.acceptor.accept(socket).into_fallible();
             accepting.await.map_err(|(error, socket)| {
-                tokio::spawn(linger(socket));
+                // Only a refusal by TLS has sent an alert.
+                if error.kind() == std::io::ErrorKind::InvalidData {
+                    tokio::spawn(linger(socket));
+                }
                 error
             })
         };
@@ -86,7 +89,7 @@ impl ServerTls {
         Ok((stream, peer))
     }
 
-    /// Whether a peer that an older version let in would be let in now.
+    /// Judges a peer that was let in before a reload by the trust of this version.
     pub fn recheck(&self, peer: &Peer) -> Result<Peer, Refusal> {
         let Some(trust) = &self.callers else {
             return Ok(peer.clone());
@@ -100,7 +103,7 @@ impl ServerTls {
 /// A TLS 1.3 caller is already sending its request when we refuse it. Closing on unread bytes
 /// would reset the connection, and it would report "broken pipe" in place of our alert.
 /// Ends when the caller closes, or at either limit.
-async fn linger(mut socket: TcpStream) {
+async fn linger(mut socket: impl AsyncRead + AsyncWrite + Unpin) {
     let drain = async {
         socket.shutdown().await?;
         tokio::io::copy(&mut socket.take(LINGER_BYTES), &mut tokio::io::sink()).await

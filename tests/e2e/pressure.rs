@@ -83,7 +83,7 @@ async fn bodies_that_never_end_are_refused_past_the_limit_while_small_calls_go_o
         assert!(status == "14" || status == "3", "{status:?}");
         refused += usize::from(status == "14");
     }
-    assert!((1200 - 224..=1200 - 200).contains(&refused), "{refused}");
+    assert!((1200 - 192..=1200 - 168).contains(&refused), "{refused}");
     let counted = gateway.metric("allocgate_client_refusals_total", "reason=overloaded");
     assert_eq!(counted.await, refused as f64);
     drop(uploads);

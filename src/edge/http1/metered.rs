@@ -12,7 +12,7 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use crate::edge::{large_head::LargeHead, session::Session};
+use crate::edge::{large_head::LargeHead, session::Session, upkeep::Upkeep};
 
 /// hyper's buffer starts at 8 KiB.
 const LONGEST_READ: u64 = 7 << 10;
@@ -34,6 +34,7 @@ pub struct Metered<'s, T> {
     buffered: &'s Buffered,
     /// Never released: the buffer does not shrink.
     large_head: LargeHead<'s>,
+    upkeep: &'s Upkeep,
 }
 
 impl<'s, T> Metered<'s, T> {
@@ -42,6 +43,7 @@ impl<'s, T> Metered<'s, T> {
             io,
             buffered,
             large_head: LargeHead::new(session),
+            upkeep: &session.upkeep,
         }
     }
 }
@@ -57,10 +59,10 @@ impl<T: AsyncRead + Unpin> AsyncRead for Metered<'_, T> {
         }
         let before = buf.filled().len();
         ready!(Pin::new(&mut (&mut self.io).take(LONGEST_READ)).poll_read(cx, buf))?;
-        self.buffered
-            .0
-            .fetch_add(buf.filled().len() - before, Relaxed);
-        Poll::Ready(Ok(()))
+        let read = buf.filled().len() - before;
+        let buffered = self.buffered.0.fetch_add(read, Relaxed) + read;
+        self.upkeep.decrypted();
+        Poll::Ready(self.upkeep.buffers(buffered))
     }
 }
 

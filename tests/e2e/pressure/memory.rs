@@ -1,9 +1,12 @@
 //! The gateway's peak resident memory under uploads that it refuses, and heads that never end.
+//! The cost of the connections themselves is in `tls`.
 //!
 //! `cargo test --test e2e pressure::memory -- --nocapture` prints the figures.
 
+mod tls;
+
 use futures_util::future::join_all;
-use tokio::sync::Mutex;
+use tokio::{io::AsyncRead, sync::Mutex};
 
 use super::*;
 
@@ -56,7 +59,7 @@ async fn within_the_limit<T>(
 }
 
 /// Empty if the connection ends without an answer.
-async fn status(socket: &mut TcpStream) -> String {
+async fn status(socket: &mut (impl AsyncRead + Unpin)) -> String {
     let mut start = [0; "HTTP/1.1 200".len()];
     let read = socket.read_exact(&mut start).await;
     read.map_or(String::new(), |_| {
@@ -68,7 +71,7 @@ async fn closed(socket: &mut TcpStream) {
     let _ = tokio::io::copy(socket, &mut tokio::io::sink()).await;
 }
 
-async fn until_frame(socket: &mut TcpStream, kind: u8) {
+async fn until_frame(socket: &mut (impl AsyncRead + Unpin), kind: u8) {
     let mut header = [0; 9];
     while header[3] != kind {
         socket.read_exact(&mut header).await.unwrap();
