@@ -159,16 +159,27 @@ async fn unclaimed_servers_are_labelled_after_any_number_of_restarts() {
 #[tokio::test]
 async fn a_call_that_is_under_way_at_the_restart_gets_its_server() {
     let mut rig = Rig::start().await;
-    let gateway = rig.replica().await;
+    let (owner, other) = (rig.replica().await, rig.replica().await);
     rig.eu.fail_next(1, Fault::HoldAnswer);
-    let call = tokio::spawn(gateway.call().header(KEY, "k").grpc());
+    let call = tokio::spawn(owner.call().header(KEY, "k").grpc());
     wait_for_requests(&rig.eu, 1).await;
-    rig.valkey.kill();
-    gateway.wait_for_metric(STORE_UP, "", 0.0).await;
+    owner.signal("STOP");
     rig.restart().await;
     rig.expire_keys().await;
+    // The other replica is back first, and has time to sweep the lease that has run out.
+    assert!(
+        other
+            .call()
+            .header(KEY, "other")
+            .grpc()
+            .await
+            .is_allocated()
+    );
+    tokio::time::sleep(ms(600)).await;
+    owner.signal("CONT");
     rig.eu.release();
-    assert_eq!(call.await.unwrap().server(), rig.eu.allocated()[0].name);
+    assert!(call.await.unwrap().is_allocated());
+    assert_eq!(rig.eu.allocated().len(), 2);
 }
 
 #[needs(curl, redis, redis_releases)]
@@ -189,7 +200,12 @@ async fn an_older_volume_is_noticed_though_the_first_replica_back_saw_no_later_w
         rig.valkey.cli(&history).await.contains("confirmed")
     })
     .await;
+    // A call that finds its key expired gives up the key's server at once.
+    let call = tokio::spawn(behind.call().header(KEY, "k").grpc());
+    tokio::time::sleep(ms(300)).await;
     ahead.signal("CONT");
+    assert!(call.await.unwrap().is_allocated());
+    rig.wait_for_calls_to_end().await;
     rig.assert_abandoned_not_labelled(&[&behind, &ahead]).await;
 }
 
@@ -241,6 +257,23 @@ async fn an_empty_volume_gets_no_live_match_labelled_and_later_keys_leak_nothing
 
 #[needs(curl, redis, redis_releases)]
 #[tokio::test]
+async fn it_works_in_cluster_mode() {
+    let (eu, mut redis) = (Cluster::start("eu", 10), Redis::stopped());
+    let bus = ReservedPort::default();
+    let port = bus.port().to_string();
+    let arguments = ["--cluster-enabled", "yes", "--cluster-port", &port];
+    redis.run_as("valkey-9", &arguments).await;
+    redis.cli(&["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]).await;
+    eventually("the cluster", async || {
+        let info = redis.cli(&["CLUSTER", "INFO"]).await;
+        info.contains("cluster_state:ok")
+    })
+    .await;
+    assert_replays(&eu, &redis).await;
+}
+
+#[needs(curl, redis, redis_releases)]
+#[tokio::test]
 async fn it_works_on_other_releases_with_the_documented_rights() {
     let rights = "ACL SETUSER default resetkeys ~allocgate:* -@all +evalsha +script|load +select \
         +info +time +hmget +hset +del +zadd +zrem +zcard +zrangebyscore";
@@ -248,13 +281,17 @@ async fn it_works_on_other_releases_with_the_documented_rights() {
         let (eu, mut redis) = (Cluster::start("eu", 10), Redis::stopped());
         redis.run_as(server, &[]).await;
         redis.cli(&Vec::from_iter(rights.split(' '))).await;
-        let gateway = Gateway::with(&[eu.policy()])
-            .flag(redis.flag())
-            .flag("--redis-durable")
-            .start()
-            .await;
-        let call = gateway.call().header(KEY, "k");
-        let first = call.clone().grpc().await;
-        assert_eq!(call.grpc().await.server(), first.server(), "{server}");
+        assert_replays(&eu, &redis).await;
     }
+}
+
+async fn assert_replays(eu: &Cluster, redis: &Redis) {
+    let gateway = Gateway::with(&[eu.policy()])
+        .flag(redis.flag())
+        .flag("--redis-durable")
+        .start()
+        .await;
+    let call = gateway.call().header(KEY, "k");
+    let first = call.clone().grpc().await;
+    assert_eq!(call.grpc().await.server(), first.server());
 }
