@@ -1,22 +1,7 @@
-//! Compiles the schema with protox, so that a build needs no protoc.
+//! The demo embeds two folders. Cargo would not notice a new file in them without this script.
 
-use std::{env, error::Error, fs, path::PathBuf};
-
-use prost::Message;
-
-fn main() -> Result<(), Box<dyn Error>> {
-    // The demo embeds policies/ and fleets/, where a new file is no source change.
-    for folder in ["proto", "policies", "fleets"] {
+fn main() {
+    for folder in ["policies", "fleets"] {
         println!("cargo:rerun-if-changed={folder}");
     }
-    let descriptors = protox::compile(["allocation.proto"], ["proto"])?;
-    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    fs::write(out_dir.join("allocation.bin"), descriptors.encode_to_vec())?;
-    let gateway = protox::compile(["allocgate.proto"], ["proto"])?;
-    fs::write(out_dir.join("allocgate.bin"), gateway.encode_to_vec())?;
-    // Ordered maps give equal messages equal bytes.
-    tonic_prost_build::configure()
-        .btree_map(".")
-        .compile_fds(descriptors)?;
-    Ok(())
 }

@@ -13,26 +13,27 @@ use std::{
     time::Duration,
 };
 
+use allocgate_api::agones_code;
+use allocgate_config::reload::{self, PolicySource, Publisher, RoutingSources};
+use allocgate_core::{
+    gateway::{self, Gateway},
+    idempotency::{self, Keys},
+    recovery::{RealClusters, Recovery},
+    store::{self, Store},
+    upstream::{self, Upstreams},
+};
+use allocgate_scaling::Scaling;
+use allocgate_server::{
+    admin::Admin,
+    edge::{self, BindError, Edge, Serves, Workers},
+};
+use allocgate_telemetry::{ConfigHealth, Metrics, Observer, ObserverError, register};
 use prometheus::IntGauge;
 use tokio::{
     net::TcpListener,
     time::{Instant, sleep},
 };
 use tokio_util::task::AbortOnDropHandle;
-
-use crate::{
-    admin::Admin,
-    edge::{self, BindError, Edge, Serves, Workers},
-    gateway::{self, Gateway},
-    idempotency::{self, Keys},
-    protocol::agones_code,
-    recovery::{RealClusters, Recovery},
-    reload::{self, PolicySource, Publisher, RoutingSources},
-    scaling::Scaling,
-    store::{self, Store},
-    telemetry::{ConfigHealth, Metrics, Observer, ObserverError, register},
-    upstream::{self, Upstreams},
-};
 
 /// A removed cluster stays reachable this much longer than a key lives, because a key's expiry can
 /// start a recovery.
@@ -250,7 +251,7 @@ async fn watch_policies(
         }
         #[cfg(feature = "production")]
         PolicySource::Kubernetes { namespaces } => {
-            let started = crate::kubernetes::source::start(sources, namespaces, publisher).await;
+            let started = allocgate_kubernetes::source::start(sources, namespaces, publisher).await;
             Ok(Box::new(started.map_err(StartError::Kubernetes)?))
         }
         #[cfg(not(feature = "production"))]

@@ -2,7 +2,7 @@
 
 use super::Error;
 use super::flags::Switch;
-use crate::tls::dev;
+use allocgate_net::tls::dev;
 use rustls::pki_types::ServerName;
 use std::fs;
 use std::path::PathBuf;

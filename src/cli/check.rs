@@ -9,17 +9,19 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use allocgate_config::auth::fetch_keys;
+use allocgate_config::policy::{Endpoint, Findings, KeySource, PolicySet};
+use allocgate_config::reload::clients::ClientsFile;
+use allocgate_config::reload::listener::{CaFiles, PairFiles};
+use allocgate_config::reload::{
+    PolicySource, Resolver, Routing, SecretFolder, Secrets, server_ca_warnings,
+};
+use allocgate_core::upstream;
 use futures_util::{StreamExt, stream};
 
 use super::Error;
 use super::flags::{self, Switch};
 use super::source::{Loaded, SERVES_SECRETS_DIR, SourceArgs};
-use crate::auth::fetch_keys;
-use crate::policy::{Endpoint, Findings, KeySource, PolicySet};
-use crate::reload::clients::ClientsFile;
-use crate::reload::listener::{CaFiles, PairFiles};
-use crate::reload::{PolicySource, Resolver, Routing, SecretFolder, Secrets, server_ca_warnings};
-use crate::upstream;
 
 const PROBES_AT_ONCE: usize = 64;
 

@@ -10,12 +10,14 @@ mod matchmaker;
 
 use std::{net::Ipv4Addr, path::Path, process::ExitCode, sync::Arc};
 
+use allocgate_net::{listener::serve_pages, tls::dev};
+use allocgate_server::edge;
 use clap::{Args, FromArgMatches};
 use tokio::sync::{Notify, watch};
 
 use self::{clusters::Planned, controls::Controls, guide::Guide, matchmaker::Matchmaker};
 use super::{Error, Stop, flags::Switch, serve::ServeArgs};
-use crate::{app, edge, listener::serve_pages, tls::dev};
+use crate::app;
 
 #[derive(clap::Args)]
 pub struct DemoArgs {

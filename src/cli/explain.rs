@@ -9,14 +9,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use allocgate_api::parse_duration;
+use allocgate_config::policy::{DEFAULT_NAMESPACE, Endpoint, Policy, PolicySet};
+use allocgate_config::reload::{Invalid, PolicySource, Resolver};
+use allocgate_core::routing::Placement;
+
 use self::explanation::{Explanation, Request};
 use super::Error;
 use super::flags::{self, Switch};
 use super::source::{Loaded, SERVES_SECRETS_DIR, SourceArgs};
-use crate::policy::{DEFAULT_NAMESPACE, Endpoint, Policy, PolicySet};
-use crate::protocol::parse_duration;
-use crate::reload::{Invalid, PolicySource, Resolver};
-use crate::routing::Placement;
 
 #[derive(clap::Args)]
 pub struct ExplainArgs {

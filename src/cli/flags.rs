@@ -2,10 +2,9 @@
 
 use std::{net::IpAddr, time::Duration};
 
+use allocgate_api::parse_duration;
 use clap::{Arg, ArgAction, builder::BoolishValueParser};
 use tracing::level_filters::LevelFilter;
-
-use crate::protocol::parse_duration;
 
 /// A port's number, or `None` if the listener is off.
 #[derive(Debug, Clone, Copy)]

@@ -19,11 +19,10 @@ mod token;
 
 use std::process::ExitCode;
 
+use allocgate_telemetry::Logging;
 use clap::{Parser, Subcommand, error::ErrorKind};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
-
-use crate::telemetry::Logging;
 
 /// Any command's error. It is printed as one line.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -2,6 +2,14 @@
 
 use std::{collections::BTreeSet, num::NonZeroU32, process::ExitCode, sync::Arc, time::Duration};
 
+use allocgate_api::parse_duration;
+use allocgate_config::policy::is_namespace;
+use allocgate_kubernetes::{
+    self as kubernetes,
+    reap::{self, Reaper, Sources, rule::Rule},
+};
+use allocgate_net::listener::{Page, line, page, serve_pages};
+use allocgate_server::edge;
 use clap::Args;
 use http::StatusCode;
 use prometheus::{Registry, TextEncoder};
@@ -10,13 +18,6 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Error, Stop,
     flags::{self, BindAddress, Port, Switch},
-};
-use crate::{
-    edge, kubernetes,
-    listener::{Page, line, page, serve_pages},
-    policy::is_namespace,
-    protocol::parse_duration,
-    reap::{self, Reaper, Sources, rule::Rule},
 };
 
 #[derive(Args)]

@@ -2,6 +2,10 @@
 
 use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, time::Duration};
 
+use allocgate_api::{StatusTable, parse_duration, parse_http_status};
+use allocgate_config::{policy::Endpoint, reload::RoutingSources};
+use allocgate_core::{gateway, idempotency, routing::Rules, store};
+use allocgate_server::edge;
 use clap::{Args, ValueEnum};
 use http::StatusCode;
 use tokio::signal::unix::{SignalKind, signal};
@@ -11,14 +15,7 @@ use super::{
     Error, Stop,
     flags::{self, BindAddress, Port, Switch},
 };
-use crate::{
-    app, edge, gateway, idempotency,
-    policy::Endpoint,
-    protocol::{StatusTable, parse_duration, parse_http_status},
-    reload::RoutingSources,
-    routing::Rules,
-    store,
-};
+use crate::app;
 
 #[derive(Args)]
 pub struct ServeArgs {

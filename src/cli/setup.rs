@@ -2,10 +2,11 @@
 
 use std::process::ExitCode;
 
+use allocgate_kubernetes::connect;
+use allocgate_kubernetes::setup::{Secrets, clean_up, hand_over_replicas};
+
 use super::Error;
 use super::certs::server_name;
-use crate::kubernetes::connect;
-use crate::setup::{Secrets, clean_up, hand_over_replicas};
 
 #[derive(clap::Args)]
 pub struct SetupArgs {

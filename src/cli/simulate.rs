@@ -9,19 +9,18 @@ use std::{
     time::Duration,
 };
 
+use allocgate_api::{agones_code, parse_duration};
+use allocgate_config::reload::{self, watch::Watch};
+use allocgate_model::ClusterSettings;
+use allocgate_net::listener::{JSON, Page, line, page, serve_pages};
+use allocgate_server::edge;
+use allocgate_simulator::{Fault, FleetFolder, Simulator, SimulatorSettings};
+use allocgate_telemetry::ConfigHealth;
 use http::{Method, StatusCode};
 
 use super::{
     Error, Stop,
     flags::{self, BindAddress, Port, Switch},
-};
-use crate::{
-    edge,
-    listener::{JSON, Page, line, page, serve_pages},
-    protocol::{agones_code, parse_duration},
-    reload::{self, watch::Watch},
-    simulator::{ClusterSettings, Fault, FleetFolder, Simulator, SimulatorSettings},
-    telemetry::ConfigHealth,
 };
 
 #[derive(clap::Args)]

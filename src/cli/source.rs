@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use allocgate_config::policy::Reading;
+use allocgate_config::reload::{PolicyFolder, PolicySource, Resolver, Secret, SecretFolder};
 use clap::ValueEnum;
 
 use super::Error;
-use crate::policy::Reading;
-use crate::reload::{PolicyFolder, PolicySource, Resolver, Secret, SecretFolder};
 
 /// `serve`'s default, for a command that needs secrets and is not told where they are.
 pub const SERVES_SECRETS_DIR: &str = "certs/secrets";
@@ -65,7 +65,7 @@ impl Loaded {
 
     #[cfg(feature = "production")]
     pub async fn from_kubernetes(namespaces: &[String]) -> Result<Self, Error> {
-        let (reading, secrets) = crate::kubernetes::source::read_once(namespaces)
+        let (reading, secrets) = allocgate_kubernetes::source::read_once(namespaces)
             .await
             .map_err(|error| format!("--policy-source=kubernetes: {error}"))?;
         Ok(Self {

@@ -2,10 +2,10 @@
 
 use std::process::ExitCode;
 
+use allocgate_config::policy::{TokenHash, read_clients};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 
 use super::Error;
-use crate::policy::{TokenHash, read_clients};
 
 /// Every token starts with this, so that a secret scanner can recognise a leaked one.
 const PREFIX: &str = "agt_";

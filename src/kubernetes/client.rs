@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use allocgate_net::tls::https::trust_only;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
@@ -9,8 +10,6 @@ use kube::client::{ConfigExt, retry::RetryPolicy};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder, retry::RetryLayer};
-
-use crate::tls::https::trust_only;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 

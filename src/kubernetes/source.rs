@@ -10,13 +10,13 @@ mod secrets;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allocgate_config::policy::Reading;
+use allocgate_config::reload::{Publisher, RoutingSources, SecretFolder, watch::Watch};
 use tokio::sync::{Notify, oneshot};
 
 use self::policies::Policies;
 pub use self::secrets::NamedSecrets;
-use crate::kubernetes::connect;
-use crate::policy::Reading;
-use crate::reload::{Publisher, RoutingSources, SecretFolder, watch::Watch};
+use crate::connect;
 
 /// Lets the objects of one `kubectl apply` arrive together.
 const DEBOUNCE: Duration = Duration::from_millis(50);

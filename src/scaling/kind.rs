@@ -5,16 +5,14 @@ use std::{
     time::Duration,
 };
 
+use allocgate_api::pb::{
+    self, game_server_selector::GameServerState, label_match_expressions::Operator,
+};
+use allocgate_config::policy::Policy;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::{CallPlan, Candidate};
-use crate::{
-    policy::Policy,
-    protocol::pb::{
-        self, game_server_selector::GameServerState, label_match_expressions::Operator,
-    },
-};
 
 const MAX_STOPS: usize = 128;
 const MAX_SELECTORS: usize = 16;

@@ -7,6 +7,12 @@
 
 use std::{convert::Infallible, io::ErrorKind, sync::Arc, time::Duration};
 
+use allocgate_api::clip;
+use allocgate_net::{
+    listener::{JSON, TEXT, serve_each},
+    tls::ServerTls,
+};
+use allocgate_telemetry::LogLimit;
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -28,12 +34,6 @@ use tokio_util::either::Either;
 use super::{
     Scaling, review,
     sites::{Credentials, Reporter},
-};
-use crate::{
-    listener::{JSON, TEXT, serve_each},
-    protocol::clip,
-    telemetry::LogLimit,
-    tls::ServerTls,
 };
 
 const PATH: &str = "/autoscale";

@@ -2,15 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use allocgate_api::parse_duration;
+use allocgate_config::policy::{closest, is_secret_name, quote};
 use serde::Deserialize;
 
 use super::{
     fleet::{Limits, Report, Status},
     kind::Pool,
-};
-use crate::{
-    policy::{closest, is_secret_name, quote},
-    protocol::parse_duration,
 };
 
 const KEYS: &[&str] = &["max", "min", "buffer", "startup", "labels"];

@@ -5,12 +5,12 @@ use std::{
     sync::Arc,
 };
 
+use allocgate_config::policy::Policy;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
 use http::HeaderValue;
 
 use super::{Reachable, kind::Pool, spread::Access};
-use crate::policy::Policy;
 
 /// The pools that have a scaling token.
 #[derive(Default)]

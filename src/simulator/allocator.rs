@@ -8,6 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, pb};
+use allocgate_model::{Cluster, Refused, Taken, looked_up_stamp};
+use allocgate_net::tls::Peer;
 use bytes::Bytes;
 use http::HeaderMap;
 use parking_lot::Mutex;
@@ -22,11 +25,6 @@ use super::{
     SimulatorSettings,
     faults::{Fault, Faults, Loss},
     journal::{Journal, Received},
-    model::{Cluster, Refused, Taken, looked_up_stamp},
-};
-use crate::{
-    protocol::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, pb},
-    tls::Peer,
 };
 
 /// HTTP statuses and gRPC codes as Agones pairs them. Kept apart from the

@@ -2,6 +2,9 @@
 
 use std::{error::Error, sync::Arc, time::Duration};
 
+use allocgate_api::clip;
+use allocgate_model::{Fleet, FleetStatus, ScalingPolicy, Webhook};
+use allocgate_net::tls::https;
 use bytes::Bytes;
 use http::{
     Request, StatusCode,
@@ -17,11 +20,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    allocator::Allocator,
-    model::{Fleet, FleetStatus, ScalingPolicy, Webhook},
-};
-use crate::{protocol::clip, tls::https};
+use super::allocator::Allocator;
 
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_ANSWER_BYTES: usize = 4 << 20;

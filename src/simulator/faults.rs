@@ -2,9 +2,8 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use allocgate_api::CONTENTION_MESSAGE;
 use bytes::Bytes;
-
-use crate::protocol::CONTENTION_MESSAGE;
 
 #[derive(Clone, Debug)]
 pub enum Fault {

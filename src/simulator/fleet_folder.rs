@@ -4,11 +4,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Fleet, fleet_file::FleetReading};
-use crate::{
+use allocgate_config::{
     policy::MAX_FILE_BYTES,
     reload::{FileCache, list, watch::Watch},
 };
+use allocgate_model::FleetReading;
+
+use super::Fleet;
 
 pub struct FleetFolder {
     root: PathBuf,

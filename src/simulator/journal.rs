@@ -2,13 +2,10 @@
 
 use std::time::Instant;
 
+use allocgate_api::{ATTEMPT_LABEL, pb};
+use allocgate_net::tls::Peer;
 use bytes::Bytes;
 use http::HeaderMap;
-
-use crate::{
-    protocol::{ATTEMPT_LABEL, pb},
-    tls::Peer,
-};
 
 #[derive(Default)]
 pub struct Journal {

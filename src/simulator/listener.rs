@@ -12,6 +12,10 @@ use std::{
     time::Duration,
 };
 
+use allocgate_net::{
+    listener::accept,
+    tls::{RefusalCause, ServerTls},
+};
 use hyper::service::service_fn;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
@@ -29,10 +33,6 @@ use tonic::service::Routes;
 use super::{
     allocator::{Allocator, Caller},
     service::{self, Service},
-};
-use crate::{
-    listener::accept,
-    tls::{RefusalCause, ServerTls},
 };
 
 const BACKLOG: i32 = 4096;

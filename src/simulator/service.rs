@@ -5,6 +5,7 @@
 
 use std::{convert::Infallible, future::pending, sync::Arc};
 
+use allocgate_api::{DESCRIPTOR_SET, GRPC_PATH, REST_PATH, json};
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, Full, Limited};
@@ -20,7 +21,6 @@ use super::{
     allocator::{Allocator, Caller, Reply, STATUSES},
     faults::Health,
 };
-use crate::protocol::{DESCRIPTOR_SET, GRPC_PATH, REST_PATH, json};
 
 type Request = http::Request<Incoming>;
 type Response = http::Response<Body>;

@@ -12,11 +12,11 @@ use std::{
     time::SystemTime,
 };
 
+use allocgate_api::clip;
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{AttemptResult, CallRecord, Protocol, label_enum};
-use crate::protocol::clip;
 
 const MAX_GROUPS: usize = 20;
 const MAX_ATTEMPTS: usize = 8;

@@ -14,7 +14,8 @@ use tracing_subscriber::{Layer, filter::Targets, fmt, layer::Context, prelude::*
 
 use super::line_queue::LineQueue;
 
-const OURS: &str = env!("CARGO_CRATE_NAME");
+/// A line's target starts with its crate's name, and the names of all our crates start with this.
+const OURS: &str = "allocgate";
 /// How long the exit waits for standard error to take the last lines.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use allocgate_api::CODE_NAMES;
 use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
@@ -10,7 +11,6 @@ use prometheus::{
 use tonic::Code;
 
 use super::{label_enum, register};
-use crate::protocol::CODE_NAMES;
 
 label_enum! {
     Protocol {
@@ -104,7 +104,7 @@ impl Metrics {
         );
         let up = Opts::new("allocgate_cluster_up", "1 while a cluster takes calls.");
         register(&registry, Ok(super::logging::DROPPED.clone()));
-        #[cfg(all(target_os = "linux", feature = "production"))]
+        #[cfg(all(target_os = "linux", feature = "process"))]
         registry
             .register(Box::new(
                 prometheus::process_collector::ProcessCollector::for_self(),

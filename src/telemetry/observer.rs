@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use allocgate_api::ClusterReport;
 use http::HeaderMap;
 use prometheus::Registry;
 use serde::{Serialize, Serializer};
@@ -19,7 +20,6 @@ use super::{
     otlp::{self, OtlpError},
     traces::{CallTrace, Traces},
 };
-use crate::protocol::ClusterReport;
 
 /// How long a stop waits for the collector, and for the reader of the access log.
 const FLUSH_LIMIT: Duration = Duration::from_secs(3);

@@ -6,6 +6,7 @@
 
 use std::{env, fs, time::Duration};
 
+use allocgate_net::tls;
 use opentelemetry::{Key, KeyValue};
 use opentelemetry_http::hyper::HyperClient;
 use opentelemetry_otlp::{Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig};
@@ -18,7 +19,6 @@ use tokio::runtime::Handle;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 use super::LogLimit;
-use crate::tls;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use allocgate_api::headers;
 use http::HeaderMap;
 use opentelemetry::{
     Context, KeyValue,
@@ -20,7 +21,6 @@ use opentelemetry_sdk::{
 };
 
 use super::{AttemptRecord, AttemptResult, CallRecord, Ending};
-use crate::protocol::headers;
 
 const CALL_SPAN: &str = "allocation.AllocationService/Allocate";
 const ATTEMPT_SPAN: &str = "attempt";

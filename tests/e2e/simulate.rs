@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use allocgate::testing::{Identity, ServerTls};
+use allocgate_net::tls::{Identity, ServerTls};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};

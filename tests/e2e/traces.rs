@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use allocgate::testing::{Identity, ServerTls, Trust};
+use allocgate_net::tls::{Identity, ServerTls, Trust};
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};

@@ -7,14 +7,13 @@ use std::{
     time::Duration,
 };
 
+use allocgate_model::ClusterSettings;
+use allocgate_simulator::SimulatorSettings;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use include_dir::{Dir, DirEntry, include_dir};
 
-use crate::{
-    cli::{Error, simulate::Simulation},
-    simulator::{ClusterSettings, SimulatorSettings},
-};
+use crate::cli::{Error, simulate::Simulation};
 
 static POLICIES: Dir = include_dir!("$CARGO_MANIFEST_DIR/policies");
 static FLEETS: Dir = include_dir!("$CARGO_MANIFEST_DIR/fleets");

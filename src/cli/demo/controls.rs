@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
+use allocgate_net::listener::{Page, line};
 use http::{Method, StatusCode};
 use tokio::sync::{Notify, watch};
 
-use crate::{
-    cli::simulate::{Simulation, json_page},
-    listener::{Page, line},
-};
+use crate::cli::simulate::{Simulation, json_page};
 
 const USAGE: &str = "POST /CLUSTER/{fill,kill,freeze,revive}, POST /traffic/{start,stop,rush} \
     or GET /CLUSTER/{gameservers,fleets}, where CLUSTER is eu-1, eu-2 or us-1";

@@ -7,8 +7,9 @@ use std::{
     path::Path,
 };
 
+use allocgate_api::{GRPC_PATH, REST_PATH};
+
 use super::matchmaker::{REQUEST, WAIT};
-use crate::protocol::{GRPC_PATH, REST_PATH};
 
 pub struct Guide<'a> {
     pub folder: &'a Path,

@@ -2,16 +2,14 @@
 
 use std::{fs, net::SocketAddr, path::Path, time::Duration};
 
+use allocgate_api::REST_PATH;
+use allocgate_net::tls::{Identity, https};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tokio::sync::{Notify, watch};
 
-use crate::{
-    cli::Error,
-    protocol::REST_PATH,
-    tls::{Identity, https},
-};
+use crate::cli::Error;
 
 pub const REQUEST: &str = r#"{"multiClusterSetting":{"enabled":true},"gameServerSelectors":[{"matchLabels":{"agones.dev/fleet":"arena"}}]}"#;
 /// The `allocgate-wait` of each call, which is long enough for a fleet to start from zero.

@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::time::Duration;
 
+use allocgate_config::policy::{Policy, PolicySet};
+use allocgate_core::routing::{Placement, Plan};
 use serde::Serialize;
-
-use crate::policy::{Policy, PolicySet};
-use crate::routing::{Placement, Plan};
 
 pub struct Request<'a> {
     pub namespace: &'a str,

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use allocgate_config::policy::{Policy, Reading, combine, read_object};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
 
-use crate::kubernetes::{Mirror, Status};
-use crate::policy::{Policy, Reading, combine, read_object};
+use crate::{Mirror, Status};
 
 pub struct Policies(Vec<Mirror<Judged>>);
 

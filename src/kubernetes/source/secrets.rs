@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use allocgate_config::policy::Policy;
+use allocgate_config::reload::{Secret, SecretContent, SecretFiles, SecretFolder};
 use bytes::Bytes;
 use k8s_openapi::api::core::v1 as api;
 use kube::runtime::watcher;
 use kube::{Api, Client};
 use tokio::sync::Notify;
 
-use crate::kubernetes::{Mirror, Status};
-use crate::policy::Policy;
-use crate::reload::{Secret, SecretContent, SecretFiles, SecretFolder};
+use crate::{Mirror, Status};
 
 pub struct NamedSecrets {
     client: Client,

@@ -1,5 +1,7 @@
 //! How calls are counted, and which fleets their demand falls on.
 
+use allocgate_api::pb::label_match_expressions::Operator;
+
 use super::{
     super::{
         ledger::MAX_KINDS,
@@ -7,7 +9,6 @@ use super::{
     },
     *,
 };
-use crate::protocol::pb::label_match_expressions::Operator;
 
 const ROOMY: &str = "max=1000&startup=6s";
 const EMPTY: Status = Status {

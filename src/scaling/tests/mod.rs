@@ -5,6 +5,9 @@ mod properties;
 
 use std::time::Duration;
 
+use allocgate_api::pb::{self, game_server_selector::GameServerState};
+use allocgate_config::policy::Policy;
+
 use super::{
     CallPlan, Candidate, Seconds,
     fleet::{Report, Status},
@@ -13,10 +16,6 @@ use super::{
     replica::Replica,
     review, rule,
     spread::{Access, Load, World, spread},
-};
-use crate::{
-    policy::Policy,
-    protocol::pb::{self, game_server_selector::GameServerState},
 };
 
 fn policy(cluster: &str, priority: u32, weight: u32) -> Policy {

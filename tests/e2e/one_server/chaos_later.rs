@@ -3,7 +3,7 @@
 
 use std::{collections::HashSet, time::Instant};
 
-use allocgate::testing::reaping::{History, Phase, Players, Rule, Sighting, Verdict};
+use allocgate_kubernetes::reap::rule::{History, Phase, Players, Rule, Sighting, Verdict};
 use futures_util::{StreamExt, stream};
 
 use super::*;

@@ -3,7 +3,8 @@
 
 use std::{net::TcpListener, ops::Deref, sync::Arc};
 
-use allocgate::testing::{Identity, ServerTls, Simulator, Trust};
+use allocgate_net::tls::{Identity, ServerTls, Trust};
+use allocgate_simulator::Simulator;
 use tokio::sync::watch;
 
 use super::{Call, Fleet, Issued, PKI, Policy, SimulatorSettings};

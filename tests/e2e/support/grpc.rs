@@ -2,7 +2,7 @@
 
 use std::{error::Error, sync::LazyLock};
 
-use allocgate::testing::DESCRIPTOR_SET;
+use allocgate_api::DESCRIPTOR_SET;
 use bytes::{Buf, BufMut, Bytes};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{

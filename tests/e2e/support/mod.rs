@@ -31,10 +31,10 @@ mod simulate;
 pub use std::time::Duration;
 use std::{fs, path::Path, time::Instant};
 
-pub use allocgate::testing::{
-    Authority, Fault, Fleet, GameServer, Health, Issued, Loss, Received, SimulatorSettings, State,
-    pb,
-};
+pub use allocgate_api::pb;
+pub use allocgate_model::{Fleet, GameServer, State};
+pub use allocgate_net::tls::dev::{Authority, Issued};
+pub use allocgate_simulator::{Fault, Health, Loss, Received, SimulatorSettings};
 pub use needs::needs;
 pub use serde_json::{Value, json};
 pub use tonic::Code;

@@ -6,7 +6,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use allocgate::testing::{Identity, ServerTls};
+use allocgate_net::tls::{Identity, ServerTls};
 use aws_lc_rs::{
     encoding::AsDer,
     rand::SystemRandom,

@@ -1,5 +1,5 @@
 //! The simulator against Agones: the same objects and requests go to both, and the answers must
-//! agree. A difference that is mended also gets a test under `src/simulator`, which needs no Agones.
+//! agree. A difference that is mended also gets a test under `src/model`, which needs no Agones.
 
 mod examples;
 mod generated;

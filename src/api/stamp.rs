@@ -1,0 +1,170 @@
+//! The labels that let us find the server of one attempt again.
+
+use std::{cell::RefCell, fmt, num::ParseIntError, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ATTEMPT_LABEL, MATCH_LABEL, ORPHANED, ORPHANED_STAMP_ANNOTATION, RESERVED_ANNOTATION,
+    UNJOINED_ANNOTATION, wire,
+};
+
+/// Fields 1 and 2 of both `MetaPatch` and the answer's `GameServerMetadata`.
+const LABELS: u32 = 1;
+const ANNOTATIONS: u32 = 2;
+const ENTRY_KEY: u32 = 1;
+const ENTRY_VALUE: u32 = 2;
+/// The prefix of a ring of 16 labels, each ending in one hexadecimal digit. An attempt on a shared
+/// server also stamps one of them, because a later call overwrites the attempt label. A new label
+/// for each attempt could never be removed.
+const SHARE_LABEL: &str = "allocgate.dev/share-";
+const OWN_ANNOTATIONS: [&str; 3] = [
+    RESERVED_ANNOTATION,
+    ORPHANED_STAMP_ANNOTATION,
+    UNJOINED_ANNOTATION,
+];
+
+/// A value that is unique to one attempt, across replicas and restarts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Stamp(u128);
+
+/// Who has a server, by its labels.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Tenancy {
+    /// Only the call that began its match.
+    Sole,
+    #[default]
+    Shared,
+    Orphaned,
+}
+
+/// Sixteen bytes that cannot be guessed. They are drawn in bulk: each draw costs a microsecond.
+pub(super) fn secret() -> [u8; 16] {
+    thread_local! {
+        static DRAWN: RefCell<Vec<[u8; 16]>> = const { RefCell::new(Vec::new()) };
+    }
+    DRAWN.with_borrow_mut(|drawn| {
+        if drawn.is_empty() {
+            drawn.resize(256, [0; 16]);
+            aws_lc_rs::rand::fill(drawn.as_flattened_mut())
+                .expect("the system has a random source");
+        }
+        drawn.pop().expect("just filled")
+    })
+}
+
+impl Stamp {
+    #[expect(clippy::new_without_default, reason = "each stamp is random")]
+    pub fn new() -> Self {
+        secret().into()
+    }
+
+    /// A stamp for a request that may share a server. Its last digit is `turn`'s, and names its
+    /// label in the ring.
+    pub fn in_turn(turn: u8) -> Self {
+        Self(Self::new().0 << 4 | u128::from(turn & 0xf))
+    }
+
+    /// The label's value: 32 hexadecimal digits.
+    pub fn digits(self) -> [u8; 32] {
+        let mut digits = [0; 32];
+        hex::encode_to_slice(self.0.to_be_bytes(), &mut digits).expect("two digits a byte");
+        digits
+    }
+}
+
+impl fmt::Display for Stamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl FromStr for Stamp {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        u128::from_str_radix(text, 16).map(Self)
+    }
+}
+
+impl From<[u8; 16]> for Stamp {
+    fn from(bytes: [u8; 16]) -> Self {
+        Self(u128::from_be_bytes(bytes))
+    }
+}
+
+impl From<Stamp> for String {
+    fn from(stamp: Stamp) -> Self {
+        stamp.to_string()
+    }
+}
+
+impl TryFrom<String> for Stamp {
+    type Error = ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+/// Appends the attempt label to the labels of the message being written.
+pub(super) fn put_label(out: &mut Vec<u8>, value: &[u8]) {
+    put_entry(out, LABELS, ATTEMPT_LABEL.as_bytes(), value);
+}
+
+pub(super) fn put_match_label(out: &mut Vec<u8>, value: &[u8]) {
+    put_entry(out, LABELS, MATCH_LABEL.as_bytes(), value);
+}
+
+pub(super) fn put_share_label(out: &mut Vec<u8>, stamp: Stamp) {
+    let digits = stamp.digits();
+    put_entry(
+        out,
+        LABELS,
+        &[SHARE_LABEL.as_bytes(), &digits[31..]].concat(),
+        &digits,
+    );
+}
+
+pub(super) fn put_annotation(out: &mut Vec<u8>, key: &str, value: &[u8]) {
+    put_entry(out, ANNOTATIONS, key.as_bytes(), value);
+}
+
+fn put_entry(out: &mut Vec<u8>, map: u32, key: &[u8], value: &[u8]) {
+    wire::put_message(out, map, |entry| {
+        wire::put_bytes(entry, ENTRY_KEY, key);
+        wire::put_bytes(entry, ENTRY_VALUE, value);
+    });
+}
+
+/// Copies a metadata message, leaving out what the gateway put there. Returns what its labels
+/// said, and the match label.
+pub(super) fn copy_without_own_entries<'m>(
+    out: &mut Vec<u8>,
+    metadata: &'m [u8],
+) -> (Tenancy, Option<&'m [u8]>) {
+    let (mut kept_from, mut read) = (0, 0);
+    let (mut attempt, mut began_by) = (None, None);
+    for field in wire::valid_fields(metadata) {
+        let part = |number| wire::payloads(field.bytes(), number).last();
+        let start = read;
+        read += field.raw.len();
+        match (field.number, part(ENTRY_KEY).unwrap_or_default()) {
+            (LABELS, key) if key == ATTEMPT_LABEL.as_bytes() => attempt = part(ENTRY_VALUE),
+            (LABELS, key) if key == MATCH_LABEL.as_bytes() => began_by = part(ENTRY_VALUE),
+            (LABELS, key) if key.starts_with(SHARE_LABEL.as_bytes()) => {}
+            (ANNOTATIONS, key) if OWN_ANNOTATIONS.map(str::as_bytes).contains(&key) => {}
+            _ => continue,
+        }
+        out.extend_from_slice(&metadata[kept_from..start]);
+        kept_from = read;
+    }
+    out.extend_from_slice(&metadata[kept_from..]);
+    let tenancy = match attempt {
+        Some(label) if label == ORPHANED.as_bytes() => Tenancy::Orphaned,
+        Some(_) if attempt == began_by => Tenancy::Sole,
+        _ => Tenancy::Shared,
+    };
+    (tenancy, began_by)
+}

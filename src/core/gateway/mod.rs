@@ -1,0 +1,176 @@
+//! Owns a call: admits it, and carries out the call machine's steps.
+//!
+//! - A call runs to its end whether or not its caller stays, so that every attempt is accounted for.
+//! - A server is handed over, kept under its key, or given to recovery: exactly one of the three.
+
+mod admission;
+mod call;
+mod course;
+mod demand;
+mod driver;
+mod later;
+mod options;
+mod reply;
+mod retries;
+mod serve;
+mod snapshot;
+mod turns;
+mod waiting;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use allocgate_api::{Failure, Handle, Server, Status, StatusTable};
+use allocgate_config::{auth::Principal, reload::Routing};
+use allocgate_scaling::{Capacity, Scaling};
+use allocgate_telemetry::{Metrics, Observer, Protocol};
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+
+use self::{admission::Admission, later::Later, retries::Retries, waiting::Waiters};
+pub use self::{
+    later::{Inquiry, Operation},
+    options::{check_header_name, request_id},
+    snapshot::Snapshot,
+};
+use crate::{idempotency::Keys, recovery::Recovery, routing::Rules, upstream::Upstreams};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub statuses: StatusTable,
+    pub rules: Rules,
+    pub total_timeout: Duration,
+    pub max_wait: Duration,
+    pub remember_empty: Duration,
+    pub max_in_flight: usize,
+}
+
+pub struct Gateway {
+    pub settings: Settings,
+    pub metrics: Arc<Metrics>,
+    pub upstreams: Arc<Upstreams>,
+    pub keys: Arc<Keys>,
+    pub recovery: Arc<Recovery>,
+    pub observer: Observer,
+    /// `None` without `--scaling-port`.
+    pub scaling: Option<Arc<Scaling>>,
+    snapshot: ArcSwap<Snapshot>,
+    admission: Admission,
+    waiters: Waiters,
+    retries: Retries,
+    later: Later,
+    shutting_down: AtomicBool,
+}
+
+/// A call as the edge hands it over.
+pub struct Incoming<'a> {
+    pub protocol: Protocol,
+    pub arrived: Instant,
+    pub principal: &'a Principal,
+    pub headers: &'a HeaderMap,
+    /// The `AllocationRequest`, or why the edge could not read one.
+    pub message: Result<Bytes, Failure>,
+}
+
+/// The other end of a call.
+pub trait Caller: Send {
+    /// Ready once the caller has hung up.
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+
+    /// As of now. It arranges no wake-up.
+    fn is_gone(&mut self) -> bool {
+        self.poll_gone(&mut Context::from_waker(Waker::noop()))
+            .is_ready()
+    }
+
+    /// Whether the reply was queued.
+    fn reply(&mut self, reply: Reply<'_>) -> bool;
+
+    /// Waits for the reply to leave. `false` only if the caller certainly cannot have all of it.
+    fn written(&mut self) -> impl Future<Output = bool> + Send;
+}
+
+pub struct Reply<'a> {
+    pub result: Result<&'a Success, Status>,
+    pub attempts: usize,
+    pub request_id: &'a HeaderValue,
+}
+
+#[derive(Clone)]
+pub struct Success {
+    pub server: Server,
+    pub cluster: HeaderValue,
+    /// An earlier call with the same key allocated it.
+    pub replayed: bool,
+    pub handle: Option<Handle>,
+}
+
+impl Gateway {
+    pub fn new(
+        settings: Settings,
+        metrics: Arc<Metrics>,
+        upstreams: Arc<Upstreams>,
+        keys: Arc<Keys>,
+        recovery: Arc<Recovery>,
+        observer: Observer,
+        scaling: Option<Arc<Scaling>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            snapshot: ArcSwap::default(),
+            admission: Admission::new(settings.max_in_flight, metrics.registry()),
+            retries: Retries::default(),
+            later: Later::new(metrics.registry()),
+            shutting_down: AtomicBool::new(false),
+            waiters: Waiters::new(settings.max_in_flight.div_ceil(2), metrics.registry()),
+            settings,
+            metrics,
+            upstreams,
+            keys,
+            recovery,
+            observer,
+            scaling,
+        })
+    }
+
+    pub fn publish_routing(&self, routing: Routing) {
+        let snapshot = Snapshot::new(routing, &self.upstreams);
+        if let Some(scaling) = &self.scaling {
+            scaling.publish(snapshot.policies.all(), &snapshot.routes);
+        }
+        self.snapshot.store(Arc::new(snapshot));
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        (self.scaling.as_ref()).map_or_else(Capacity::default, |scaling| scaling.capacity())
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshot.load_full()
+    }
+
+    /// Calls that have found no server, and wait for one.
+    pub fn waiting(&self) -> u64 {
+        self.waiters.in_line()
+    }
+
+    /// Ends the waits that shutdown does not sit out.
+    pub fn end_long_waits(&self) {
+        self.shutting_down.store(true, Relaxed);
+    }
+
+    fn is_shutting_down(&self) -> bool {
+        self.shutting_down.load(Relaxed)
+    }
+
+    /// Includes calls that have been answered and still wait for a late attempt.
+    pub fn in_flight(&self) -> usize {
+        self.admission.in_flight()
+    }
+}

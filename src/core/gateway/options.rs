@@ -1,0 +1,216 @@
+//! What a call's headers ask for.
+
+use std::time::{Duration, Instant};
+
+use allocgate_api::{Failure, Handle, clip, grpc, headers, parse_duration};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::{Gateway, Settings};
+use crate::routing::Placement;
+
+/// Gateways may be chained, but replicas cannot tell each other from a loop.
+const MAX_HOPS: usize = 3;
+pub const MAX_TEXT_BYTES: usize = 128;
+const MAX_MARGIN: Duration = Duration::from_millis(100);
+
+pub struct Options<'h> {
+    /// Before the caller's own by the time that our answer needs to get back.
+    pub deadline: Instant,
+    pub key: Option<&'h HeaderValue>,
+    pub wait: Option<WaitFor>,
+    /// For the end of the error message, if the caller asked to wait longer.
+    pub wait_cut: Option<String>,
+    pub placement: Option<Box<Placement>>,
+    pub placement_headers: [Option<&'h HeaderValue>; 5],
+    /// `allocgate-via` for our attempts, if the call came through another gateway.
+    pub via: Option<HeaderValue>,
+    pub traced: bool,
+}
+
+pub struct WaitFor {
+    pub until: Instant,
+    /// It outlasts `--total-remote-allocation-timeout`.
+    pub is_long: bool,
+}
+
+impl<'h> Options<'h> {
+    pub fn parse(
+        fields: &'h HeaderMap,
+        arrived: Instant,
+        gateway: &Gateway,
+    ) -> Result<Self, Failure> {
+        let (mut key, mut timeout, mut wait, mut via, mut traced) = (None, None, None, None, false);
+        let mut placement_headers = [None; 5];
+        let [latency, max_latency, regions, clusters, prefer] = &mut placement_headers;
+        for (name, value) in fields {
+            let slot = match name.as_str() {
+                text if text == grpc::TIMEOUT.as_str() => &mut timeout,
+                text if text == headers::IDEMPOTENCY_KEY.as_str() => &mut key,
+                text if text == headers::WAIT.as_str() => &mut wait,
+                text if text == headers::VIA.as_str() => &mut via,
+                text if text == headers::LATENCY.as_str() => &mut *latency,
+                text if text == headers::MAX_LATENCY.as_str() => &mut *max_latency,
+                text if text == headers::REGIONS.as_str() => &mut *regions,
+                text if text == headers::CLUSTERS.as_str() => &mut *clusters,
+                text if text == headers::PREFER.as_str() => &mut *prefer,
+                text => {
+                    check_header_name(name)?;
+                    traced |= text == headers::TRACEPARENT.as_str();
+                    continue;
+                }
+            };
+            if slot.replace(value).is_some_and(|earlier| earlier != value) {
+                return Err(bad(name, "given more than once"));
+            }
+        }
+
+        let Settings {
+            total_timeout,
+            max_wait,
+            ..
+        } = gateway.settings;
+        let asked = text(&headers::WAIT, wait)?.map_or(Ok(Duration::ZERO), parse_duration);
+        let asked = asked.map_err(|cause| bad(&headers::WAIT, &cause))?;
+        let mut limit = total_timeout.max(asked.min(max_wait));
+        if let Some(value) = timeout {
+            let expected = "expected up to 8 digits and a unit (H, M, S, m, u or n), such as 3S";
+            let timeout = grpc::parse_timeout(value.as_bytes())
+                .ok_or_else(|| bad(&grpc::TIMEOUT, expected))?;
+            limit = limit.min(timeout - MAX_MARGIN.min(timeout / 20));
+        }
+        let wait = asked.min(max_wait).min(limit);
+        let cut_by = if wait == max_wait {
+            "--max-wait"
+        } else {
+            "grpc-timeout"
+        };
+        let has_placement = placement_headers.iter().any(Option::is_some);
+        let placement = has_placement
+            .then(|| placement(placement_headers))
+            .transpose()?;
+        Ok(Self {
+            deadline: arrived + limit,
+            key,
+            wait: (!wait.is_zero()).then(|| WaitFor {
+                until: arrived + wait,
+                is_long: wait > total_timeout,
+            }),
+            wait_cut: (wait < asked).then(|| format!(" ({cut_by} cut the wait to {wait:?})")),
+            placement: placement.map(|placement| Box::new(placement.waiting(wait))),
+            placement_headers,
+            via: via
+                .map(|via| next_via(via, gateway.upstreams.via()))
+                .transpose()?
+                .flatten(),
+            traced,
+        })
+    }
+
+    /// Makes it a call that never asked to wait, with the latency cap and the deadline of one.
+    pub fn deny_wait(&mut self, latest_deadline: Instant) {
+        self.wait = None;
+        self.wait_cut = Some(" (too many calls are waiting, so this one did not)".into());
+        self.deadline = self.deadline.min(latest_deadline);
+        self.placement =
+            (self.placement.take()).map(|placement| Box::new(placement.waiting(Duration::ZERO)));
+    }
+
+    pub fn is_long_wait(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_long)
+    }
+}
+
+/// Refuses a header that looks like ours and is not. Ignoring it would serve the call as if its
+/// caller had no such wish.
+pub fn check_header_name(name: &HeaderName) -> Result<(), Failure> {
+    // An underscore is a usual slip in gRPC metadata, whose keys are often written as identifiers.
+    let rest = name.as_str().strip_prefix("allocgate");
+    if !rest.is_some_and(|rest| rest.starts_with(['-', '_'])) || name == headers::VIA {
+        return Ok(());
+    }
+    let known = [
+        &headers::LATENCY,
+        &headers::MAX_LATENCY,
+        &headers::REGIONS,
+        &headers::CLUSTERS,
+        &headers::PREFER,
+        &headers::WAIT,
+        &headers::ALLOCATION,
+        &headers::IDEMPOTENCY_KEY,
+    ];
+    if known.contains(&name) {
+        return Ok(());
+    }
+    let name = clip(name.as_str(), MAX_TEXT_BYTES);
+    let distance = |known: &&HeaderName| strsim::damerau_levenshtein(known.as_str(), &name);
+    let nearest = known.into_iter().min_by_key(distance).expect("not empty");
+    Err(Failure::BadRequest(format!(
+        "{name}: there is no such request header; did you mean {nearest}?"
+    )))
+}
+
+fn placement(values: [Option<&HeaderValue>; 5]) -> Result<Placement, Failure> {
+    let [latency, max_latency, regions, clusters, prefer] = values;
+    let (clusters, prefer) = (
+        text(&headers::CLUSTERS, clusters)?,
+        text(&headers::PREFER, prefer)?,
+    );
+    let placement = Placement::parse(
+        text(&headers::LATENCY, latency)?,
+        text(&headers::MAX_LATENCY, max_latency)?,
+        text(&headers::REGIONS, regions)?,
+    );
+    placement
+        .and_then(|placement| placement.among(clusters, prefer))
+        .map_err(Failure::BadRequest)
+}
+
+/// `own` is this process's name in `allocgate-via`.
+fn next_via(via: &HeaderValue, own: &HeaderValue) -> Result<Option<HeaderValue>, Failure> {
+    let hops = || via.as_bytes().split(|&byte| byte == b',');
+    if hops().count() >= MAX_HOPS || hops().any(|hop| hop == own.as_bytes()) {
+        return Err(Failure::Loop);
+    }
+    Ok(HeaderValue::from_bytes(&[via.as_bytes(), own.as_bytes()].join(&b',')).ok())
+}
+
+/// The handle that the request names in its headers.
+pub fn handle(fields: &HeaderMap) -> Result<Option<Handle>, Failure> {
+    let mut values = fields.get_all(&headers::ALLOCATION).iter();
+    let Some(first) = values.next() else {
+        return Ok(None);
+    };
+    if values.any(|other| other != first) {
+        return Err(bad(&headers::ALLOCATION, "given more than once"));
+    }
+    Ok(Some(Handle::parse(first.as_bytes())?))
+}
+
+/// For logs and records.
+pub fn request_id_text(id: &HeaderValue) -> String {
+    clip(&String::from_utf8_lossy(id.as_bytes()), MAX_TEXT_BYTES)
+}
+
+/// The caller's request id, or a new one.
+pub fn request_id(fields: &HeaderMap) -> HeaderValue {
+    let given = fields.get(&headers::REQUEST_ID).filter(|id| !id.is_empty());
+    let mut id = given.cloned().unwrap_or_else(|| {
+        let mut digits = [0; 16];
+        hex::encode_to_slice(fastrand::u64(..).to_be_bytes(), &mut digits)
+            .expect("two digits a byte");
+        HeaderValue::from_bytes(&digits).expect("hexadecimal digits")
+    });
+    // A value that never repeats would only push others out of HTTP/2's header table.
+    id.set_sensitive(true);
+    id
+}
+
+fn text<'h>(name: &HeaderName, value: Option<&'h HeaderValue>) -> Result<Option<&'h str>, Failure> {
+    let text = value
+        .map(|value| str::from_utf8(value.as_bytes()).map_err(|_| bad(name, "not UTF-8 text")));
+    text.transpose()
+}
+
+fn bad(name: &HeaderName, cause: &str) -> Failure {
+    Failure::BadRequest(format!("{name}: {cause}"))
+}

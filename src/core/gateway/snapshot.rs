@@ -1,0 +1,175 @@
+//! One version of the policies with their routes, and the plans made from it so far.
+
+use std::sync::Arc;
+
+use allocgate_api::{Failure, Request, clip, headers::PREFER};
+use allocgate_config::{
+    policy::{Policy, PolicySet, is_namespace},
+    reload::{Access, Routing},
+};
+use arc_swap::ArcSwap;
+use smallvec::SmallVec;
+
+use crate::{
+    routing::{Placement, Plan},
+    upstream::{Route, RouteSpec, Upstreams},
+};
+
+const LOCAL_CLUSTER: &str = "local";
+const MAX_KEY_BYTES: usize = 1024;
+/// Each can cost an attempt at every cluster.
+const MAX_PREFERRED_SELECTORS: usize = 16;
+const MAX_CACHED_PLANS: usize = 1024;
+const MAX_CACHED_POLICIES: usize = 200_000;
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub policies: Arc<PolicySet>,
+    /// Parallel to `policies.all()`.
+    pub routes: Vec<Arc<Route>>,
+    /// `--local-allocator`, and a plan with it as the only choice.
+    local: Option<(Arc<Route>, Arc<Plan>)>,
+    plans: ArcSwap<PlanCache>,
+}
+
+#[derive(Default, Clone)]
+struct PlanCache {
+    plans: foldhash::HashMap<Arc<[u8]>, Arc<Plan>>,
+    policies: usize,
+}
+
+impl Snapshot {
+    pub(super) fn new(routing: Routing, upstreams: &Upstreams) -> Self {
+        let local_policy = [Policy {
+            cluster_name: LOCAL_CLUSTER.into(),
+            weight: 1,
+            ..Policy::default()
+        }];
+        let policies = routing.policies.all().iter().zip(&routing.access);
+        let local = local_policy.iter().zip(&routing.local);
+        let mut routes = upstreams.replace(&Vec::from_iter(policies.chain(local).map(route_spec)));
+        let local = routing
+            .local
+            .and_then(|_| routes.pop())
+            .map(|route| (route, Arc::new(Plan::only(LOCAL_CLUSTER))));
+        Self {
+            policies: routing.policies,
+            routes,
+            local,
+            plans: ArcSwap::default(),
+        }
+    }
+
+    pub fn local_route(&self) -> Option<&Arc<Route>> {
+        self.local.as_ref().map(|(route, _)| route)
+    }
+
+    /// Where one call may go. With a route, that stands for the plan's only choice.
+    pub(super) fn course(
+        &self,
+        request: &Request,
+        placement: Option<&Placement>,
+    ) -> Result<(Arc<Plan>, Option<Arc<Route>>), Failure> {
+        if let Some((route, plan)) = self.local.as_ref().filter(|_| !request.multi_cluster()) {
+            // The caller's namespace goes into logs and recovery records from here on.
+            if !is_namespace(request.namespace()) {
+                return Err(Failure::BadRequest(
+                    "the namespace is not a Kubernetes namespace name".into(),
+                ));
+            }
+            return Ok((plan.clone(), Some(route.in_namespace(request.namespace()))));
+        }
+        let mut plan = match placement {
+            Some(placement) => Arc::new(self.plan(request, placement)?),
+            None => self.cached_plan(request)?,
+        };
+        if plan.tiers.is_empty() {
+            return Err(Failure::NoCluster(plan.why_no_cluster(self.policies.all())));
+        }
+        if placement.is_some_and(|placement| placement.prefers_selectors) {
+            plan = Arc::new(self.by_selector(&plan, request)?);
+        }
+        Ok((plan, None))
+    }
+
+    fn by_selector(&self, plan: &Plan, request: &Request) -> Result<Plan, Failure> {
+        let shares: Vec<_> = request.selectors_that_share().collect();
+        if shares.len() > MAX_PREFERRED_SELECTORS {
+            return Err(Failure::BadRequest(format!(
+                "{PREFER}: a request may have {MAX_PREFERRED_SELECTORS} selectors at most"
+            )));
+        }
+        let may_ask = |policy: usize, at: u8| shares[usize::from(at)] || !self.routes[policy].drain;
+        Ok(plan.by_selector(shares.len() as u8, may_ask))
+    }
+
+    fn plan(&self, request: &Request, placement: &Placement) -> Result<Plan, Failure> {
+        let (namespace, selector) = (request.namespace(), request.policy_selector());
+        let mut selected = self.policies.select(namespace, &selector);
+        // A policy without endpoints means the local allocator, and is skipped where there is none.
+        selected.retain(|&index| {
+            self.local.is_some() || !self.policies.all()[index].endpoints.is_empty()
+        });
+        if selected.is_empty() {
+            let labels: Vec<_> = selector
+                .iter()
+                .map(|(key, value)| format!("{key}={value}"))
+                .collect();
+            return Err(Failure::NoPolicy {
+                namespace: clip(namespace, 253),
+                selector: labels.join(","),
+                multi_cluster: request.multi_cluster(),
+            });
+        }
+        Ok(Plan::new(
+            self.policies.all(),
+            &selected,
+            placement,
+            request.is_backfill(),
+        ))
+    }
+
+    /// Only selectors that match something are kept, and a full cache starts again.
+    fn cached_plan(&self, request: &Request) -> Result<Arc<Plan>, Failure> {
+        let namespace = request.namespace().as_bytes();
+        let mut key = SmallVec::<[u8; 128]>::new();
+        key.push(request.is_backfill().into());
+        key.extend_from_slice(&namespace.len().to_ne_bytes());
+        key.extend_from_slice(namespace);
+        request
+            .policy_selector_bytes()
+            .for_each(|piece| key.extend_from_slice(piece));
+        if let Some(plan) = self.plans.load().plans.get(key.as_slice()) {
+            return Ok(plan.clone());
+        }
+
+        let plan = Arc::new(self.plan(request, &Placement::default())?);
+        let size = plan.choices().count() + plan.left_out.len();
+        if key.len() <= MAX_KEY_BYTES {
+            self.plans.rcu(|cache| {
+                let has_room = cache.plans.len() < MAX_CACHED_PLANS
+                    && cache.policies + size <= MAX_CACHED_POLICIES;
+                let mut cache = if has_room {
+                    PlanCache::clone(cache)
+                } else {
+                    PlanCache::default()
+                };
+                cache.plans.insert(key.as_slice().into(), plan.clone());
+                cache.policies += size;
+                cache
+            });
+        }
+        Ok(plan)
+    }
+}
+
+fn route_spec<'a>((policy, access): (&'a Policy, &'a Result<Access, String>)) -> RouteSpec<'a> {
+    RouteSpec {
+        policy,
+        local: access.as_ref().is_ok_and(|access| access.local),
+        access: match access {
+            Ok(access) => Ok((&access.endpoints, &access.tls)),
+            Err(why) => Err(why),
+        },
+    }
+}

@@ -1,0 +1,129 @@
+//! What a find or a release does to a key. Neither takes the key: each change is one
+//! compare-and-swap.
+
+use allocgate_api::Stamp;
+use tokio::time::{sleep, timeout};
+
+use super::KeyError;
+use super::claim::{RELEASE_PATIENCE, RELEASE_PAUSE};
+use super::keys::{Keys, SLOWEST_POLL};
+use super::ledger::Ledger;
+use super::record::{Answer, GivenUp, Record};
+use crate::store::{self, Table, Written};
+
+#[derive(Debug, PartialEq)]
+pub enum Held {
+    Nothing,
+    /// A running call, or attempts that may have allocated.
+    Attempts,
+    Server(Box<Answer>),
+}
+
+impl Keys {
+    /// What the key holds once no call is working on it.
+    pub async fn settled(&self, id: &str) -> Result<Held, KeyError> {
+        loop {
+            let released = self.ledger.releases(id).notified();
+            match self.ledger.edit(id, |_| None).await? {
+                Some(record) if record.owner.is_some() => tokio::select! {
+                    () = released => {}
+                    () = sleep(SLOWEST_POLL) => {}
+                },
+                record => return Ok(held(record)),
+            }
+        }
+    }
+
+    /// Makes sure that this answer's server will not be labelled. `false`: the key has changed.
+    pub async fn hand_over(&self, id: &str, answer: &Answer) -> Result<bool, KeyError> {
+        let holds =
+            |record: &Record| record.owner.is_none() && record.answer.as_ref() == Some(answer);
+        let before = self.ledger.edit(id, |record| {
+            (holds(record) && record.handed_over_by.is_none()).then(|| {
+                record.handed_over_by = Some(store::token());
+                GivenUp::default()
+            })
+        });
+        Ok(before.await?.as_ref().is_some_and(holds))
+    }
+
+    /// Stops the key's call, gives up its attempts and frees it, unless it holds a server.
+    /// Returns what it held.
+    pub async fn cancel(&self, id: &str) -> Result<Held, KeyError> {
+        let before = self.ledger.edit(id, |record| {
+            (record.answer.is_none() && !record.is_free()).then(|| record.stop())
+        });
+        Ok(held(before.await?))
+    }
+
+    /// Frees the key if it would replay this server, whose release is seen to. If the store is
+    /// down, that goes on in the background.
+    pub async fn forget(&self, id: &str, released: Stamp) -> Result<(), KeyError> {
+        let Err(error) = self.ledger.forget(id, released).await else {
+            return Ok(());
+        };
+        if let Ok(permit) = self.ledger.forgetting.clone().try_acquire_owned() {
+            let (ledger, id) = (self.ledger.clone(), id.to_owned());
+            // Ends with the first answer from the store, or with its patience.
+            tokio::spawn(timeout(RELEASE_PATIENCE, async move {
+                let _permit = permit;
+                while ledger.forget(&id, released).await.is_err() {
+                    sleep(RELEASE_PAUSE).await;
+                }
+            }));
+        }
+        self.fail_open.then_some(()).ok_or(error)
+    }
+}
+
+impl Ledger {
+    async fn forget(&self, id: &str, released: Stamp) -> Result<(), KeyError> {
+        let before = self.edit(id, |record| {
+            let is_released = |answer: &mut Answer| {
+                answer
+                    .attempt
+                    .as_ref()
+                    .is_some_and(|attempt| attempt.stamp == released)
+            };
+            record.answer.take_if(is_released).map(|_| record.stop())
+        });
+        before.await.map(drop)
+    }
+
+    /// Returns the record as `change` found it. `change` returns `None` to leave it so.
+    async fn edit(
+        &self,
+        id: &str,
+        change: impl Fn(&mut Record) -> Option<GivenUp>,
+    ) -> Result<Option<Record>, KeyError> {
+        while let Some(stored) = self.store.read(Table::Keys, id).await? {
+            let before = Record::read(&stored).ok_or(KeyError::StoreDown)?;
+            let mut record = before.clone();
+            let given_up = match stored.overdue {
+                Some(_) => Some(record.lapse()),
+                None => change(&mut record),
+            };
+            let Some(given_up) = given_up else {
+                return Ok(Some(before));
+            };
+            let written = self
+                .write(id, Some(&stored.revision), &record, given_up)
+                .await?;
+            if matches!(written, Written::Done(_)) && stored.overdue.is_none() {
+                return Ok(Some(before));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn held(record: Option<Record>) -> Held {
+    match record {
+        Some(Record {
+            answer: Some(answer),
+            ..
+        }) => Held::Server(Box::new(answer)),
+        Some(record) if !record.is_free() => Held::Attempts,
+        _ => Held::Nothing,
+    }
+}

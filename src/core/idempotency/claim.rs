@@ -1,0 +1,279 @@
+//! One call's hold on a key.
+//!
+//! A write that failed may still have happened, so the call's own copy of the record is the truth
+//! for as long as the stored one names it as the owner. Once it does not, the call writes no more.
+
+use std::borrow::Cow;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use allocgate_api::Stamp;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::KeyError;
+use super::ledger::{LEASE, Ledger};
+use super::record::{Answer, GivenUp, Record};
+use crate::recovery::Doubt;
+use crate::store::{Revision, StoreError, Stored, Written};
+
+/// How long the end of a call is offered to a store that is down.
+pub const RELEASE_PATIENCE: Duration = Duration::from_secs(300);
+pub const RELEASE_PAUSE: Duration = Duration::from_secs(1);
+/// Taken off our own view of the lease, for the store's clock running ahead of ours.
+const CLOCK_MARGIN: Duration = Duration::from_secs(1);
+
+pub enum Ending {
+    /// The caller was sent the answer given to [`Claim::hand_over`].
+    Delivered,
+    /// The caller certainly did not get this answer. It is kept for a retry.
+    Undelivered(Box<Answer>),
+    NoServer,
+}
+
+/// Dropped without [`Claim::finish`], it frees the key when its lease ends.
+pub struct Claim {
+    pub id: String,
+    /// Cancelled, within a renewal, when a release takes the key from this call.
+    pub stopped: CancellationToken,
+    lease: Arc<Mutex<Lease>>,
+    stored: Option<Answer>,
+    earlier: Vec<Doubt>,
+    /// Written with the next change.
+    revisions: Vec<(Stamp, Option<Doubt>)>,
+}
+
+struct Lease {
+    ledger: Arc<Ledger>,
+    id: String,
+    token: String,
+    record: Record,
+    revision: Revision,
+    /// Until then, no other call can have taken the record.
+    certain_until: Instant,
+    state: State,
+    stopped: CancellationToken,
+    /// Stopped with the lease, so that a finished call leaves no sleeping task behind.
+    _renewal: AbortOnDropHandle<()>,
+}
+
+#[derive(PartialEq)]
+enum State {
+    Held,
+    Released,
+    /// The record lives on under another call or none, with every attempt that we sent.
+    Inherited {
+        marked_by_us: bool,
+    },
+    /// The store lost the record, or a release emptied it: we must account for our attempts.
+    Lost,
+}
+
+impl Claim {
+    /// `record` is what was written, with its owner set, in a write that began at `asked_at`.
+    pub(super) fn new(
+        ledger: Arc<Ledger>,
+        id: String,
+        record: Record,
+        revision: Revision,
+        asked_at: Instant,
+    ) -> Self {
+        let (stored, earlier) = (record.answer.clone(), record.open.clone());
+        let stopped = CancellationToken::new();
+        let lease = Arc::new_cyclic(|lease| {
+            Mutex::new(Lease {
+                ledger,
+                id: id.clone(),
+                stopped: stopped.clone(),
+                token: record.owner.clone().unwrap_or_default(),
+                record,
+                revision,
+                certain_until: asked_at + LEASE - CLOCK_MARGIN,
+                state: State::Held,
+                _renewal: AbortOnDropHandle::new(tokio::spawn(renew(lease.clone()))),
+            })
+        });
+        Self {
+            id,
+            stopped,
+            lease,
+            stored,
+            earlier,
+            revisions: Vec::new(),
+        }
+    }
+
+    /// A server that an earlier call allocated and never handed over.
+    pub fn stored(&self) -> Option<&Answer> {
+        self.stored.as_ref()
+    }
+
+    /// Earlier calls' attempts with unknown outcome, oldest first.
+    pub fn earlier(&self) -> &[Doubt] {
+        &self.earlier
+    }
+
+    /// Records an attempt before it leaves. On an error it must not be sent.
+    pub async fn sending(&mut self, doubt: Doubt) -> Result<(), KeyError> {
+        let stamp = doubt.stamp;
+        let result = self.change(|record| record.open.push(doubt)).await;
+        if result.is_err() {
+            self.revise(stamp, None);
+        }
+        result
+    }
+
+    /// What the call has learnt of an attempt. `None`: it certainly allocated nothing.
+    pub fn revise(&mut self, stamp: Stamp, doubt: Option<Doubt>) {
+        self.revisions.push((stamp, doubt));
+    }
+
+    /// Makes sure that the server will never be labelled. Answer the caller only on `Ok`.
+    pub async fn hand_over(&mut self, answer: &Answer) -> Result<(), KeyError> {
+        self.change(|record| {
+            record.set_answer(answer.clone());
+            record.handed_over_by = record.owner.clone();
+        })
+        .await
+    }
+
+    /// Lets go of the key. If the store is down, that goes on in the background.
+    pub async fn finish(self, ending: Ending) {
+        let mut lease = self.lease.lock_owned().await;
+        lease.record.revise(self.revisions);
+        if let Ending::Undelivered(answer) = ending {
+            lease.record.set_answer(*answer);
+        }
+        if lease.release().await.is_ok() {
+            return;
+        }
+        // Ends with the first answer from the store, or with its patience.
+        tokio::spawn(async move {
+            let started = Instant::now();
+            while started.elapsed() < RELEASE_PATIENCE {
+                sleep(RELEASE_PAUSE).await;
+                if lease.release().await.is_ok() {
+                    return;
+                }
+            }
+            lease.record.distrust();
+            lease.ledger.discard(lease.record.clone());
+        });
+    }
+
+    async fn change(&mut self, change: impl FnOnce(&mut Record)) -> Result<(), KeyError> {
+        let mut lease = self.lease.lock().await;
+        lease.record.revise(std::mem::take(&mut self.revisions));
+        change(&mut lease.record);
+        // A second try gets past a connection that had been closed, and costs a server less.
+        if lease.write(false).await.is_err() {
+            lease.write(false).await?;
+        }
+        match lease.state {
+            State::Held => Ok(()),
+            _ if self.stopped.is_cancelled() => Err(KeyError::Released),
+            _ => Err(KeyError::StoreDown),
+        }
+    }
+}
+
+/// Ends when the claim is finished, dropped or lost.
+async fn renew(lease: Weak<Mutex<Lease>>) {
+    loop {
+        sleep(LEASE / 4).await;
+        let Some(lease) = lease.upgrade() else { return };
+        let mut lease = lease.lock().await;
+        if lease.state != State::Held {
+            return;
+        }
+        let _ = lease.write(false).await;
+    }
+}
+
+impl Lease {
+    /// Stores our copy if the record is still ours; `state` then says whether it was.
+    async fn write(&mut self, release: bool) -> Result<(), StoreError> {
+        while self.state == State::Held {
+            let mut record = Cow::Borrowed(&self.record);
+            let given_up = if release {
+                record.to_mut().release()
+            } else {
+                GivenUp::default()
+            };
+            let asked_at = Instant::now();
+            match self
+                .ledger
+                .write(&self.id, Some(&self.revision), &record, given_up)
+                .await?
+            {
+                Written::Done(_) if release => self.state = State::Released,
+                Written::Done(revision) => {
+                    self.revision = revision;
+                    self.certain_until = asked_at + LEASE - CLOCK_MARGIN;
+                    break;
+                }
+                Written::Conflict(current) => self.reconcile(current),
+            }
+        }
+        Ok(())
+    }
+
+    fn reconcile(&mut self, current: Option<Stored>) {
+        let now_stored = current.as_ref().and_then(Record::read);
+        if now_stored.is_some_and(|record| record.stopped.as_ref() == Some(&self.token)) {
+            // Its attempts went to recovery, which may have given up on one that answers late.
+            self.state = State::Lost;
+            return self.stopped.cancel();
+        }
+        let certain = Instant::now() < self.certain_until;
+        let same_record = current.and_then(|stored| match Record::read(&stored) {
+            Some(record) if record.made_by != self.record.made_by => None,
+            record => Some((stored, record)),
+        });
+        let trusted = match same_record {
+            Some((stored, Some(record))) if record.owner.as_ref() == Some(&self.token) => {
+                self.revision = stored.revision;
+                certain || !stored.restored
+            }
+            Some((stored, Some(record))) if !stored.restored => {
+                let marked_by_us = record.handed_over_by.as_ref() == Some(&self.token);
+                self.state = State::Inherited { marked_by_us };
+                true
+            }
+            // Rolled back, or taken by a newer version: it may hold some of our attempts.
+            Some(_) => {
+                self.state = State::Lost;
+                false
+            }
+            None => {
+                self.state = State::Lost;
+                certain
+            }
+        };
+        if !trusted {
+            self.record.distrust();
+        }
+    }
+
+    async fn release(&mut self) -> Result<(), StoreError> {
+        if let Err(error) = self.write(true).await {
+            // It may have gone through, and then anyone may have the key.
+            self.certain_until = Instant::now();
+            return Err(error);
+        }
+        match self.state {
+            State::Lost => self.ledger.discard(self.record.clone()),
+            State::Inherited { marked_by_us: true } if self.record.handed_over_by.is_none() => {
+                let answer = self.record.answer.as_ref();
+                if let Some(doubt) = answer.and_then(|answer| answer.attempt.as_ref()) {
+                    let why = "its key says it was handed over, and only a retry can still get it";
+                    self.ledger.recovery.abandon(doubt, why);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

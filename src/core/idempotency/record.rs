@@ -1,0 +1,181 @@
+//! What is kept for one key, and which attempts each change gives up for good. No I/O.
+
+use allocgate_api::Stamp;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::recovery::Doubt;
+use crate::store::{self, Stored, format};
+
+/// Between calls, a key keeps this many attempts with unknown outcome; older ones are given up.
+pub const MAX_OPEN: usize = 16;
+
+/// A server that was allocated for a call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    /// The `AllocationResponse` as the caller gets it.
+    #[serde(with = "base64_text")]
+    pub message: Bytes,
+    pub cluster: String,
+    /// `None` if the attempt has no stamp, so that the server can never be labelled.
+    pub attempt: Option<Doubt>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The token of the call that made the record: tells it from a later one for the same key.
+    pub made_by: String,
+    /// SHA-256 of the canonical request.
+    pub request: String,
+    /// The token of the call that holds the key. With an owner, the record falls due when the
+    /// lease ends; without, when the key expires.
+    pub owner: Option<String>,
+    /// Attempts that may have allocated, oldest first. Never the answer's own.
+    pub open: Vec<Doubt>,
+    pub answer: Option<Answer>,
+    /// The token of the call that handed the answer over. Only that call can take this back, and
+    /// only while it is still the owner.
+    pub handed_over_by: Option<String>,
+    /// Attempts whose hand-over the store may have forgotten. They can be replayed, never labelled.
+    pub unsure: Vec<Stamp>,
+    /// The token of a call that lost the key to a release, for that call and its duplicates to read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stopped: Option<String>,
+}
+
+/// Attempts that have left a record and can no longer be handed over.
+#[derive(Debug, Default)]
+pub struct GivenUp {
+    pub to_label: Vec<Doubt>,
+    /// These may have been handed over already.
+    pub to_leak: Vec<Doubt>,
+}
+
+impl Record {
+    pub fn new(request: &str) -> Self {
+        Self {
+            made_by: store::token(),
+            request: request.to_owned(),
+            owner: None,
+            open: Vec::new(),
+            answer: None,
+            handed_over_by: None,
+            unsure: Vec::new(),
+            stopped: None,
+        }
+    }
+
+    /// `None` if this version cannot read it.
+    pub fn read(stored: &Stored) -> Option<Self> {
+        let mut record: Self = format::decode(&stored.body)?;
+        if stored.restored {
+            record.distrust();
+        }
+        Some(record)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.answer.is_none()
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.owner.is_none() && self.is_empty()
+    }
+
+    /// Takes the key from its call, and gives up all that was not handed over.
+    pub fn stop(&mut self) -> GivenUp {
+        let owner = self.owner.take();
+        let given_up = self.expire();
+        self.stopped = owner;
+        given_up
+    }
+
+    /// For when another call may have handed over any of these attempts without our knowing.
+    pub fn distrust(&mut self) {
+        let answered = self
+            .answer
+            .iter()
+            .filter_map(|answer| answer.attempt.as_ref());
+        self.unsure = self
+            .open
+            .iter()
+            .chain(answered)
+            .map(|doubt| doubt.stamp)
+            .collect();
+    }
+
+    /// Replaces or removes open attempts.
+    pub fn revise(&mut self, revisions: Vec<(Stamp, Option<Doubt>)>) {
+        for (stamp, revised) in revisions {
+            if let Some(at) = self.open.iter().position(|doubt| doubt.stamp == stamp) {
+                self.open.splice(at..=at, revised);
+            }
+        }
+    }
+
+    pub fn set_answer(&mut self, answer: Answer) {
+        let stamp = answer.attempt.as_ref().map(|doubt| doubt.stamp);
+        let replaced = self.answer.replace(answer).and_then(|old| old.attempt);
+        if self.handed_over_by.take().is_none() {
+            self.open.extend(replaced);
+        }
+        self.open.retain(|doubt| Some(doubt.stamp) != stamp);
+    }
+
+    /// Ends the owner's hold. Once there is an answer, no other attempt is of any use.
+    pub fn release(&mut self) -> GivenUp {
+        self.owner = None;
+        let keep = if self.answer.is_some() { 0 } else { MAX_OPEN };
+        let surplus = self.open.len().saturating_sub(keep);
+        let doubts = self.open.drain(..surplus).collect();
+        self.give_up(doubts)
+    }
+
+    /// Empties the record, giving up all that was not handed over.
+    pub fn expire(&mut self) -> GivenUp {
+        let mut doubts = std::mem::take(&mut self.open);
+        let answer = self.answer.take();
+        if self.handed_over_by.take().is_none() {
+            doubts.extend(answer.and_then(|answer| answer.attempt));
+        }
+        (self.owner, self.stopped) = (None, None);
+        self.give_up(doubts)
+    }
+
+    /// What becomes of a record that is overdue.
+    pub fn lapse(&mut self) -> GivenUp {
+        if self.owner.is_some() {
+            self.release()
+        } else {
+            self.expire()
+        }
+    }
+
+    fn give_up(&mut self, doubts: Vec<Doubt>) -> GivenUp {
+        let (to_leak, to_label): (Vec<_>, _) = doubts
+            .into_iter()
+            .partition(|doubt| self.unsure.contains(&doubt.stamp));
+        self.unsure
+            .retain(|stamp| to_leak.iter().all(|doubt| doubt.stamp != *stamp));
+        GivenUp { to_label, to_leak }
+    }
+}
+
+mod base64_text {
+    use base64::Engine;
+    use base64::prelude::BASE64_STANDARD;
+    use bytes::Bytes;
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        BASE64_STANDARD
+            .decode(text)
+            .map(Bytes::from)
+            .map_err(de::Error::custom)
+    }
+}

@@ -1,0 +1,13 @@
+//! The call path: everything between an authenticated request and its reply.
+//!
+//! [`gateway`] owns a call. It takes its order of clusters from [`routing`], sends attempts through
+//! [`upstream`], keeps its key with [`idempotency`], and gives servers that nobody got to
+//! [`recovery`]. The last two keep their records in [`store`]. Nothing here listens on a port.
+
+mod for_scaling;
+pub mod gateway;
+pub mod idempotency;
+pub mod recovery;
+pub mod routing;
+pub mod store;
+pub mod upstream;

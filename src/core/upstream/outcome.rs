@@ -1,0 +1,71 @@
+//! What a cluster's reply means.
+
+use allocgate_api::{CODE_NAMES, INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, Server};
+use tonic::Code;
+
+use super::exchange::{Fault, Reply};
+use crate::routing::{Evidence, Outcome};
+
+/// How Agones reports five lost races in a row, under the status Unknown: from 1.54, and before.
+const UPDATE_FAILED: &str = "could not update the selected GameServer";
+const UPDATE_CONFLICT: &str = "the object has been modified";
+/// Go's note of a stray format argument, which Agones leaves on its validation messages.
+const FORMAT_DEBRIS: &str = "%!(EXTRA ";
+
+pub(super) fn of_reply(reply: Result<Reply, Fault>, source: &str) -> Outcome {
+    match reply {
+        Ok(Reply::Message {
+            message,
+            from_gateway,
+        }) => match Server::from_cluster(&message, source) {
+            Ok(Some(mut server)) => {
+                server.is_findable = !from_gateway;
+                Outcome::Allocated(server)
+            }
+            Ok(None) => Outcome::Empty,
+            Err(error) => Outcome::Unknown(Evidence::Silence, format!("malformed answer: {error}")),
+        },
+        Ok(Reply::Status {
+            code,
+            message,
+            from_gateway,
+        }) => of_status(code, message, from_gateway),
+        Ok(Reply::Http(status)) if status.is_client_error() => {
+            Outcome::Refused(format!("HTTP {status}"))
+        }
+        Ok(Reply::Http(status)) => Outcome::Unknown(Evidence::Silence, format!("HTTP {status}")),
+        Err(fault @ Fault::Returned(_)) => Outcome::Returned(fault.to_string()),
+        Err(fault) => Outcome::Unknown(Evidence::Silence, fault.to_string()),
+    }
+}
+
+fn of_status(number: u32, message: String, from_gateway: bool) -> Outcome {
+    let described = || match CODE_NAMES.get(number as usize) {
+        Some(name) => format!("{name}: {message}"),
+        None => format!("status {number}: {message}"),
+    };
+    let contention = |may_have_allocated| Outcome::Contention { may_have_allocated };
+    match Code::from_i32(number as i32) {
+        _ if message.contains(NO_SERVER_MESSAGE) => Outcome::Empty,
+        code if code == Code::InvalidArgument || number == INVALID_REQUEST_STATUS => {
+            let end = message.find(FORMAT_DEBRIS).unwrap_or(message.len());
+            Outcome::Invalid(message[..end].trim_end().into())
+        }
+        Code::ResourceExhausted => Outcome::Empty,
+        Code::Aborted => contention(false),
+        Code::Unknown if message.contains(UPDATE_FAILED) => contention(true),
+        Code::Unknown if message.contains(UPDATE_CONFLICT) => contention(false),
+        Code::NotFound
+        | Code::AlreadyExists
+        | Code::PermissionDenied
+        | Code::FailedPrecondition
+        | Code::OutOfRange
+        | Code::Unimplemented
+        | Code::Unauthenticated => Outcome::Refused(described()),
+        code if from_gateway && code != Code::DeadlineExceeded => Outcome::Refused(described()),
+        Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled => {
+            Outcome::Unknown(Evidence::Interruption, described())
+        }
+        _ => Outcome::Unknown(Evidence::Error, described()),
+    }
+}

@@ -1,0 +1,25 @@
+//! The parts of allocgate that talk to a Kubernetes API server.
+//!
+//! [`source`] reads policies and their Secrets, [`reap`] deletes servers that host no match, and
+//! [`setup`] is the chart's Job.
+//!
+//! - The client uses `KUBECONFIG`, or else the pod's own service account.
+//! - Watched objects are kept as local copies. A copy can lag behind the API server, and it keeps
+//!   what it last saw while the server is away.
+
+mod client;
+mod mirror;
+pub mod reap;
+pub mod setup;
+pub mod source;
+
+pub use self::client::connect;
+pub use self::mirror::{Mirror, Seen, Status};
+
+/// Names only the innermost cause, because the outer ones are kube's own layers.
+pub fn connection_failure(mut error: &dyn std::error::Error) -> String {
+    while let Some(inner) = error.source() {
+        error = inner;
+    }
+    format!("the connection to the API server failed: {error}")
+}

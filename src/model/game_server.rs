@@ -1,0 +1,185 @@
+//! One game server: what an allocation does to it, and how it is shown.
+//!
+//! Counts stay between zero and their capacity; lists hold no value twice.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
+
+use allocgate_api::{
+    ATTEMPT_LABEL, ORPHANED,
+    pb::{self, allocation_response as answer},
+};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{Counter, Labels, List, Metadata};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+pub enum State {
+    Starting,
+    Ready,
+    Allocated,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct GameServer {
+    pub namespace: String,
+    pub name: String,
+    pub state: State,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub node_name: String,
+    pub address: String,
+    pub pod_address: String,
+    pub ports: Vec<(String, u16)>,
+    pub counters: BTreeMap<String, Counter>,
+    pub lists: BTreeMap<String, List>,
+    pub created: Duration,
+    /// Since when it has carried the orphaned label.
+    pub(super) orphaned_at: Option<Duration>,
+    /// Changed by its game, so that even when Ready it may differ from its template.
+    pub(super) edited: bool,
+    pub(super) set: usize,
+    pub(super) node: usize,
+}
+
+impl GameServer {
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
+    }
+
+    pub fn is_orphaned(&self) -> bool {
+        self.label(ATTEMPT_LABEL) == Some(ORPHANED)
+    }
+
+    pub fn set_players(&mut self, key: &str, players: u32) {
+        if let Some(list) = self.lists.get_mut(key) {
+            list.values = (1..=players).map(|each| format!("player-{each}")).collect();
+        }
+        if let Some(counter) = self.counters.get_mut(key) {
+            counter.count = players.into();
+        }
+    }
+
+    pub(super) fn carries(&self, metadata: &Metadata) -> bool {
+        let within = |wanted: &Labels, held: &Labels| {
+            wanted
+                .iter()
+                .all(|(key, value)| held.get(key) == Some(value))
+        };
+        within(&metadata.labels, &self.labels) && within(&metadata.annotations, &self.annotations)
+    }
+
+    pub(super) fn patch(&mut self, labels: &Labels, annotations: &Labels) {
+        self.labels.extend(labels.clone());
+        self.annotations.extend(annotations.clone());
+    }
+
+    /// As in Agones, the allocation stands whatever an action does. Nothing comes of one on a
+    /// counter or list that the server lacks, of an unknown action, or of a list capacity above 1000.
+    pub(super) fn act(&mut self, request: &pb::AllocationRequest) {
+        for (name, action) in &request.counters {
+            let Some(counter) = self.counters.get_mut(name) else {
+                continue;
+            };
+            counter.capacity = action.capacity.unwrap_or(counter.capacity);
+            let count = counter.count.min(counter.capacity);
+            let amount = action.amount.unwrap_or(0);
+            let count = match action.action.as_deref() {
+                Some("Decrement") => count - amount,
+                // Agones's sum wraps around too, which leaves the counter at zero.
+                Some("Increment") => count.wrapping_add(amount),
+                _ => count,
+            };
+            counter.count = count.clamp(0, counter.capacity);
+        }
+        for (name, action) in &request.lists {
+            let Some(list) = self.lists.get_mut(name) else {
+                continue;
+            };
+            let capacity = action.capacity.filter(|it| *it <= List::MAX_CAPACITY);
+            list.capacity = capacity.unwrap_or(list.capacity);
+            let deleted: HashSet<_> = action.delete_values.iter().collect();
+            let mut seen = HashSet::new();
+            let values = list.values.iter().chain(&action.add_values);
+            list.values = values
+                .filter(|value| seen.insert(*value))
+                .take(list.capacity as usize)
+                .filter(|value| !deleted.contains(value))
+                .cloned()
+                .collect();
+        }
+    }
+
+    fn addresses(&self) -> [(&str, &str); 2] {
+        [("ExternalIP", &self.address), ("PodIP", &self.pod_address)]
+    }
+
+    pub(super) fn to_answer(&self) -> pb::AllocationResponse {
+        let port = |(name, port): &(String, u16)| answer::GameServerStatusPort {
+            name: name.clone(),
+            port: i32::from(*port),
+        };
+        let address = |(kind, address): (&str, &str)| answer::GameServerStatusAddress {
+            r#type: kind.into(),
+            address: address.into(),
+        };
+        let counter = |(name, counter): (&String, &Counter)| {
+            let (count, capacity) = (Some(counter.count), Some(counter.capacity));
+            (name.clone(), answer::CounterStatus { count, capacity })
+        };
+        let list = |(name, list): (&String, &List)| {
+            let (values, capacity) = (list.values.clone(), Some(list.capacity));
+            (name.clone(), answer::ListStatus { values, capacity })
+        };
+        pb::AllocationResponse {
+            game_server_name: self.name.clone(),
+            ports: self.ports.iter().map(port).collect(),
+            address: self.address.clone(),
+            addresses: self.addresses().map(address).into(),
+            node_name: self.node_name.clone(),
+            source: "local".into(),
+            metadata: Some(answer::GameServerMetadata {
+                labels: self.labels.clone(),
+                annotations: self.annotations.clone(),
+            }),
+            counters: self.counters.iter().map(counter).collect(),
+            lists: self.lists.iter().map(list).collect(),
+        }
+    }
+
+    /// The Kubernetes object, without the pod's template.
+    pub(super) fn to_object(&self, epoch: Timestamp) -> Value {
+        let ports = |number_key: &str| -> Vec<Value> {
+            let ports = self.ports.iter();
+            ports
+                .map(|(name, port)| json!({"name": name, number_key: port}))
+                .collect()
+        };
+        let addresses = self.addresses();
+        let addresses = addresses.map(|(kind, address)| json!({"type": kind, "address": address}));
+        json!({
+            "apiVersion": "agones.dev/v1",
+            "kind": "GameServer",
+            "metadata": {
+                "name": self.name,
+                "namespace": self.namespace,
+                "creationTimestamp": format!("{:.0}", epoch + self.created),
+                "labels": self.labels,
+                "annotations": self.annotations,
+            },
+            "spec": {"ports": ports("hostPort")},
+            "status": {
+                "state": self.state,
+                "address": self.address,
+                "addresses": addresses,
+                "ports": ports("port"),
+                "nodeName": self.node_name,
+                "counters": self.counters,
+                "lists": self.lists,
+            },
+        })
+    }
+}

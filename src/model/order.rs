@@ -1,0 +1,80 @@
+//! The two orders in which Agones takes servers. `Less` goes first.
+
+use std::{
+    cmp::{Ordering, Reverse},
+    hash::BuildHasher,
+};
+
+use allocgate_api::pb::{
+    self,
+    allocation_request::SchedulingStrategy,
+    priority::{Order, Type},
+};
+use foldhash::quality::FixedState;
+
+use super::{Fleet, GameServer, State, inventory::Inventory};
+
+/// Which of two matching servers a request gets. `shuffle` seeds the order where it is random.
+pub fn for_allocation(
+    request: &pb::AllocationRequest,
+    shuffle: u64,
+    inventory: &Inventory,
+    a: &GameServer,
+    b: &GameServer,
+) -> Ordering {
+    let fullest = |server: &GameServer| {
+        let node = inventory.node(server);
+        Reverse((node.count(State::Allocated), node.count(State::Ready)))
+    };
+    let lot = |server: &GameServer| FixedState::with_seed(shuffle).hash_one(&server.name);
+    let by_strategy = match request.scheduling() {
+        SchedulingStrategy::Packed => fullest(a).cmp(&fullest(b)),
+        SchedulingStrategy::Distributed if request.priorities.is_empty() => lot(a).cmp(&lot(b)),
+        SchedulingStrategy::Distributed => Ordering::Equal,
+    };
+    by_strategy
+        .then_with(|| by_priorities(&request.priorities, a, b))
+        .then_with(|| a.name.cmp(&b.name))
+}
+
+/// Which of two servers a fleet gives up first: by deleting it or, if it is
+/// Allocated, by marking it as overflow.
+pub fn for_scale_down(
+    fleet: &Fleet,
+    inventory: &Inventory,
+    a: &GameServer,
+    b: &GameServer,
+) -> Ordering {
+    let load = |server: &GameServer| {
+        let node = inventory.node(server);
+        node.count(State::Allocated) + node.count(State::Ready)
+    };
+    let priorities = || by_priorities(&fleet.priorities, a, b);
+    match fleet.scheduling {
+        SchedulingStrategy::Packed => (load(a), &a.node_name, a.state)
+            .cmp(&(load(b), &b.node_name, b.state))
+            .then_with(priorities),
+        SchedulingStrategy::Distributed => priorities().then(a.created.cmp(&b.created)),
+    }
+    .then_with(|| a.name.cmp(&b.name))
+}
+
+/// Compares available capacity. A server without the counter or list goes last
+/// in either order.
+fn by_priorities(priorities: &[pb::Priority], a: &GameServer, b: &GameServer) -> Ordering {
+    let compare = |priority: &pb::Priority| {
+        let available = |server: &GameServer| match priority.r#type() {
+            Type::Counter => Some(server.counters.get(&priority.key)?.available()),
+            Type::List => Some(server.lists.get(&priority.key)?.available()),
+        };
+        match (available(a), available(b), priority.order()) {
+            (Some(a), Some(b), Order::Ascending) => a.cmp(&b),
+            (Some(a), Some(b), Order::Descending) => b.cmp(&a),
+            (a, b, _) => a.is_none().cmp(&b.is_none()),
+        }
+    };
+    let mut verdicts = priorities.iter().map(compare);
+    verdicts
+        .find(|order| order.is_ne())
+        .unwrap_or(Ordering::Equal)
+}

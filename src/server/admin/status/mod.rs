@@ -1,0 +1,189 @@
+//! The status page and its JSON: one view, built on request from what the gateway keeps anyway.
+//!
+//! It shows no secret and nothing of a request's metadata, and no call waits for it.
+
+mod calls;
+mod chart;
+mod clusters;
+mod fleets;
+mod history;
+mod issuers;
+mod key_store;
+mod namespaces;
+mod page;
+mod replicas;
+mod summary;
+mod view;
+mod words;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::SystemTime,
+};
+
+use allocgate_config::reload;
+use allocgate_core::{
+    gateway::{Gateway, Snapshot},
+    store::{
+        Store, StoreError,
+        roster::{Posted, Roster},
+    },
+};
+use allocgate_telemetry::{ConfigHealth, ConfigReport, Group};
+use parking_lot::Mutex;
+use tokio::time::{self, Instant};
+
+pub use self::page::{content_security_policy, render};
+use self::{
+    calls::{RecentCall, Search},
+    history::{ENDINGS, History, STEP, Tally, Window},
+    issuers::Issuer,
+    namespaces::Namespaces,
+    replicas::{Replicas, Report},
+    view::{Facts, Status},
+};
+
+/// In each step, up to this many successful calls are kept so that they can be found by their id.
+const ALLOCATIONS_KEPT: u64 = 1000;
+
+pub struct Board {
+    /// Readiness depends on no cluster and not on Redis. Every replica would fail at once, and
+    /// taking them out of service would help nobody.
+    pub ready: AtomicBool,
+    name: String,
+    gateway: Arc<Gateway>,
+    health: Arc<ConfigHealth>,
+    started: SystemTime,
+    history: Mutex<History>,
+    store: Arc<Store>,
+    roster: Option<Roster>,
+    others: Mutex<Result<Vec<Posted<Report>>, StoreError>>,
+}
+
+impl Board {
+    /// `name` tells this replica from the others that share `store`.
+    pub fn new(
+        name: String,
+        store: Arc<Store>,
+        gateway: Arc<Gateway>,
+        health: Arc<ConfigHealth>,
+    ) -> Arc<Self> {
+        let journal = &gateway.observer.journal;
+        journal.keep_next_allocations(ALLOCATIONS_KEPT);
+        Arc::new(Self {
+            ready: AtomicBool::new(true),
+            name,
+            gateway,
+            health,
+            started: SystemTime::now(),
+            history: Mutex::default(),
+            roster: store.roster(replicas::TOPIC, replicas::LIFETIME),
+            store,
+            others: Mutex::new(Err(StoreError::Down)),
+        })
+    }
+
+    /// Runs until it is dropped.
+    pub async fn keep_current(self: Arc<Self>) {
+        tokio::join!(self.keep_history(), self.exchange_reports());
+    }
+
+    /// Closes a step of the charts at each interval.
+    async fn keep_history(self: &Arc<Self>) {
+        let mut steps = time::interval_at(Instant::now() + STEP, STEP);
+        loop {
+            steps.tick().await;
+            let journal = &self.gateway.observer.journal;
+            journal.keep_next_allocations(ALLOCATIONS_KEPT);
+            let board = self.clone();
+            let _ = tokio::task::spawn_blocking(move || {
+                let mut history = board.history.lock();
+                board.sample(&mut history, &board.gateway.snapshot());
+                history.advance();
+            })
+            .await;
+        }
+    }
+
+    async fn exchange_reports(self: &Arc<Self>) {
+        let Some(roster) = &self.roster else { return };
+        loop {
+            let board = self.clone();
+            let own = tokio::task::spawn_blocking(move || {
+                let mut history = board.history.lock();
+                board.sample(&mut history, &board.gateway.snapshot());
+                board.report(&history.calls(), &board.health.report())
+            });
+            if let Ok(own) = own.await {
+                let others = roster.exchange(&own).await;
+                *self.others.lock() = others;
+            }
+            time::sleep(replicas::INTERVAL).await;
+        }
+    }
+
+    /// Takes time in proportion to the policies, so it belongs on a blocking thread.
+    pub fn status(&self) -> Status {
+        let mut history = self.history.lock();
+        let (snapshot, now) = (self.gateway.snapshot(), SystemTime::now());
+        self.sample(&mut history, &snapshot);
+        let (calls, config) = (history.calls(), self.health.report());
+        let own = self.report(&calls, &config);
+        let groups = self.gateway.observer.journal.groups().into_iter();
+        let recent_calls = Vec::from_iter(groups.map(|group| RecentCall::new(group, now)));
+        let issuers = self.gateway.issuers().into_iter();
+        let namespaces = Namespaces::of(&snapshot);
+        Status::new(Facts {
+            now,
+            started: self.started,
+            calls,
+            clusters: clusters::rows(
+                &snapshot,
+                namespaces.memberships,
+                &history,
+                &recent_calls,
+                now,
+            ),
+            fleets: fleets::rows(self.gateway.capacity()),
+            stranded: namespaces.stranded,
+            config,
+            held_edits: reload::held_edits(),
+            issuers: Vec::from_iter(issuers.map(|report| Issuer::new(report, now))),
+            key_store: key_store::problems(self.store.health()),
+            pending: self.gateway.recovery.pending(),
+            recent_calls,
+            replicas: self
+                .roster
+                .is_some()
+                .then(|| Replicas::new(&own, &self.others.lock())),
+            own,
+        })
+    }
+
+    pub fn search(&self, id: String) -> Search {
+        let now = SystemTime::now();
+        let found = self.gateway.observer.journal.find(&id).into_iter();
+        let found = found.map(|latest| RecentCall::new(Group { count: 1, latest }, now));
+        Search {
+            id,
+            recent_calls: found.collect(),
+        }
+    }
+
+    fn report(&self, calls: &Window<ENDINGS>, config: &ConfigReport) -> Report {
+        let ready = self.ready.load(Relaxed);
+        Report::new(&self.name, ready, calls, self.gateway.waiting(), config)
+    }
+
+    fn sample(&self, history: &mut History, snapshot: &Snapshot) {
+        let calls = Tally {
+            counts: self.gateway.observer.journal.counts(),
+            seconds: self.gateway.metrics.request_seconds(),
+        };
+        let routes = snapshot.routes.iter().chain(snapshot.local_route());
+        history.sample(calls, routes.map(|route| &route.cluster.metrics));
+    }
+}

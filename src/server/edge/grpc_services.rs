@@ -1,0 +1,117 @@
+//! gRPC health and reflection: tonic's services, on an h2 stream.
+
+use std::future::poll_fn;
+
+use allocgate_api::{GATEWAY_DESCRIPTOR_SET, pb::allocation_service_server::SERVICE_NAME};
+use futures_util::stream;
+use h2::{Reason, RecvStream, SendStream, server::SendResponse};
+use http::{Request, Response, request::Parts};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body as _, Frame};
+use tokio::time::timeout;
+use tonic::{body::Body, service::Routes};
+use tonic_health::{ServingStatus, server::HealthReporter};
+use tower::ServiceExt;
+
+use super::{
+    ANSWER_TIMEOUT,
+    exchange::{Outgoing, head_bytes},
+    room::Lease,
+};
+
+/// The empty name stands for the whole server.
+const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
+/// These services' requests hold one name.
+const MAX_MESSAGE_BYTES: usize = 4 << 10;
+/// What a caller can send unasked. Reflection reads no request while an answer is unread.
+const STREAM_WINDOW: usize = 64 << 10;
+
+pub struct GrpcServices {
+    routes: Routes,
+    health: HealthReporter,
+}
+
+impl GrpcServices {
+    pub async fn new() -> Self {
+        let (health, health_service) = tonic_health::server::health_reporter();
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(GATEWAY_DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                // Without these, grpcurl shows a failure's details as base64.
+                .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+        };
+        let v1 = reflection().build_v1().expect("our own descriptors");
+        let v1alpha = reflection().build_v1alpha().expect("our own descriptors");
+        let routes = Routes::new(health_service.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(v1.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(v1alpha.max_decoding_message_size(MAX_MESSAGE_BYTES));
+        let services = Self {
+            routes: routes.prepare(),
+            health,
+        };
+        services.report(ServingStatus::Serving).await;
+        services
+    }
+
+    pub async fn stop_serving(&self) {
+        self.report(ServingStatus::NotServing).await;
+    }
+
+    async fn report(&self, status: ServingStatus) {
+        for name in HEALTH_NAMES {
+            self.health.set_service_status(name, status).await;
+        }
+    }
+
+    /// Ends with the response, or when the caller resets the stream.
+    pub async fn serve(
+        &self,
+        head: Parts,
+        body: RecvStream,
+        mut respond: SendResponse<Outgoing>,
+        mut lease: Lease<'_>,
+    ) {
+        let is_reflection = head.uri.path().starts_with("/grpc.reflection.");
+        let most = if is_reflection { STREAM_WINDOW } else { 0 } + MAX_MESSAGE_BYTES;
+        if !lease.resize(head_bytes(&head) + most) {
+            return respond.send_reset(Reason::REFUSED_STREAM);
+        }
+        let request = Request::from_parts(head, body).map(|mut body| {
+            StreamBody::new(stream::poll_fn(move |cx| {
+                body.poll_data(cx).map_ok(|chunk| {
+                    let _ = body.flow_control().release_capacity(chunk.len());
+                    Frame::data(chunk)
+                })
+            }))
+        });
+        let Ok(response) = self.routes.clone().oneshot(request).await;
+        let (head, body) = response.into_parts();
+        let ended = body.is_end_stream();
+        if let Ok(stream) = respond.send_response(Response::from_parts(head, ()), ended)
+            && !ended
+        {
+            pipe(body, stream).await;
+        }
+    }
+}
+
+async fn pipe(mut body: Body, mut stream: SendStream<Outgoing>) -> Option<()> {
+    loop {
+        let frame = tokio::select! {
+            frame = body.frame() => frame?.ok()?,
+            _ = poll_fn(|cx| stream.poll_reset(cx)) => return None,
+        };
+        match frame.into_data() {
+            Ok(data) => {
+                let (data, taken) = Outgoing::new(data);
+                stream.send_data(data, false).ok()?;
+                if timeout(ANSWER_TIMEOUT, taken).await.is_err() {
+                    stream.send_reset(Reason::CANCEL);
+                    return None;
+                }
+            }
+            Err(frame) => return stream.send_trailers(frame.into_trailers().ok()?).ok(),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Where callers come in: listeners, TLS, and the gRPC and REST adapters.
+//!
+//! HTTP/2 is served by h2 directly, with one task a stream. That task outlives a caller who hangs
+//! up, and knows whether its answer was written. HTTP/1.1 goes through hyper.
+
+mod allocations;
+mod batched;
+mod connection;
+mod dispatch;
+mod exchange;
+mod grpc_services;
+mod header_blocks;
+mod http1;
+mod http2;
+mod large_head;
+mod listener;
+mod replies;
+mod room;
+mod session;
+mod upkeep;
+mod workers;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use allocgate_core::gateway::Gateway;
+use allocgate_net::tls::{RefusalCause, ServerTls};
+use allocgate_telemetry::{LogLimit, label_enum, register};
+use prometheus::{IntCounter, IntCounterVec, Opts, PullingGauge};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use self::{grpc_services::GrpcServices, room::Room};
+pub use self::{
+    listener::{BindError, bind},
+    workers::Workers,
+};
+
+/// From the accept to the start of the first request, TLS included.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const BODY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long an answer, or a connection with something to write, may go unread.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_HEADER_BYTES: usize = 64 << 10;
+
+static LIMIT_LOG: LogLimit = LogLimit::new();
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub max_connections: usize,
+    /// Zero: no limit.
+    pub max_connection_age: Duration,
+}
+
+/// The protocols that one port answers.
+#[derive(Debug, Clone, Copy)]
+pub struct Serves {
+    pub grpc: bool,
+    pub rest: bool,
+}
+
+label_enum! {
+    /// Why a connection was not served.
+    Limit {
+        Connections = "max_connections",
+        HandshakeTime = "handshake_timeout",
+        LargeHeaders = "large_headers",
+        Memory = "memory",
+        AcceptFailed = "accept_failed",
+    }
+}
+
+pub struct Edge {
+    settings: Settings,
+    gateway: Arc<Gateway>,
+    /// `None`: plaintext.
+    tls: Option<watch::Receiver<Arc<ServerTls>>>,
+    services: GrpcServices,
+    is_ready: AtomicBool,
+    draining: CancellationToken,
+    connections: Arc<AtomicUsize>,
+    room: Arc<Room>,
+    dropped: IntCounterVec,
+    ignored_keys: IntCounter,
+}
+
+impl Edge {
+    pub async fn new(
+        settings: Settings,
+        gateway: Arc<Gateway>,
+        tls: Option<watch::Receiver<Arc<ServerTls>>>,
+    ) -> Arc<Self> {
+        let registry = gateway.metrics.registry();
+        let connections = Arc::new(AtomicUsize::new(0));
+        let count = connections.clone();
+        let read = Box::new(move || count.load(Relaxed) as f64);
+        register(
+            registry,
+            PullingGauge::new("allocgate_connections", "Callers' open connections.", read),
+        );
+        let room = Arc::new(Room::default());
+        let held = room.clone();
+        let held = PullingGauge::new(
+            "allocgate_held_bytes",
+            "Bytes of arriving requests, large requests and unread answers.",
+            Box::new(move || held.used_by_calls() as f64),
+        );
+        register(registry, held);
+        let upkeep = room.clone();
+        let upkeep = PullingGauge::new(
+            "allocgate_connection_bytes",
+            "Bytes that callers' connections and handshakes hold beyond 32 KiB each.",
+            Box::new(move || upkeep.used_by_connections() as f64),
+        );
+        register(registry, upkeep);
+        let dropped = Opts::new(
+            "allocgate_connections_dropped_total",
+            "Connections that were not served, by limit.",
+        );
+        let dropped = register(registry, IntCounterVec::new(dropped, &["reason"]));
+        for limit in Limit::ALL {
+            dropped.with_label_values(&[limit.as_str()]);
+        }
+        for cause in RefusalCause::ALL
+            .into_iter()
+            .filter(|cause| *cause != RefusalCause::Disconnected)
+        {
+            for side in ["caller", "cluster"] {
+                gateway
+                    .metrics
+                    .tls_refusals()
+                    .with_label_values(&[side, cause.as_str()]);
+            }
+        }
+        let ignored_keys = IntCounter::new(
+            "allocgate_ignored_json_keys_total",
+            "Keys and enum names in REST requests that the schema does not know.",
+        );
+        Arc::new(Self {
+            ignored_keys: register(registry, ignored_keys),
+            services: GrpcServices::new().await,
+            is_ready: AtomicBool::new(true),
+            draining: CancellationToken::new(),
+            settings,
+            gateway,
+            tls,
+            connections,
+            room,
+            dropped,
+        })
+    }
+
+    /// `/ready` fails and gRPC health turns to NOT_SERVING. Calls are still served.
+    pub async fn announce_shutdown(&self) {
+        self.is_ready.store(false, Relaxed);
+        self.services.stop_serving().await;
+    }
+
+    fn is_ready(&self) -> bool {
+        self.is_ready.load(Relaxed)
+    }
+
+    /// Stops accepting, and asks every open connection to finish.
+    pub fn drain(&self) {
+        self.draining.cancel();
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.load(Relaxed)
+    }
+
+    fn hit(&self, limit: Limit, detail: &str) {
+        self.dropped.with_label_values(&[limit.as_str()]).inc();
+        if let Some(suppressed) = LIMIT_LOG.allow() {
+            tracing::warn!(
+                reason = limit.as_str(),
+                detail,
+                suppressed,
+                "connection dropped"
+            );
+        }
+    }
+}
