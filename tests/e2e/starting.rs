@@ -113,7 +113,7 @@ async fn logs_are_json_and_hold_no_annotation_or_key() {
     keyed("b").rest().await.server();
     eu.fail_next(1, Fault::Lose(Loss::Malformed));
     keyed("c").grpc().await.server();
-    let misplaced = json!({"metaData": {"annotations": {"secret-name": "secret-value"}}});
+    let misplaced = json!({"callerNotes": {"annotations": {"secret-name": "secret-value"}}});
     gateway.call().json(misplaced).rest().await.server();
     let mistyped = json!({"metadata": {"annotations": {"secret-name": ["secret-value"]}}});
     gateway
@@ -140,7 +140,7 @@ async fn logs_are_json_and_hold_no_annotation_or_key() {
     gateway.signal("TERM");
     assert!(gateway.exited().await.success());
     let logs = gateway.logs();
-    assert!(logs.contains("metaData"), "{logs}");
+    assert!(logs.contains("callerNotes"), "{logs}");
     assert_eq!(gateway.logged("").len(), logs.lines().count(), "{logs}");
     let private_key = PKI.secret.key_pem.lines().nth(1).unwrap();
     for secret in [
