@@ -22,10 +22,11 @@ use allocgate_core::{
     store::{self, Store},
     upstream::{self, Upstreams},
 };
+use allocgate_net::listener::{self, BindError};
 use allocgate_scaling::Scaling;
 use allocgate_server::{
     admin::Admin,
-    edge::{self, BindError, Edge, Serves, Workers},
+    edge::{self, Edge, Serves, Workers},
 };
 use allocgate_telemetry::{ConfigHealth, Metrics, Observer, ObserverError, register};
 use prometheus::IntGauge;
@@ -117,11 +118,11 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
     let listeners = bind_listeners(&settings)?;
     let admin_listener = settings
         .admin_port
-        .map(|port| edge::bind("--admin-port", settings.admin_bind_address, port));
+        .map(|port| listener::bind("--admin-port", settings.admin_bind_address, port));
     let admin_listener = admin_listener.transpose()?;
     let scaling_listener = settings
         .scaling_port
-        .map(|port| edge::bind("--scaling-port", settings.bind_address, port))
+        .map(|port| listener::bind("--scaling-port", settings.bind_address, port))
         .transpose()?;
     // The usual soft limit on open files, 1024, is far below --max-connections. If it cannot be
     // raised, failed accepts are logged later.
@@ -301,7 +302,7 @@ fn start_keys(
 fn bind_listeners(settings: &Settings) -> Result<Vec<(TcpListener, Serves)>, StartError> {
     let bind = |flag, port, grpc, rest| {
         Ok((
-            edge::bind(flag, settings.bind_address, port)?,
+            listener::bind(flag, settings.bind_address, port)?,
             Serves { grpc, rest },
         ))
     };

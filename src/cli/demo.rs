@@ -10,8 +10,10 @@ mod matchmaker;
 
 use std::{net::Ipv4Addr, path::Path, process::ExitCode, sync::Arc};
 
-use allocgate_net::{listener::serve_pages, tls::dev};
-use allocgate_server::edge;
+use allocgate_net::{
+    listener::{bind, serve_pages},
+    tls::dev,
+};
 use clap::{Args, FromArgMatches};
 use tokio::sync::{Notify, watch};
 
@@ -59,7 +61,7 @@ pub async fn run(args: DemoArgs) -> Result<ExitCode, Error> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let control_port = edge::bind("the control port", Some(Ipv4Addr::LOCALHOST.into()), 0)?;
+    let control_port = bind("the control port", Some(Ipv4Addr::LOCALHOST.into()), 0)?;
     guide::print(Guide {
         folder: folder.path(),
         gateway: address,

@@ -8,8 +8,7 @@ use allocgate_kubernetes::{
     self as kubernetes,
     reap::{self, Reaper, Sources, rule::Rule},
 };
-use allocgate_net::listener::{Page, line, page, serve_pages};
-use allocgate_server::edge;
+use allocgate_net::listener::{Page, bind, line, page, serve_pages};
 use clap::Args;
 use http::StatusCode;
 use prometheus::{Registry, TextEncoder};
@@ -92,7 +91,7 @@ pub async fn run(args: ReapArgs) -> Result<ExitCode, Error> {
     let reaper = Arc::new(Reaper::new(settings, client, &registry));
     let mut _serving = None;
     if let Some(port) = args.admin_port.0 {
-        let socket = edge::bind("--admin-port", args.bind_address.0, port)?;
+        let socket = bind("--admin-port", args.bind_address.0, port)?;
         tracing::info!(admin = %socket.local_addr()?, "listening");
         let reaper = reaper.clone();
         let pages = serve_pages(socket, move |_, path| respond(path, &reaper, &registry));

@@ -12,8 +12,7 @@ use std::{
 use allocgate_api::{agones_code, parse_duration};
 use allocgate_config::reload::{self, watch::Watch};
 use allocgate_model::ClusterSettings;
-use allocgate_net::listener::{JSON, Page, line, page, serve_pages};
-use allocgate_server::edge;
+use allocgate_net::listener::{JSON, Page, bind, line, page, serve_pages};
 use allocgate_simulator::{Fault, FleetFolder, Simulator, SimulatorSettings};
 use allocgate_telemetry::ConfigHealth;
 use http::{Method, StatusCode};
@@ -86,7 +85,7 @@ fn agones_status(text: &str) -> Result<u16, &'static str> {
 
 pub async fn run(args: SimulateArgs) -> Result<ExitCode, Error> {
     let mut stop = Stop::listen()?;
-    let bind = |flag, port| edge::bind(flag, args.bind_address.0, port);
+    let bind = |flag, port| bind(flag, args.bind_address.0, port);
     let listener = bind("--port", args.port)?.into_std()?;
     let admin = args
         .admin_port

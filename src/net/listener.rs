@@ -1,10 +1,16 @@
-//! What all ports share: accepting connections, and serving plain HTTP/1.1 on them.
+//! What all ports share: binding, accepting connections, and serving plain HTTP/1.1 on them.
 //!
 //! - A failed accept never ends a port, and never makes it spin.
 //! - A port that is at its limit of connections accepts no more until one of them closes.
 //! - A serving future runs until it is dropped. The connections that it has accepted then go on.
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
@@ -17,6 +23,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
@@ -25,12 +32,57 @@ use tower::{BoxError, Service};
 
 /// When the process is out of file descriptors, accept fails at once, again and again.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const BACKLOG: i32 = 4096;
+/// TCP keepalive finds the connections of clients whose machine has vanished.
+const KEEPALIVE: Duration = Duration::from_secs(60);
 const MAX_HTTP_CONNECTIONS: usize = 256;
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
 
 pub type Page = Response<Full<Bytes>>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{flag}: cannot listen on {address}: {source}")]
+pub struct BindError {
+    flag: &'static str,
+    address: SocketAddr,
+    source: io::Error,
+}
+
+/// Without `ip`, listens on every address of both families, or of IPv4 where there is no IPv6.
+pub fn bind(flag: &'static str, ip: Option<IpAddr>, port: u16) -> Result<TcpListener, BindError> {
+    let on = |ip: IpAddr| {
+        let address = SocketAddr::new(ip, port);
+        listen(address).map_err(|source| BindError {
+            flag,
+            address,
+            source,
+        })
+    };
+    match ip {
+        Some(ip) => on(ip),
+        None => on(Ipv6Addr::UNSPECIFIED.into()).or_else(|error| match error.source.kind() {
+            io::ErrorKind::AddrInUse => Err(error),
+            _ => on(Ipv4Addr::UNSPECIFIED.into()),
+        }),
+    }
+}
+
+/// Accepted sockets inherit these options.
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
 
 /// Waits for the next connection, and passes each failure on the way to `report`.
 /// No connection is lost if the future is dropped.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// Raise this when an older version would misread a record, or harm it by writing it back.
 const FORMAT: u32 = 1;
-/// Room for a record with an answer, so that writing one seldom moves it.
+/// A record's buffer starts with room for an answer, so that writing one seldom reallocates.
 const USUAL_BYTES: usize = 2048;
 
 #[derive(Serialize)]

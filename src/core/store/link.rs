@@ -24,9 +24,9 @@ use self::dial::{Dialer, Opened};
 use self::witness::{Seen, Witness};
 use super::{BadSettings, Settings, StoreError};
 
-/// For connecting, and for each command.
+/// The timeout for connecting, and for each command.
 const TIMEOUT: Duration = Duration::from_millis(1500);
-/// Added to a wait that Redis asks for, since its clock may run behind ours.
+/// This is added to a wait that Redis asks for, since its clock may run behind ours.
 const CLOCK_MARGIN: Duration = Duration::from_millis(20);
 /// Cluster mode refuses declared keys of different slots, but lets a script reach every key of its
 /// own node. So with one shard, the keys go in the last argument.
@@ -50,7 +50,8 @@ pub struct Link {
 #[derive(Default)]
 struct State {
     current: Option<Arc<Connecting>>,
-    /// How the last connect timed out. Until one ends otherwise, nobody waits for the next.
+    /// How the last connect timed out. While this is set, operations fail at once instead of
+    /// waiting for the next connect.
     silence: Option<Failure>,
     /// Why the last operation failed, if it did.
     failure: Option<String>,
@@ -130,7 +131,8 @@ impl Link {
         self.repeatable(|mut session| async move {
             let connection = &mut session.opened.connection;
             let memory = info(connection, "INFO", "memory").await?;
-            // `INFO` has been allowed since this connection was made. A new one learns the run.
+            // `INFO` was forbidden when this connection was made, and is allowed now. Reconnect to
+            // learn the `run_id`.
             if session.run.is_empty()
                 && !memory.is_empty()
                 && facts(connection, "INFO", "server")
@@ -268,7 +270,7 @@ impl Link {
         let dialer = self.dialer.clone();
         let task = self.runtime.spawn(async move {
             let (mut opened, info) = dialer.open(Instant::now() + TIMEOUT).await?;
-            // Valkey has the second name.
+            // Valkey calls this field `server_mode`.
             let mode: Option<String> = info.get("redis_mode").or(info.get("server_mode"));
             let shards: Option<usize> = match mode.as_deref() {
                 Some("standalone") => None,
@@ -357,7 +359,7 @@ impl Failure {
         matches!(self, Self::Timeout | Self::HandshakeTimeout)
     }
 
-    /// Redis 6 gives no code for it, only the words inside a script's error.
+    /// Redis 6 gives this error no code, only its words inside a script's error.
     fn is_out_of_memory(&self) -> bool {
         matches!(self, Self::Redis(error) if error.code() == Some("OOM")
             || error.to_string().contains("OOM command not allowed"))
@@ -365,7 +367,8 @@ impl Failure {
 }
 
 impl From<RedisError> for Failure {
-    /// How a cluster that we cannot use shows where `INFO` and `CLUSTER INFO` do not tell.
+    /// Recognises the errors of a cluster that we cannot use, for when `INFO` and `CLUSTER INFO`
+    /// did not show it.
     fn from(error: RedisError) -> Self {
         let words = [
             "not allowed in cluster mode",
@@ -389,7 +392,7 @@ async fn facts(
     Ok(InfoDict::new(&info(connection, command, about).await?))
 }
 
-/// Empty if the server does not allow the command.
+/// Runs an `INFO` command. The result is empty if the server does not allow it.
 async fn info(
     connection: &mut MultiplexedConnection,
     command: &str,

@@ -57,7 +57,7 @@ impl Memory {
         if records.by_id.get(write.id).map(|entry| &entry.revision) != write.expected {
             return Ok(Written::Conflict(records.read(write.id)));
         }
-        // A record that exists may always grow: its server is already allocated.
+        // A record that exists may always grow, because its server is already allocated.
         if !self.has_room(&records) && write.expected.is_none() && write.put.is_some() {
             return Err(StoreError::Full);
         }

@@ -1,6 +1,6 @@
-//! Where idempotency keys and shared recoveries are kept: in memory, or in Redis.
+//! Keeps idempotency keys and shared recoveries, in memory or in Redis.
 //!
-//! A store knows nothing of either. It holds opaque records, each with a revision and a due
+//! A store knows the meaning of neither. It holds opaque records, each with a revision and a due
 //! time, and changes a record only if the writer names its current revision.
 //!
 //! - Revisions never repeat, so a record that was deleted and made again never matches an old one.
@@ -53,8 +53,8 @@ impl Revision {
     }
 }
 
-/// Text that no other call gives, on any replica. It is no secret: each thread counts up from
-/// 128 random bits, since a keyed call needs six.
+/// Returns text that is unique across calls and replicas, but is no secret. Each thread counts up
+/// from 128 random bits, because a keyed call needs six tokens and random draws are costly.
 pub fn token() -> String {
     thread_local! {
         static NEXT: Cell<u128> = {
@@ -74,7 +74,8 @@ pub struct Stored {
     pub body: Bytes,
     /// How long ago its due time passed, if it has.
     pub overdue: Option<Duration>,
-    /// It came through a restart or failover of the store that may have lost later writes.
+    /// Whether the record came through a restart or failover of the store that may have lost later
+    /// writes.
     pub restored: bool,
 }
 
@@ -86,7 +87,7 @@ pub struct Put {
 pub struct Write<'a> {
     pub table: Table,
     pub id: &'a str,
-    /// `None`: the record must not exist.
+    /// The revision that the record must have. With `None`, the record must not exist.
     pub expected: Option<&'a Revision>,
     /// `None` deletes the record.
     pub put: Option<Put>,
@@ -97,7 +98,7 @@ pub struct Write<'a> {
 #[derive(Debug)]
 pub enum Written {
     Done(Revision),
-    /// Nothing changed; this is what is there.
+    /// The revision was not the expected one, so nothing changed. This is the record that is there.
     Conflict(Option<Stored>),
 }
 

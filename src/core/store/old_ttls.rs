@@ -18,7 +18,7 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// A whole pass is followed by a rest this many times as long, which bounds its share of Redis's
 /// time however many records there are.
 const REST: u32 = 100;
-/// The same after a pass that found a TTL, since more are then likely to come.
+/// The rest is shorter after a pass that found a TTL, since more are then likely to come.
 const SHORT_REST: u32 = 5;
 const BEFORE_ALL: f64 = -1.0;
 

@@ -18,7 +18,8 @@ const POLICY_POLL: Duration = Duration::from_secs(1);
 /// Redis counts as full for this long after it refused a record, so that a scrape sees it.
 const FULL_FOR: Duration = Duration::from_secs(60);
 
-/// Id, revision, body, milliseconds past due, restored.
+/// A record as the script returns it: its id, revision, body, milliseconds past due, and whether it
+/// was restored.
 type Row = (String, String, Vec<u8>, i64, bool);
 
 pub struct Redis {
@@ -87,7 +88,8 @@ impl Redis {
         Ok(self.eviction.observe(&self.link.memory_info().await?))
     }
 
-    /// Never ends. It makes an evicting policy known before any keyed call is refused for it.
+    /// Reads the policy again and again, so that an evicting one is known before any keyed call is
+    /// refused for it. It never ends.
     pub(super) async fn watch_policy(&self) {
         loop {
             let _ = self.eviction_risk().await;
@@ -101,7 +103,7 @@ impl Redis {
         skip: usize,
         most: usize,
     ) -> Result<Page, StoreError> {
-        // Two steps, because a script must be told the keys that it reads.
+        // This takes two steps, because a script must be told the keys that it reads.
         let index = keys(table, []);
         let ids: Vec<String> = self.link.query("due", &index, (skip, most)).await?;
         let keys = keys(table, ids.iter().map(String::as_str));
@@ -157,7 +159,7 @@ impl Redis {
     }
 }
 
-/// A table's index, and then these records.
+/// The Redis keys of a table's index, and then of these records.
 pub(super) fn keys<'a>(table: Table, ids: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     let prefix = match table {
         Table::Keys => "allocgate:key",

@@ -21,7 +21,7 @@ pub struct Roster {
 
 /// Another replica's latest document.
 pub struct Posted<T> {
-    /// By Redis's clock, when it was read.
+    /// The document's age when it was read, by Redis's clock.
     pub age: Duration,
     pub document: T,
 }

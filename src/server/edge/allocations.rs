@@ -16,7 +16,7 @@ use super::{
 };
 
 const REST_PATH: &str = "/allocations";
-/// In `AllocationReference`.
+/// The handle's field number in `AllocationReference`.
 const HANDLE_FIELD: u32 = 1;
 
 pub fn target(protocol: Protocol, head: &Parts) -> Option<Target> {

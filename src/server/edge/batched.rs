@@ -18,7 +18,8 @@ use tokio::{
 
 use super::{header_blocks::HeaderBlocks, large_head::LargeHead, session::Session, upkeep::Upkeep};
 
-/// tokio ends a task's turn after 128 units of work, which this makes 32 KiB.
+/// Reading this many bytes counts as one unit of work. tokio ends a task's turn after 128 units, so
+/// a turn reads at most 32 KiB.
 const BYTES_PER_UNIT: usize = 256;
 
 pub struct Batched<'s, T> {
@@ -42,7 +43,7 @@ impl<'s, T> Batched<'s, T> {
 
     fn wrote<R>(&mut self, cx: &Context<'_>, result: Poll<R>) -> Poll<R> {
         if std::mem::replace(&mut self.is_blocked, result.is_pending()) && result.is_ready() {
-            // The read that was put off has arranged no wake-up.
+            // The read that was put off has registered no waker, so wake the task ourselves.
             cx.waker().wake_by_ref();
         }
         result

@@ -32,10 +32,11 @@ const RENEWAL_NOTICE: Duration = Duration::from_secs(30);
 /// A certificate is still valid during its last second.
 const LAST_SECOND: Duration = Duration::from_millis(1100);
 const AGE_JITTER: f64 = 0.1;
-/// A certificate's end can be too far off for a timer.
+/// Sleeps are cut to this length, because a certificate's expiry can be too far off for a timer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// One for each cause, so that a scanner cannot hide a matchmaker's expired certificate.
+/// Each cause has its own limit, so that a scanner's lines cannot hide a matchmaker's expired
+/// certificate.
 static REFUSAL_LOGS: [LogLimit; RefusalCause::ALL.len()] = [const { LogLimit::new() }; _];
 
 /// The small buffer holds the bytes that tell HTTP/2 from HTTP/1.1; larger reads bypass it.
@@ -68,7 +69,8 @@ impl Edge {
         };
         let session = Session::new(self.clone(), serves, from, peer, upkeep);
         let (close, closing) = oneshot::channel();
-        // A task of its own, so that its many wake-ups do not poll the timers below.
+        // The connection gets a task of its own, so that its many wake-ups do not poll the timers
+        // below.
         let mut served = AbortOnDropHandle::new(if is_http2 {
             tokio::spawn(http2::serve(io, session.clone(), start_by, closing))
         } else {
@@ -97,7 +99,7 @@ impl Edge {
         let _ = timeout_at(last_call_ends, served).await;
     }
 
-    /// The stream, the caller, and whether it speaks HTTP/2.
+    /// Returns the stream, the caller, and whether the caller speaks HTTP/2.
     async fn handshake(
         &self,
         socket: std::net::TcpStream,
@@ -147,7 +149,8 @@ impl Edge {
         let age = age.map(|age| age.mul_f64(1.0 + AGE_JITTER * (2.0 * fastrand::f64() - 1.0)));
         let peer = session.certificate.peer.load();
         let valid_for = peer.as_deref().map(validity_left);
-        // Halving lets a caller that has not renewed yet use the rest of its time.
+        // Near the expiry, ask after half of the time that is left. A caller that has not renewed
+        // yet can then use the rest.
         let renewal = valid_for.map(|left| {
             left.saturating_sub(RENEWAL_NOTICE)
                 .max(left / 2)

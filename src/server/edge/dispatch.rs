@@ -1,4 +1,4 @@
-//! From a request's head and body to the gateway, the same for HTTP/1.1 and HTTP/2.
+//! Takes a request from its head and body to the gateway, in the same way for HTTP/1.1 and HTTP/2.
 
 use allocgate_api::{Failure, GRPC_PATH, MAX_REQUEST_BYTES, REST_PATH, clip, grpc, json};
 use allocgate_config::auth::Principal;
@@ -26,12 +26,13 @@ pub enum Target {
     Ready,
     /// A FleetAutoscaler whose URL has this port in place of the scaling port.
     MisdirectedReview,
-    /// Not an allocation, so it is answered without being counted as one.
+    /// The request is not an allocation, so it is refused without being counted as one.
     Refused(Failure),
 }
 
 impl Session {
-    /// `None`: gRPC's health or reflection, or a method that does not exist.
+    /// What the request asks for. Returns `None` for gRPC's health and reflection, and for a gRPC
+    /// method that does not exist.
     pub fn target(&self, head: &Parts, is_http2: bool) -> Option<(Protocol, Target)> {
         let path = head.uri.path();
         let content_type = head.headers.get(header::CONTENT_TYPE);

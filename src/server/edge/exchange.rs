@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{
     ANSWER_TIMEOUT, BODY_TIMEOUT, replies,
-    room::{Lease, SMALL},
+    room::{Reservation, SMALL},
     session::Session,
 };
 
@@ -69,9 +69,9 @@ pub struct Exchange<'s, T> {
     pub protocol: Protocol,
     pub arrived: std::time::Instant,
     head_bytes: usize,
-    request: Lease<'s>,
+    request: Reservation<'s>,
     is_read: bool,
-    /// A part of the body was thrown away for lack of room.
+    /// Whether a part of the body was thrown away for lack of room.
     is_crowded_out: bool,
     unread: Option<Unread<'s>>,
 }
@@ -80,13 +80,13 @@ pub struct Exchange<'s, T> {
 struct Unread<'s> {
     taken: oneshot::Receiver<()>,
     until: Instant,
-    _lease: Lease<'s>,
+    _lease: Reservation<'s>,
 }
 
 impl<'s, T: Transport> Exchange<'s, T> {
     pub fn new(session: &'s Session, transport: T, protocol: Protocol, head: &Parts) -> Self {
-        let (mut request, head_bytes) = (session.lease(), head_bytes(head));
-        // Without room, reading the body fails.
+        let (mut request, head_bytes) = (session.reservation(), head_bytes(head));
+        // If there is no room, reading the body fails later.
         request.resize(head_bytes);
         Self {
             session,
@@ -101,7 +101,8 @@ impl<'s, T: Transport> Exchange<'s, T> {
         }
     }
 
-    /// Awaits `work` while counting what arrives of the body. An HTTP/2 caller sends unasked.
+    /// Awaits `work`, and meanwhile counts what arrives of the body, which an HTTP/2 caller sends
+    /// without being asked.
     pub async fn before_body<R>(&mut self, work: impl Future<Output = R>) -> R {
         let mut work = pin!(work);
         poll_fn(|cx| {
@@ -173,7 +174,7 @@ impl<'s, T: Transport> Exchange<'s, T> {
         } else {
             0
         };
-        self.lease(self.head_bytes + capacity + buffers)?;
+        self.reservation(self.head_bytes + capacity + buffers)?;
         body.reserve_exact(capacity - body.len());
         Ok(())
     }
@@ -181,19 +182,19 @@ impl<'s, T: Transport> Exchange<'s, T> {
     /// Keeps the room for a large message, which gzip may have made larger, until the call ends.
     pub fn hold(&mut self, message: Bytes) -> Result<Bytes, Failure> {
         let bytes = self.request.bytes().max(self.head_bytes + message.len());
-        self.lease(if bytes > SMALL { bytes } else { 0 })?;
+        self.reservation(if bytes > SMALL { bytes } else { 0 })?;
         Ok(message)
     }
 
-    fn lease(&mut self, bytes: usize) -> Result<(), Failure> {
+    fn reservation(&mut self, bytes: usize) -> Result<(), Failure> {
         self.request.resize(bytes).then_some(()).ok_or_else(no_room)
     }
 
     /// Whether the response was queued.
     pub fn send(&mut self, response: Response<Bytes>) -> bool {
         let response = response.map(|body| {
-            let mut lease = self.session.lease();
-            let patience = match lease.resize(STREAM_BYTES + body.len()) {
+            let mut reservation = self.session.reservation();
+            let patience = match reservation.resize(STREAM_BYTES + body.len()) {
                 true => ANSWER_TIMEOUT,
                 false => CROWDED_ANSWER_TIMEOUT,
             };
@@ -202,15 +203,15 @@ impl<'s, T: Transport> Exchange<'s, T> {
             self.unread = (!is_empty).then(|| Unread {
                 taken,
                 until: Instant::now() + patience,
-                _lease: lease,
+                _lease: reservation,
             });
             body
         });
         self.transport.send(self.protocol, response)
     }
 
-    /// Sees the answer out, and then the rest of a refused upload: some clients report a reset of
-    /// their upload in place of the answer that we gave.
+    /// Waits until the answer has been taken, and then discards the rest of a refused upload. Some
+    /// clients would otherwise report the reset of their upload in place of our answer.
     pub async fn finish(mut self, head: Parts) {
         drop(head);
         let has_room = self
@@ -248,7 +249,8 @@ impl<T: Transport> Caller for Exchange<'_, T> {
             return taken.is_ok();
         }
         self.transport.withdraw();
-        // What cannot be withdrawn goes when its connection times out, unless it is read after all.
+        // An answer that cannot be withdrawn is freed when its connection times out, unless it is
+        // read after all.
         let late = timeout(ANSWER_TIMEOUT, &mut unread.taken).await;
         !matches!(late, Ok(Err(_)))
     }

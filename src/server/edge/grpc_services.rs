@@ -16,14 +16,15 @@ use tower::ServiceExt;
 use super::{
     ANSWER_TIMEOUT,
     exchange::{Outgoing, head_bytes},
-    room::Lease,
+    room::Reservation,
 };
 
 /// The empty name stands for the whole server.
 const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
-/// These services' requests hold one name.
+/// The limit is small because a request to these services holds only one name.
 const MAX_MESSAGE_BYTES: usize = 4 << 10;
-/// What a caller can send unasked. Reflection reads no request while an answer is unread.
+/// A caller can send this much before we read any. Reflection reads no request while an answer is
+/// unread.
 const STREAM_WINDOW: usize = 64 << 10;
 
 pub struct GrpcServices {
@@ -70,11 +71,11 @@ impl GrpcServices {
         head: Parts,
         body: RecvStream,
         mut respond: SendResponse<Outgoing>,
-        mut lease: Lease<'_>,
+        mut reservation: Reservation<'_>,
     ) {
         let is_reflection = head.uri.path().starts_with("/grpc.reflection.");
         let most = if is_reflection { STREAM_WINDOW } else { 0 } + MAX_MESSAGE_BYTES;
-        if !lease.resize(head_bytes(&head) + most) {
+        if !reservation.resize(head_bytes(&head) + most) {
             return respond.send_reset(Reason::REFUSED_STREAM);
         }
         let request = Request::from_parts(head, body).map(|mut body| {

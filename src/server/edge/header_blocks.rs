@@ -11,11 +11,11 @@ pub struct HeaderBlocks {
     payload_left: usize,
     frame_header: [u8; 9],
     frame_header_filled: usize,
-    /// A frame has said that more headers follow.
+    /// Whether a frame has said that more headers follow.
     is_continued: bool,
-    /// The current frame holds the last of them.
+    /// Whether the current frame holds the last of the headers.
     is_last: bool,
-    /// h2 keeps a buffer of this size.
+    /// The longest frame so far. h2 keeps a buffer of this size.
     pub longest_frame: usize,
 }
 

@@ -37,11 +37,11 @@ use super::{
     session::Session,
 };
 
-/// The caller must close first, or its next request may cross our close. Google's load balancers
-/// keep an idle connection for 600 s.
+/// An idle connection stays open this long, so that the caller closes first. Otherwise its next
+/// request could cross our close. Google's load balancers keep an idle connection for 600 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(650);
-/// HTTP/1.1 has no GOAWAY. A busy caller hears `connection: close` in this time; closing on it
-/// unannounced could cross its next request.
+/// HTTP/1.1 has no GOAWAY, so we wait this long for a request whose answer can say `connection:
+/// close`. Closing unannounced could cross a busy caller's next request.
 const CLOSE_NOTICE: Duration = Duration::from_secs(1);
 /// A refused body with more than this to come is not read, and its connection ends.
 const LONGEST_DISCARD: u64 = 16 << 10;
@@ -50,7 +50,7 @@ const LONGEST_DISCARD: u64 = 16 << 10;
 #[derive(Default)]
 struct Shared {
     buffered: Buffered,
-    /// We end the connection while the caller may still be sending.
+    /// Whether we end the connection while the caller may still be sending.
     is_cut_off: AtomicBool,
 }
 
@@ -118,7 +118,8 @@ async fn serve_requests(
         hyper::server::conn::http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
-            // Otherwise hyper may copy an answer, and it would count as read at once.
+            // Without vectored writes hyper may copy an answer, which would then count as read at
+            // once.
             .writev(true)
             .max_buf_size(MAX_HEADER_BYTES)
             .serve_connection(TokioIo::new(io), service)
@@ -168,7 +169,8 @@ struct Http1 {
     shared: Arc<Shared>,
     /// `None` once it has ended or was given up.
     body: Option<Incoming>,
-    /// hyper invites the body when it is first polled.
+    /// Whether the caller waits for `100 Continue`, which hyper sends when the body is first
+    /// polled.
     awaits_invitation: bool,
     respond: Option<oneshot::Sender<Response<Outgoing>>>,
 }

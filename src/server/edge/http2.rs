@@ -21,7 +21,8 @@ use super::{
 };
 
 const CONNECTION_WINDOW: u32 = 8 << 20;
-/// On top of `--max-in-flight`, so that one connection can reach that limit and hear the refusal.
+/// A connection may open this many streams beyond `--max-in-flight`, so that it can reach that
+/// limit and get the refusal.
 const SPARE_STREAMS: usize = 1000;
 
 pub async fn serve(
@@ -52,7 +53,7 @@ pub async fn serve(
                 .hit(Limit::HandshakeTime, "no HTTP/2 preface in time");
         }
     };
-    // Each stream's task holds one more.
+    // Each stream's task holds a further reference, so this count shows when none is left.
     let sessions_when_idle = Arc::strong_count(&session);
     loop {
         tokio::select! {
@@ -99,14 +100,14 @@ async fn stream(
         None if session.check_trust().is_err() => {}
         None => {
             let services = &session.edge.services;
-            Box::pin(services.serve(head, body, respond, session.lease())).await;
+            Box::pin(services.serve(head, body, respond, session.reservation())).await;
         }
     }
 }
 
 struct Http2 {
     body: RecvStream,
-    /// What arrived before it was asked for.
+    /// The part of the body that arrived before we asked for it.
     early: Vec<u8>,
     respond: SendResponse<Outgoing>,
 }

@@ -5,14 +5,15 @@ use std::{io, pin::Pin, task::Context};
 
 use tokio::time::{Sleep, sleep};
 
-use super::{BODY_TIMEOUT, Limit, MAX_HEADER_BYTES, room::Lease, session::Session};
+use super::{BODY_TIMEOUT, Limit, MAX_HEADER_BYTES, room::Reservation, session::Session};
 
-/// A buffer doubles as it grows, and a header map costs more than its text.
+/// A large head counts for this much, because a buffer doubles as it grows and a header map costs
+/// more than its text.
 const MOST_BYTES: usize = 4 * MAX_HEADER_BYTES;
 
 pub struct LargeHead<'s> {
     session: &'s Session,
-    lease: Lease<'s>,
+    reservation: Reservation<'s>,
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
@@ -20,7 +21,7 @@ impl<'s> LargeHead<'s> {
     pub fn new(session: &'s Session) -> Self {
         Self {
             session,
-            lease: session.lease(),
+            reservation: session.reservation(),
             deadline: None,
         }
     }
@@ -32,7 +33,7 @@ impl<'s> LargeHead<'s> {
             .get_or_insert_with(|| Box::pin(sleep(BODY_TIMEOUT)));
         let why = if deadline.as_mut().poll(cx).is_ready() {
             "a request's large headers did not arrive in time"
-        } else if !self.lease.resize(MOST_BYTES) {
+        } else if !self.reservation.resize(MOST_BYTES) {
             "no room for a request's large headers"
         } else {
             return Ok(());
@@ -43,7 +44,7 @@ impl<'s> LargeHead<'s> {
 
     pub fn release(&mut self) {
         if self.deadline.take().is_some() {
-            self.lease.resize(0);
+            self.reservation.resize(0);
         }
     }
 }

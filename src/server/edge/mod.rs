@@ -1,7 +1,9 @@
-//! Where callers come in: listeners, TLS, and the gRPC and REST adapters.
+//! The callers' ports: connections, TLS, and the gRPC and REST adapters.
 //!
-//! HTTP/2 is served by h2 directly, with one task a stream. That task outlives a caller who hangs
-//! up, and knows whether its answer was written. HTTP/1.1 goes through hyper.
+//! - A caller is identified before its request's body is read.
+//! - Every wait on a caller has a timeout, and the memory that callers can make us hold is bounded.
+//! - HTTP/2 is served by h2 directly, with one task a stream. That task outlives a caller who hangs
+//!   up, and knows whether its answer was written. HTTP/1.1 goes through hyper.
 
 mod allocations;
 mod batched;
@@ -35,13 +37,10 @@ use prometheus::{IntCounter, IntCounterVec, Opts, PullingGauge};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+pub use self::workers::Workers;
 use self::{grpc_services::GrpcServices, room::Room};
-pub use self::{
-    listener::{BindError, bind},
-    workers::Workers,
-};
 
-/// From the accept to the start of the first request, TLS included.
+/// The time allowed from the accept to the start of the first request, TLS included.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an answer, or a connection with something to write, may go unread.
@@ -53,7 +52,7 @@ static LIMIT_LOG: LogLimit = LogLimit::new();
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
     pub max_connections: usize,
-    /// Zero: no limit.
+    /// The age at which a caller is asked to reconnect. Zero means never.
     pub max_connection_age: Duration,
 }
 
@@ -78,7 +77,7 @@ label_enum! {
 pub struct Edge {
     settings: Settings,
     gateway: Arc<Gateway>,
-    /// `None`: plaintext.
+    /// Without it, callers are served in plaintext.
     tls: Option<watch::Receiver<Arc<ServerTls>>>,
     services: GrpcServices,
     is_ready: AtomicBool,

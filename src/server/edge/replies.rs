@@ -29,7 +29,7 @@ pub fn response(protocol: Protocol, reply: Reply<'_>) -> Response<Bytes> {
             fields.insert(&headers::CLUSTER, success.cluster.clone());
             if let Some(handle) = &success.handle {
                 let mut value = HeaderValue::try_from(handle.as_str()).expect("base64");
-                // It never repeats, so it stays out of HTTP/2's header table.
+                // A handle never repeats, so it is kept out of HTTP/2's header table.
                 value.set_sensitive(true);
                 fields.insert(&headers::ALLOCATION, value);
             }
@@ -38,7 +38,7 @@ pub fn response(protocol: Protocol, reply: Reply<'_>) -> Response<Bytes> {
             }
             body(protocol, &success.server)
         }
-        // Configured as 200, a failure is an answer that names no server.
+        // If its status is configured as 200, a failure is sent as an answer that names no server.
         Err(status) if status.codes.grpc == Code::Ok => body(protocol, &Server::from_message(&[])),
         Err(status) => {
             if let Some(wait) = status.retry_after {
@@ -83,7 +83,7 @@ pub fn accepted(protocol: Protocol, request_id: &HeaderValue) -> Response<Bytes>
         .expect("valid headers")
 }
 
-/// For a request that never becomes a call.
+/// The response to a request that is refused before it becomes a call.
 pub fn refusal(
     gateway: &Gateway,
     protocol: Protocol,

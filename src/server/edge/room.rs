@@ -8,9 +8,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// A body of 16 KiB, with its headers and its stream.
+/// A request is small up to this size: a body of 16 KiB, with its headers and its stream.
 pub const SMALL: usize = 24 << 10;
-/// The bytes of a connection's calls that may use the whole room.
+/// While a connection's calls hold no more than this together, they may use the whole room.
 const FIRST_BYTES: usize = 32 << 10;
 
 pub const FOR_LARGE: usize = 192 << 20;
@@ -41,7 +41,7 @@ impl Room {
         old == new || self.used.fetch_update(Relaxed, Relaxed, fitting).is_ok()
     }
 
-    /// The same, for bytes that a connection holds.
+    /// As [`Self::replace`], for bytes that a connection holds.
     pub fn replace_upkeep(&self, old: usize, new: usize, limit: usize) -> bool {
         let fits = self.replace(old, new, limit);
         if fits && old != new {
@@ -56,13 +56,13 @@ impl Room {
 pub struct Share(AtomicUsize);
 
 /// Bytes that a call holds, until it is dropped.
-pub struct Lease<'a> {
+pub struct Reservation<'a> {
     share: &'a Share,
     room: &'a Room,
     bytes: usize,
 }
 
-impl<'a> Lease<'a> {
+impl<'a> Reservation<'a> {
     pub fn new(share: &'a Share, room: &'a Room) -> Self {
         Self {
             share,
@@ -92,7 +92,7 @@ impl<'a> Lease<'a> {
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.resize(0);
     }
@@ -102,10 +102,10 @@ impl Drop for Lease<'_> {
 mod tests {
     use super::*;
 
-    fn fill<'a>(share: &'a Share, room: &'a Room, each: usize) -> Vec<Lease<'a>> {
+    fn fill<'a>(share: &'a Share, room: &'a Room, each: usize) -> Vec<Reservation<'a>> {
         let take = || {
-            let mut lease = Lease::new(share, room);
-            lease.resize(each).then_some(lease)
+            let mut reservation = Reservation::new(share, room);
+            reservation.resize(each).then_some(reservation)
         };
         std::iter::from_fn(take).collect()
     }
@@ -122,24 +122,24 @@ mod tests {
     }
 
     #[test]
-    fn any_series_of_leases_is_counted_exactly_and_stays_within_the_limit() {
+    fn any_series_of_reservations_is_counted_exactly_and_stays_within_the_limit() {
         let mut random = fastrand::Rng::with_seed(16);
         let (room, share) = <(Room, Share)>::default();
-        let mut leases: Vec<_> = (0..200).map(|_| Lease::new(&share, &room)).collect();
+        let mut reservations: Vec<_> = (0..200).map(|_| Reservation::new(&share, &room)).collect();
         let mut refused = 0;
         for _ in 0..20_000 {
-            let lease = &mut leases[random.usize(..200)];
+            let reservation = &mut reservations[random.usize(..200)];
             let most = 1 << random.u32(8..26);
-            let (before, wanted) = (lease.bytes(), random.usize(..most));
-            let fits = lease.resize(wanted);
-            assert_eq!(lease.bytes(), if fits { wanted } else { before });
+            let (before, wanted) = (reservation.bytes(), random.usize(..most));
+            let fits = reservation.resize(wanted);
+            assert_eq!(reservation.bytes(), if fits { wanted } else { before });
             assert!(fits || wanted > before);
             refused += usize::from(!fits);
-            let held: usize = leases.iter().map(Lease::bytes).sum();
+            let held: usize = reservations.iter().map(Reservation::bytes).sum();
             assert!(held <= WHOLE);
             assert_eq!((room.used_by_calls(), share.0.load(Relaxed)), (held, held));
         }
-        drop(leases);
+        drop(reservations);
         assert_eq!((room.used_by_calls(), refused > 0), (0, true));
     }
 }

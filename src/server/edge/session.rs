@@ -15,7 +15,7 @@ use http::HeaderMap;
 
 use super::{
     Edge, Serves,
-    room::{Lease, Share},
+    room::{Reservation, Share},
     upkeep::Upkeep,
 };
 
@@ -50,8 +50,8 @@ impl Session {
         })
     }
 
-    pub fn lease(&self) -> Lease<'_> {
-        Lease::new(&self.share, &self.edge.room)
+    pub fn reservation(&self) -> Reservation<'_> {
+        Reservation::new(&self.share, &self.edge.room)
     }
 
     /// Who a request is from. Its body is for reading only if [`Principal::check`] passes.

@@ -26,7 +26,7 @@ use crate::store::BadSettings;
 pub struct Dialer {
     address: ConnectionAddr,
     login: RedisConnectionInfo,
-    /// Read for each connection, so that a new CA needs no restart.
+    /// The file is read for each connection, so that a new CA needs no restart.
     ca_file: Option<PathBuf>,
 }
 

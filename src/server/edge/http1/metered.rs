@@ -32,7 +32,7 @@ impl Buffered {
 pub struct Metered<'s, T> {
     io: T,
     buffered: &'s Buffered,
-    /// Never released: the buffer does not shrink.
+    /// This room is never released, because the buffer does not shrink.
     large_head: LargeHead<'s>,
     upkeep: &'s Upkeep,
 }
