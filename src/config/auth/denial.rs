@@ -47,6 +47,17 @@ pub enum Flaw {
     Malformed,
 }
 
+impl Flaw {
+    fn describe(self, claim: Option<&str>) -> String {
+        match (self, claim) {
+            (Self::Audience, Some(claim)) => format!(
+                "the token's {claim} names none of its issuer's audiences (audienceClaim has put that claim in place of aud)"
+            ),
+            _ => self.to_string(),
+        }
+    }
+}
+
 impl From<Error> for Flaw {
     fn from(error: Error) -> Self {
         match error.kind() {
@@ -64,6 +75,8 @@ pub enum Denial {
         flaw: Flaw,
         /// The issuer's name in the clients file.
         issuer: Option<String>,
+        /// The claim that is wrong, if the issuer's `audienceClaim` has put one in place of `aud`.
+        claim: Option<String>,
     },
     /// The proof is good, and no entry matches it.
     Stranger {
@@ -74,7 +87,11 @@ pub enum Denial {
 
 impl From<Flaw> for Denial {
     fn from(flaw: Flaw) -> Self {
-        Self::Unproven { flaw, issuer: None }
+        Self::Unproven {
+            flaw,
+            issuer: None,
+            claim: None,
+        }
     }
 }
 
@@ -85,7 +102,9 @@ static STRANGER_LOG: LogLimit = LogLimit::new();
 impl Denial {
     pub fn failure(&self) -> Failure {
         match self {
-            Self::Unproven { flaw, .. } => Failure::Unauthenticated(flaw.to_string()),
+            Self::Unproven { flaw, claim, .. } => {
+                Failure::Unauthenticated(flaw.describe(claim.as_deref()))
+            }
             Self::Stranger { .. } => {
                 Failure::Forbidden("no entry of the clients file matches this caller".into())
             }
@@ -95,8 +114,13 @@ impl Denial {
     /// The log tells which certificate it was without repeating the names in it.
     pub fn log(&self, reason: &str, from: std::net::SocketAddr, peer: Option<&Peer>) {
         match self {
-            Self::Unproven { flaw, issuer } => {
+            Self::Unproven {
+                flaw,
+                issuer,
+                claim,
+            } => {
                 if let Some(suppressed) = FLAW_LOGS[*flaw as usize].allow() {
+                    let flaw = flaw.describe(claim.as_deref());
                     tracing::warn!(reason, %from, issuer, suppressed, "call refused: {flaw}");
                 }
             }

@@ -151,7 +151,14 @@ impl Issuer {
 
     pub fn deny(&self, flaw: Flaw) -> Denial {
         let issuer = Some(self.rule.name.clone());
-        Denial::Unproven { flaw, issuer }
+        let claim = (self.rule.audience_claim())
+            .filter(|claim| flaw == Flaw::Audience && *claim != "aud")
+            .map(String::from);
+        Denial::Unproven {
+            flaw,
+            issuer,
+            claim,
+        }
     }
 
     pub fn report(&self) -> IssuerReport {

@@ -153,6 +153,7 @@ impl Tokens {
             Denial::Unproven {
                 flaw: Flaw::NoKeys | Flaw::Key | Flaw::Algorithm | Flaw::Signature,
                 issuer: Some(name),
+                ..
             } => self.issuers.iter().find(|issuer| issuer.rule.name == *name),
             _ => None,
         }

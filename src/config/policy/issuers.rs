@@ -45,6 +45,11 @@ impl IssuerRule {
         (self.audiences.iter()).any(|audience| audience.holds_in(claims))
     }
 
+    /// The claim in which a token must name one of the audiences.
+    pub fn audience_claim(&self) -> Option<&str> {
+        Some(self.audiences.first()?.path.first()?)
+    }
+
     pub fn public(&self) -> Option<&'static PublicIssuer> {
         PublicIssuer::find(&self.issuer)
     }

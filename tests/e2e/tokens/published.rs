@@ -167,6 +167,6 @@ async fn the_audience_can_be_in_another_claim() {
     let reply = bearing(&gateway, &machine("allocgate")).grpc().await;
     assert_eq!(reply.cluster(), "eu");
     for token in [machine("other"), key.sign(&claims(ISSUER))] {
-        assert_unproven(bearing(&gateway, &token), "audienceClaim").await;
+        assert_unproven(bearing(&gateway, &token), "client_id names none").await;
     }
 }
