@@ -25,7 +25,7 @@ pub use details::ClusterReport;
 pub use duration::parse_duration;
 pub use handle::{Handle, Origin};
 pub use request::{Forward, Lookup, Request};
-pub use reserved::{Party, RESERVED_ANNOTATION, Reserved};
+pub use reserved::{CounterNote, ListNote, PlayerHash, RESERVED_ANNOTATION, Reserved};
 pub use response::Server;
 pub use seats::Seats;
 pub use stamp::{Stamp, Tenancy};

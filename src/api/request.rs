@@ -10,11 +10,14 @@ use std::{
 use bytes::Bytes;
 use prost::Message;
 
+use self::room::Room;
 use super::{
     ATTEMPT_LABEL, DEFAULT_NAMESPACE, Handle, ORPHANED, ORPHANED_STAMP_ANNOTATION,
     RESERVED_ANNOTATION, Reserved, Stamp, grpc, pb, schema, stamp,
     wire::{self, Malformed},
 };
+
+mod room;
 
 const NAMESPACE: u32 = 1;
 const MULTI_CLUSTER: u32 = 2;
@@ -42,6 +45,8 @@ pub struct Request {
     multi_cluster: bool,
     backfill: bool,
     has_actions: bool,
+    /// A join is guarded for the server as it was seen, by [`Self::guarded`].
+    is_join: bool,
     has_selector_list: bool,
     /// The field in which our labels go. It is `metadata` if the request has one, even an empty
     /// one, because Agones then ignores `metaPatch`.
@@ -102,6 +107,7 @@ impl Request {
             namespace,
             backfill,
             has_actions,
+            is_join: false,
             has_selector_list,
             patch_field: if only_meta_patch {
                 META_PATCH
@@ -134,7 +140,7 @@ impl Request {
         wire::valid_fields(&self.message)
             .filter(|field| !REPLACED.contains(&field.number))
             .for_each(|field| message.extend_from_slice(field.raw));
-        Self::parse(message.into()).expect("every field was checked or is ours")
+        Self::join(message)
     }
 
     /// A join that applies only if its server also meets `guard`, which was made for the server as
@@ -157,7 +163,21 @@ impl Request {
                 _ => message.extend_from_slice(field.raw),
             }
         }
-        Self::parse(message.into()).expect("every field was checked or is ours")
+        Self::join(message)
+    }
+
+    fn join(message: Vec<u8>) -> Self {
+        let request = Self::parse(message.into()).expect("every field was checked or is ours");
+        Self {
+            is_join: true,
+            ..request
+        }
+    }
+
+    /// The room that a backfill must find in a running match.
+    fn room(&self) -> Option<Room> {
+        let takes_room = self.backfill && self.has_actions && !self.is_join;
+        takes_room.then(|| Room::taken_by(self.decoded()))?
     }
 
     /// Decodes the request, without the fields that our schema does not know.
@@ -242,7 +262,8 @@ impl Request {
     }
 
     /// A hash that is equal for requests that look for the same servers. It is stable only within
-    /// this process.
+    /// this process. A backfill's room is part of it, because a cluster that has no match for a
+    /// party may have one for a single player.
     pub fn selectors_hash(&self) -> u64 {
         static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
         *self.selectors_hash.get_or_init(|| {
@@ -251,7 +272,8 @@ impl Request {
                 wire::put_message(&mut canonical, SELECTORS, |out| selector.encode(out))
                     .expect("a vector grows");
             }
-            HASHER.hash_one(canonical)
+            let room = self.room().map(|room| room.for_newcomers().encode_to_vec());
+            HASHER.hash_one((canonical, room))
         })
     }
 
@@ -309,12 +331,27 @@ impl Request {
                 wire::put_message(out, METADATA, |out| self.put_stamp(out, stamp, shares));
             }
             if rewrites_selectors {
-                (self.selectors().enumerate())
-                    .filter(|(at, _)| to.selectors.as_ref().is_none_or(|only| only.contains(at)))
-                    .filter(|(_, selector)| !to.allocated_only || is_allocated(selector))
-                    .for_each(|(_, selector)| put_without_orphans(out, &selector));
+                self.put_selectors(out, &to, shares.then(|| self.room()).flatten());
             }
         })
+    }
+
+    fn put_selectors(&self, out: &mut Vec<u8>, to: &Forward<'_>, room: Option<Room>) {
+        let selectors = (self.selectors().enumerate())
+            .filter(|(at, _)| to.selectors.as_ref().is_none_or(|only| only.contains(at)))
+            .filter(|(_, selector)| !to.allocated_only || is_allocated(selector));
+        let mut left = room.as_ref().map_or(0, Room::max_selectors);
+        for (_, selector) in selectors {
+            match room.as_ref().filter(|_| is_allocated(&selector)) {
+                None => put_without_orphans(out, &selector),
+                // A selector that was sent as it is could split the party.
+                Some(_) if left == 0 => {}
+                Some(room) => {
+                    left -= 1;
+                    (room.narrow(&selector)).for_each(|narrow| put_without_orphans(out, &narrow));
+                }
+            }
+        }
     }
 
     fn put_stamp(&self, out: &mut Vec<u8>, stamp: Stamp, shares: bool) {

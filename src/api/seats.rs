@@ -9,7 +9,7 @@ use super::{clip, pb};
 
 const MAX_NAME_BYTES: usize = 100;
 /// The largest capacity that an allocation can give a list.
-const MAX_LIST_CAPACITY: i64 = 1000;
+pub(super) const MAX_LIST_CAPACITY: i64 = 1000;
 
 /// What a server must have for one request's actions to be applied whole.
 #[derive(Debug, Default)]
@@ -18,6 +18,19 @@ pub struct Seats {
     pub selector: pb::GameServerSelector,
     /// Why the server, as it was last seen, does not meet that selector.
     pub shortfall: Option<String>,
+}
+
+/// What is known of one of a server's counters or lists.
+#[derive(Clone, Copy)]
+enum Usage {
+    /// The server has not been seen.
+    Unknown,
+    /// The server does not have this counter or list.
+    Absent,
+    Known {
+        used: i64,
+        capacity: i64,
+    },
 }
 
 impl Seats {
@@ -72,17 +85,23 @@ impl Seats {
         seen: Option<&pb::AllocationResponse>,
     ) {
         let (added, removed) = (action.amount_to("Increment"), action.amount_to("Decrement"));
-        let counter = seen.map(|server| server.counters.get(name));
-        let usage = counter.map(|counter| {
-            counter.map(|counter| (counter.count.unwrap_or(0), counter.capacity.unwrap_or(0)))
-        });
+        let usage = match seen.and_then(|server| server.counters.get(name)) {
+            Some(counter) => Usage::Known {
+                used: counter.count.unwrap_or(0),
+                capacity: counter.capacity.unwrap_or(0),
+            },
+            None if seen.is_some() => Usage::Absent,
+            None => Usage::Unknown,
+        };
         let selector = pb::CounterSelector {
             min_count: removed,
             min_available: self.room("counter", name, added, action.capacity, usage),
             ..Default::default()
         };
-        if let Some((count, _)) = usage.flatten().filter(|(count, _)| *count < removed) {
-            let why = format!("is at {count}, and the join takes {removed} off it");
+        if let Usage::Known { used, .. } = usage
+            && used < removed
+        {
+            let why = format!("is at {used}, and the join takes {removed} off it");
             self.fall_short("counter", name, &why);
         }
         self.selector.counters.insert(name.into(), selector);
@@ -94,13 +113,19 @@ impl Seats {
         action: &pb::ListAction,
         seen: Option<&pb::AllocationResponse>,
     ) {
-        let list = seen.map(|server| server.lists.get(name));
+        let list = seen.and_then(|server| server.lists.get(name));
         let mut new: HashSet<_> = action.add_values.iter().collect();
-        for listed in list.flatten().iter().flat_map(|list| &list.values) {
+        for listed in list.iter().flat_map(|list| &list.values) {
             new.remove(listed);
         }
-        let usage = list
-            .map(|list| list.map(|list| (list.values.len() as i64, list.capacity.unwrap_or(0))));
+        let usage = match list {
+            Some(list) => Usage::Known {
+                used: list.values.len() as i64,
+                capacity: list.capacity.unwrap_or(0),
+            },
+            None if seen.is_some() => Usage::Absent,
+            None => Usage::Unknown,
+        };
         let selector = pb::ListSelector {
             min_available: self.room("list", name, new.len() as i64, action.capacity, usage),
             ..Default::default()
@@ -108,18 +133,17 @@ impl Seats {
         self.selector.lists.insert(name.into(), selector);
     }
 
-    /// The room that must be free under the present capacity. `usage` is the count and capacity:
-    /// `None` if the server has not been seen, and `Some(None)` if it lacks this counter or list.
+    /// The room that must be free under the present capacity.
     fn room(
         &mut self,
         kind: &str,
         name: &str,
         added: i64,
         new_capacity: Option<i64>,
-        usage: Option<Option<(i64, i64)>>,
+        usage: Usage,
     ) -> i64 {
-        let Some(Some((used, capacity))) = usage else {
-            if usage.is_some() {
+        let Usage::Known { used, capacity } = usage else {
+            if matches!(usage, Usage::Absent) {
                 self.fall_short(kind, name, "is not on this server");
             }
             return added;

@@ -73,6 +73,53 @@ async fn a_join_is_applied_whole_or_refused() {
     assert_eq!(eu.servers("Allocated").await.len(), 1);
 }
 
+#[needs(agones)]
+#[tokio::test]
+async fn a_backfill_goes_where_its_whole_party_fits() {
+    let eu = LiveCluster::start("parties").await;
+    eu.add_fleet(lobby(3)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let send = async |players: &[&str], conditions: Value| {
+        let running = json!({"gameServerState": "ALLOCATED", "lists": {"players": conditions}});
+        let selectors = json!([running, {"gameServerState": "READY"}]);
+        (adding(&gateway, players)
+            .field("gameServerSelectors", selectors)
+            .rest())
+        .await
+    };
+    let one_seat = || json!({"minAvailable": 1});
+    let first = send(&["a", "b", "c", "d"], one_seat()).await;
+    // The first match has one free seat, so one party gets a Ready server and the next follows it.
+    let second = send(&["e", "f"], one_seat()).await;
+    assert_ne!(second.server(), first.server());
+    assert_eq!(send(&["g", "h"], json!({})).await.server(), second.server());
+    // Only "i" needs a seat, and then the full match still takes a player whom it lists.
+    let with_a = json!({"containsValue": "a"});
+    assert_eq!(send(&["a", "i"], with_a).await.server(), first.server());
+    assert_eq!(send(&["b"], json!({})).await.server(), first.server());
+    // No match can have two free seats and at most one, and Agones must not call that invalid.
+    let third = send(&["j", "k"], json!({"maxAvailable": 1})).await;
+
+    let seats = async |action: &str, amount: u32| {
+        let action = json!({"seats": {"action": action, "amount": amount}});
+        backfill(&gateway).field("counters", action).rest().await
+    };
+    (seats("Increment", 4).await).assert_status(429, Code::ResourceExhausted);
+    let counted = seats("Increment", 2).await;
+    (seats("Decrement", 3).await).assert_status(429, Code::ResourceExhausted);
+    assert_eq!(seats("Decrement", 2).await.server(), counted.server());
+
+    for (reply, players) in [
+        (first, json!(["a", "b", "c", "d", "i"])),
+        (second, json!(["e", "f", "g", "h"])),
+        (third, json!(["j", "k"])),
+    ] {
+        let status = eu.server(reply.server()).await.unwrap()["status"].take();
+        assert_eq!(status["lists"]["players"]["values"], players);
+        assert_eq!(status["counters"]["seats"]["count"], 0);
+    }
+}
+
 #[needs(agones, redis)]
 #[tokio::test]
 async fn a_key_whose_server_has_ended_gets_a_live_one() {

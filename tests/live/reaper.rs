@@ -1,5 +1,7 @@
 //! What the reaper deletes and spares, with players written by Agones's allocator and SDK server.
 
+use futures_util::future::join_all;
+
 use crate::{harness::*, support::*};
 
 const SOURCES: &str = "--players=list:players,counter:seats";
@@ -93,6 +95,101 @@ async fn an_orphan_goes_with_its_reservations_and_stays_with_a_player() {
         until_metric(&reaper, &spared).await;
         assert_eq!(reaper.logged("spared a GameServer").len(), 2);
     }
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn an_orphan_whose_party_was_cut_goes_with_a_reaper_that_starts_later() {
+    let eu = LiveCluster::start("orphans-cut").await;
+    let with_bot = json!({"lists": {"players": {"capacity": 4, "values": ["bot"]}}});
+    tokio::join!(
+        eu.add_fleet(game("arena", 8)),
+        eu.add_fleet(fleet("bots", 1, with_bot))
+    );
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    // Returns the orphan that a call with these actions leaves, whether or not it is handed over.
+    let orphan = async |name: &str, fleet: &str, actions: Value| {
+        let mut call = from(&gateway, fleet).field("metadata", json!({"labels": {"case": name}}));
+        for (kind, action) in actions.as_object().unwrap() {
+            call = call.field(kind, action.clone());
+        }
+        let reply = call.rest().await;
+        if reply.is_allocated() {
+            decline(&gateway, &reply).await;
+        }
+        let servers = eu.servers("Allocated").await;
+        let server = servers
+            .iter()
+            .find(|server| server["metadata"]["labels"]["case"] == name);
+        let server = server.expect(name)["metadata"]["name"].as_str().unwrap();
+        eu.until_server(server, "the label", |server| {
+            server["metadata"]["labels"][ATTEMPT_LABEL] == "orphaned"
+        })
+        .await;
+        server.to_owned()
+    };
+    let list = |action| json!({"lists": {"players": action}});
+    let counter = |action| json!({"counters": {"seats": action}});
+    let six = ["f", "b", "f", "e", "a", "d", "c"];
+    let cut = [
+        ("list", "arena", list(json!({"addValues": six}))),
+        (
+            "smaller",
+            "arena",
+            list(json!({"addValues": six, "capacity": 2})),
+        ),
+        (
+            "deleted",
+            "arena",
+            list(json!({"addValues": six, "deleteValues": ["b"]})),
+        ),
+        ("bot", "bots", list(json!({"addValues": six}))),
+        (
+            "counter",
+            "arena",
+            counter(json!({"action": "Increment", "amount": 6})),
+        ),
+        ("replaced", "arena", list(json!({"addValues": six}))),
+        ("left", "arena", list(json!({"addValues": six}))),
+        (
+            "one-less",
+            "arena",
+            counter(json!({"action": "Increment", "amount": 6})),
+        ),
+        (
+            "locked",
+            "arena",
+            counter(json!({"action": "Increment", "amount": 4})),
+        ),
+    ];
+    let orphans = join_all(cut.map(|(name, fleet, actions)| orphan(name, fleet, actions))).await;
+    let [unused @ .., replaced, left, one_less, locked] = &orphans[..] else {
+        unreachable!()
+    };
+
+    // The list is full again, and of the party, but not of those whom Agones kept.
+    let sdk = eu.sdk(replaced).await;
+    sdk.remove_value("players", "a").await;
+    sdk.add_value("players", "c").await;
+    eu.sdk(left).await.remove_value("players", "a").await;
+    eu.sdk(one_less).await.set_count("seats", 3).await;
+    // Two of four have come, and the game closes the match by lowering its capacity.
+    let sdk = eu.sdk(locked).await;
+    sdk.set_count("seats", 2).await;
+    (sdk.call("PATCH", "/v1beta1/counters/seats", json!({"capacity": 2}))).await;
+    eu.until_server(locked, "the new capacity", |server| {
+        server["status"]["counters"]["seats"] == json!({"count": 2, "capacity": 2})
+    })
+    .await;
+
+    let reaper = eu.reap(&[SOURCES, "--grace=0"]).await;
+    for server in unused {
+        eu.until_gone(server).await;
+    }
+    let spared = r#"spared_orphans{namespace="orphans-cut",reason="has_players"} 4"#;
+    until_metric(&reaper, spared).await;
+    let live = [replaced, left, one_less, locked].map(String::clone);
+    assert_eq!(eu.allocated().await, live.into());
 }
 
 #[needs(agones)]

@@ -186,3 +186,85 @@ fn the_canonical_form_is_stable_and_ignores_map_order() {
     assert_eq!(parse(&ab).selectors_hash(), parse(&ba).selectors_hash());
     assert_ne!(parse(&ab).selectors_hash(), parse(&[]).selectors_hash());
 }
+
+/// A request that adds `players` to each of `lists`, after these encoded selectors.
+fn adding(selectors: &[u8], lists: &[String], players: &[&str]) -> Request {
+    let action = pb::ListAction {
+        add_values: players.iter().map(|&player| player.into()).collect(),
+        ..Default::default()
+    };
+    let request = pb::AllocationRequest {
+        lists: (lists.iter().map(|name| (name.clone(), action.clone()))).collect(),
+        ..Default::default()
+    };
+    parse(&[selectors, &request.encode_to_vec()].concat())
+}
+
+fn forwarded(request: &Request) -> Bytes {
+    let frame = request.forward(Forward {
+        namespace: "games",
+        stamp: None,
+        allocated_only: false,
+        selectors: None,
+    });
+    frame.slice(5..)
+}
+
+fn selector_in_state(state: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    wire::put_message(&mut bytes, SELECTORS, |selector| {
+        wire::put_varint(selector, SELECTOR_STATE, state)
+    });
+    bytes
+}
+
+#[test]
+fn a_raised_condition_keeps_its_unknown_fields() {
+    let mut selectors = Vec::new();
+    wire::put_message(&mut selectors, SELECTORS, |selector| {
+        wire::put_varint(selector, SELECTOR_STATE, ALLOCATED);
+        wire::put_message(selector, 5, |entry| {
+            wire::put_bytes(entry, 1, b"players");
+            wire::put_message(entry, 2, |list| wire::put_varint(list, 70, 7));
+            wire::put_message(entry, 2, |list| wire::put_varint(list, 3, 9));
+        });
+    });
+    let sent = forwarded(&adding(&selectors, &["players".into()], &["ana", "bo"]));
+    let selector = wire::payloads(&sent, SELECTORS).next().unwrap();
+    let entry = wire::payloads(selector, 5).last().unwrap();
+    let list = wire::payloads(entry, 2).last().unwrap();
+    assert_eq!(
+        [2, 3, 70].map(|field| wire::number(list, field)),
+        [2, 9, 7].map(Some)
+    );
+}
+
+#[test]
+fn many_selectors_and_many_actions_do_not_multiply() {
+    let lists = Vec::from_iter((0..5000).map(|number| format!("list-{number}")));
+    let selectors = [
+        selector_in_state(ALLOCATED).repeat(5000),
+        selector_in_state(0),
+    ]
+    .concat();
+    let request = adding(&selectors, &lists, &["ana"]);
+    let sent = forwarded(&request);
+    assert!(sent.len() < 4 * request.message.len(), "{}", sent.len());
+    let sent = pb::AllocationRequest::decode(sent)
+        .unwrap()
+        .game_server_selectors;
+    let guarded = sent
+        .iter()
+        .map(|selector| (selector.game_server_state, selector.lists.len()));
+    assert_eq!(Vec::from_iter(guarded), [(1, 5000), (1, 5000), (0, 0)]);
+}
+
+#[test]
+fn backfills_look_for_the_same_servers_if_their_parties_are_of_one_size() {
+    let hash = |state, players| {
+        adding(&selector_in_state(state), &["players".into()], players).selectors_hash()
+    };
+    assert_eq!(hash(ALLOCATED, &["ana"]), hash(ALLOCATED, &["bo"]));
+    assert_ne!(hash(ALLOCATED, &["ana"]), hash(ALLOCATED, &["ana", "bo"]));
+    assert_eq!(hash(0, &["ana"]), hash(0, &["ana", "bo"]));
+}

@@ -1,13 +1,13 @@
 //! The counters and lists in which games keep their players, and what they say of one server.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
     str::FromStr,
 };
 
-use allocgate_api::{Party, Reserved};
+use allocgate_api::{CounterNote, ListNote, PlayerHash, Reserved};
 use serde::Deserialize;
 
 use super::rule::Players;
@@ -29,14 +29,16 @@ pub struct Tallies {
     lists: Option<HashMap<String, List>>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 struct Counter {
     count: Option<i64>,
+    capacity: Option<i64>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 struct List {
     values: Option<Vec<String>>,
+    capacity: Option<i64>,
 }
 
 impl Tallies {
@@ -46,41 +48,96 @@ impl Tallies {
         counters.map(Source::Counter).chain(lists.map(Source::List))
     }
 
-    fn count(&self, name: &str) -> Option<i64> {
-        Some(self.counters.as_ref()?.get(name)?.count.unwrap_or(0))
+    fn counter(&self, name: &str) -> Option<&Counter> {
+        self.counters.as_ref()?.get(name)
     }
 
-    fn values(&self, name: &str) -> Option<&[String]> {
-        let list = self.lists.as_ref()?.get(name)?;
-        Some(list.values.as_deref().unwrap_or_default())
+    fn list(&self, name: &str) -> Option<&List> {
+        self.lists.as_ref()?.get(name)
+    }
+}
+
+/// The capacity at which Agones cut an allocation's action: the one that the action `set`, or else
+/// the `initial` one. `None` if the game has changed it, since the game may then have made a counter
+/// or list full by sending players away.
+fn cut_at(now: Option<i64>, set: Option<i64>, initial: Option<i64>) -> Option<i64> {
+    now.filter(|_| now == set.or(initial))
+}
+
+impl Counter {
+    fn count(&self) -> i64 {
+        self.count.unwrap_or(0)
+    }
+
+    /// Whether the count is what Agones made of `initial` and the allocation's action.
+    fn is_as_reserved(&self, initial: &Self, note: &CounterNote) -> bool {
+        let whole = initial.count().saturating_add(note.added);
+        let limit = cut_at(self.capacity, note.capacity, initial.capacity);
+        self.count() == whole.min(limit.unwrap_or(i64::MAX))
+    }
+}
+
+impl List {
+    fn values(&self) -> &[String] {
+        self.values.as_deref().unwrap_or_default()
+    }
+
+    /// Whether the values are what Agones made of `initial` and the allocation's action. It appends
+    /// the new values, cuts the list at its capacity, and only then deletes.
+    fn is_as_reserved(&self, initial: &Self, note: &ListNote) -> bool {
+        let listed: HashSet<_> = self
+            .values()
+            .iter()
+            .map(|value| PlayerHash::of(value))
+            .collect();
+        let deleted: HashSet<_> = note.deleted.iter().collect();
+        // An initial value that has gone is no player: the game may have removed it as it started.
+        let mut expected: HashSet<_> = (initial.values().iter().map(|value| PlayerHash::of(value)))
+            .filter(|value| listed.contains(value) || deleted.contains(value))
+            .collect();
+        let limit = cut_at(self.capacity, note.capacity, initial.capacity);
+        for value in &note.added {
+            if limit.is_none_or(|limit| (expected.len() as i64) < limit) {
+                expected.insert(value.clone());
+            }
+        }
+        expected.retain(|value| !deleted.contains(value));
+        expected == listed
     }
 }
 
 impl Source {
-    /// Returns everyone in this counter or list, and those of them that the server did not start
-    /// with.
-    fn read(&self, status: &Tallies, spec: &Tallies) -> Option<(Party, Party)> {
+    /// Returns how many players are in this counter or list, and whether they are as the allocation
+    /// left them. `who` is told who they are.
+    fn read(
+        &self,
+        status: &Tallies,
+        spec: &Tallies,
+        reserved: &Reserved,
+        who: &mut impl Hasher,
+    ) -> Option<(u64, bool)> {
         Some(match self {
             Self::Counter(name) => {
-                let count = status.count(name)?;
-                let added = count.saturating_sub(spec.count(name).unwrap_or(0));
-                (Party::counted(count), Party::counted(added))
+                let counter = status.counter(name)?;
+                let (empty, untouched) = Default::default();
+                let initial = spec.counter(name).unwrap_or(&empty);
+                let note = reserved.counters.get(name).unwrap_or(&untouched);
+                counter.count().hash(who);
+                (
+                    counter.count().unsigned_abs(),
+                    counter.is_as_reserved(initial, note),
+                )
             }
             Self::List(name) => {
-                let values = status.values(name)?;
-                let initial = BTreeSet::from_iter(spec.values(name).unwrap_or_default());
-                let added = values.iter().filter(|value| !initial.contains(value));
-                (Party::listed(values), Party::listed(added))
+                let list = status.list(name)?;
+                let (empty, untouched) = Default::default();
+                let initial = spec.list(name).unwrap_or(&empty);
+                let note = reserved.lists.get(name).unwrap_or(&untouched);
+                let values = BTreeSet::from_iter(list.values());
+                values.hash(who);
+                (values.len() as u64, list.is_as_reserved(initial, note))
             }
         })
-    }
-
-    fn reserved_in(&self, reserved: &Reserved) -> Party {
-        let party = match self {
-            Self::Counter(name) => reserved.counters.get(name),
-            Self::List(name) => reserved.lists.get(name),
-        };
-        party.cloned().unwrap_or_default()
     }
 }
 
@@ -93,13 +150,13 @@ impl Sources {
         };
         let (mut has_any, mut hasher) = (self.0.is_empty(), DefaultHasher::new());
         for source in &self.0 {
-            let Some((all, added)) = source.read(status, spec) else {
+            let Some((size, is_as_reserved)) = source.read(status, spec, reserved, &mut hasher)
+            else {
                 continue;
             };
             has_any = true;
-            players.total = players.total.saturating_add(all.size.unsigned_abs());
-            all.hash(&mut hasher);
-            players.are_as_reserved &= added == source.reserved_in(reserved);
+            players.total = players.total.saturating_add(size);
+            players.are_as_reserved &= is_as_reserved;
         }
         players.fingerprint = hasher.finish();
         has_any.then_some(players)

@@ -167,6 +167,117 @@ async fn what_an_allocation_reserved_is_noted_without_names_and_hidden_from_call
     let server = &eu.allocated()[0];
     assert_eq!(
         server.annotations[RESERVED].replace(&server.labels[ATTEMPT_LABEL], "STAMP"),
-        r#"{"stamp":"STAMP","counters":{"joins":{"size":2}},"lists":{"players":{"size":2,"digest":"968528717898afac"}}}"#
+        r#"{"stamp":"STAMP","counters":{"joins":{"added":2}},"lists":{"players":{"added":["3d099d0f13df","24d4b96f58da"]}}}"#
     );
+}
+
+/// Its servers have three seats, both in the list `players` and in the counter `seats`.
+fn lobbies(servers: usize) -> Cluster {
+    Cluster::start_with("eu", servers, |settings| {
+        settings.fleets[0] = Fleet::new("eu", servers)
+            .list("players", 3)
+            .counter("seats", 0, 3);
+        settings.batch_delay = ms(0);
+    })
+}
+
+fn adding(call: Call, players: &[&str]) -> Call {
+    call.field("lists", json!({"players": {"addValues": players}}))
+}
+
+/// Asks only for a running match, whose list `players` meets these conditions.
+fn running(gateway: &Gateway, players: Value) -> Call {
+    let selector = json!({"gameServerState": "ALLOCATED", "lists": {"players": players}});
+    gateway
+        .call()
+        .field("gameServerSelectors", json!([selector]))
+}
+
+/// Each Allocated server's players, joined by spaces and sorted.
+fn matches(cluster: &Cluster) -> Vec<String> {
+    let servers = cluster.allocated().into_iter();
+    let mut matches =
+        Vec::from_iter(servers.map(|server| server.lists["players"].values.join(" ")));
+    matches.sort();
+    matches
+}
+
+#[tokio::test]
+async fn a_party_passes_over_a_match_that_has_room_for_only_some_of_it() {
+    let eu = lobbies(3);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    adding(gateway.call(), &["ana", "bo"]).grpc().await.server();
+    adding(gateway.call(), &["cy"]).grpc().await.server();
+    let one_seat = || running(&gateway, json!({"minAvailable": 1}));
+    adding(one_seat(), &["di", "ed", "di"])
+        .grpc()
+        .await
+        .server();
+    adding(backfill(&gateway), &["flo", "gus"])
+        .grpc()
+        .await
+        .server();
+    (adding(one_seat(), &["hal", "ivy"]).grpc().await).assert_status(429, Code::ResourceExhausted);
+    // Agones cuts the list before it deletes from it.
+    let swap = json!({"players": {"addValues": ["hal", "ivy"], "deleteValues": ["ana", "flo"]}});
+    (one_seat().field("lists", swap).grpc().await).assert_status(429, Code::ResourceExhausted);
+    assert_eq!(matches(&eu), ["ana bo", "cy di ed", "flo gus"]);
+}
+
+#[tokio::test]
+async fn a_backfill_s_counter_is_never_clamped() {
+    let eu = lobbies(1);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let seats = async |action: &str, amount: u32| {
+        let action = json!({"seats": {"action": action, "amount": amount}});
+        let reply = backfill(&gateway).field("counters", action).grpc().await;
+        (reply.code, eu.allocated()[0].counters["seats"].count)
+    };
+    assert_eq!(seats("Increment", 2).await, (Code::Ok, 2));
+    assert_eq!(seats("Increment", 2).await, (Code::ResourceExhausted, 2));
+    assert_eq!(seats("Decrement", 3).await, (Code::ResourceExhausted, 2));
+    assert_eq!(seats("Increment", 1).await, (Code::Ok, 3));
+    assert_eq!(seats("Decrement", 3).await, (Code::Ok, 0));
+}
+
+#[tokio::test]
+async fn a_player_who_is_already_listed_needs_no_seat() {
+    let eu = lobbies(2);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let first = adding(gateway.call(), &["ana", "bo"]).grpc().await;
+    let with_ana = running(&gateway, json!({"containsValue": "ana"}));
+    adding(with_ana, &["ana", "cy"]).grpc().await.server();
+    adding(backfill(&gateway), &["di"]).grpc().await.server();
+    let back = adding(backfill(&gateway), &["bo"]).grpc().await;
+    assert_eq!((back.server(), back.attempts()), (first.server(), 1));
+    assert_eq!(matches(&eu), ["ana bo cy", "di"]);
+}
+
+#[tokio::test]
+async fn what_a_backfill_s_selector_asked_for_still_holds() {
+    let eu = lobbies(2);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    adding(gateway.call(), &["ana"]).grpc().await.server();
+    for (conditions, party) in [
+        (json!({"minAvailable": 3}), &["bo", "cy"][..]),
+        (json!({"containsValue": "zed"}), &["bo", "cy"]),
+        (json!({"containsValue": "zed"}), &["ana"]),
+        (json!({"maxAvailable": 1}), &["ana"]),
+        // No server can meet both, which is no fault of the request.
+        (json!({"maxAvailable": 2}), &["bo", "cy", "di"]),
+    ] {
+        let reply = adding(running(&gateway, conditions), party).grpc().await;
+        reply.assert_status(429, Code::ResourceExhausted);
+    }
+    let invalid = adding(running(&gateway, json!({"minAvailable": -1})), &["bo"]);
+    invalid.grpc().await.assert_says("minAvailable");
+    assert_eq!(matches(&eu), ["ana"]);
+
+    let larger = json!({"players": {"addValues": ["bo", "cy", "di"], "capacity": 4}});
+    backfill(&gateway)
+        .field("lists", larger)
+        .grpc()
+        .await
+        .server();
+    assert_eq!(matches(&eu), ["ana bo cy di"]);
 }
