@@ -18,9 +18,9 @@ use allocgate_config::reload::{self, PolicySource, Publisher, RoutingSources};
 use allocgate_core::{
     gateway::{self, Gateway},
     idempotency::{self, Keys},
-    recovery::{RealClusters, Recovery},
+    recovery::Recovery,
     store::{self, Store},
-    upstream::{self, Upstreams},
+    upstream::Upstreams,
 };
 use allocgate_net::listener::{self, BindError};
 use allocgate_scaling::Scaling;
@@ -28,8 +28,7 @@ use allocgate_server::{
     admin::Admin,
     edge::{self, Edge, Serves, Workers},
 };
-use allocgate_telemetry::{ConfigHealth, Metrics, Observer, ObserverError, register};
-use prometheus::IntGauge;
+use allocgate_telemetry::{ConfigHealth, Metrics, Observer, ObserverError};
 use tokio::{
     net::TcpListener,
     time::{Instant, sleep},
@@ -39,7 +38,6 @@ use tokio_util::task::AbortOnDropHandle;
 /// A removed cluster stays reachable this much longer than a key lives, because a key's expiry can
 /// start a recovery.
 const RECOVERY_TIME: Duration = Duration::from_secs(15 * 60);
-const LAST_RECOVERIES: Duration = Duration::from_secs(3);
 /// A connection with no call on it holds the drain up no longer than this.
 const QUIET_TIME: Duration = Duration::from_millis(1500);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -130,13 +128,7 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
 
     let metrics = Metrics::new();
     let health = ConfigHealth::new(metrics.registry());
-    let upstreams = Upstreams::new(
-        upstream::Settings {
-            connect_timeout: settings.gateway.rules.connect_timeout,
-            retention: settings.idempotency.ttl + RECOVERY_TIME,
-        },
-        metrics.clone(),
-    );
+    let upstreams = Upstreams::new(settings.idempotency.ttl + RECOVERY_TIME, metrics.clone());
     let store = Arc::new(Store::open(&settings.store)?);
     store.register_metrics(metrics.registry());
     let (keys, recovery) = start_keys(store.clone(), &settings.idempotency, &upstreams, &metrics)?;
@@ -281,20 +273,8 @@ fn start_keys(
     upstreams: &Arc<Upstreams>,
     metrics: &Arc<Metrics>,
 ) -> Result<(Arc<Keys>, Arc<Recovery>), StartError> {
-    let pending = IntGauge::new(
-        "allocgate_recoveries_pending",
-        "Attempts whose server this replica is looking for, to label it orphaned.",
-    );
-    let clusters = Arc::new(RealClusters {
-        upstreams: upstreams.clone(),
-        metrics: metrics.clone(),
-    });
     let shared = store.is_shared().then(|| store.clone());
-    let recovery = Arc::new(Recovery::start(
-        clusters,
-        shared,
-        register(metrics.registry(), pending),
-    ));
+    let recovery = Arc::new(Recovery::start(upstreams.clone(), metrics.clone(), shared));
     let keys = Keys::start(store, recovery.clone(), settings, metrics.registry())?;
     Ok((Arc::new(keys), recovery))
 }
@@ -361,7 +341,7 @@ impl Running {
             }
         }
         self.gateway.keys.shut_down();
-        self.gateway.recovery.shut_down(LAST_RECOVERIES).await;
+        self.gateway.recovery.shut_down().await;
         let gateway = self.gateway.clone();
         let _ = tokio::task::spawn_blocking(move || gateway.observer.flush()).await;
         tracing::info!("stopped");

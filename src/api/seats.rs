@@ -70,6 +70,47 @@ impl Seats {
         seats
     }
 
+    /// Why `server`, as Agones answered with it, does not hold all that the request added. A counter
+    /// or list that the server does not have is no reason: the game does not keep that count.
+    pub fn cut(request: &pb::AllocationRequest, server: &pb::AllocationResponse) -> Option<String> {
+        let mut seats = Self::default();
+        for (name, action) in &request.counters {
+            let added = action.amount_to("Increment");
+            let capacity = server
+                .counters
+                .get(name)
+                .and_then(|counter| counter.capacity);
+            if let Some(capacity) = capacity.filter(|capacity| added > *capacity) {
+                seats.fall_short(
+                    "counter",
+                    name,
+                    &format!("has a capacity of {capacity}, and the call adds {added}"),
+                );
+            }
+        }
+        for (name, action) in &request.lists {
+            let Some(list) = server.lists.get(name) else {
+                continue;
+            };
+            let mut missing: HashSet<_> = action.add_values.iter().collect();
+            for value in list.values.iter().chain(&action.delete_values) {
+                missing.remove(value);
+            }
+            // A server that a lookup found may since have lost a player, and is then not full.
+            let capacity = list.capacity.unwrap_or(0);
+            let was_full = (list.values.len() + action.delete_values.len()) as i64 >= capacity;
+            if was_full && !missing.is_empty() {
+                let left_out = missing.len();
+                seats.fall_short(
+                    "list",
+                    name,
+                    &format!("has a capacity of {capacity}, which left {left_out} out"),
+                );
+            }
+        }
+        seats.shortfall
+    }
+
     /// A selector can only speak of the room under the present capacity, so an action that sets
     /// another capacity can be guarded only once the present one is known.
     pub fn depend_on_capacity(request: &pb::AllocationRequest) -> bool {

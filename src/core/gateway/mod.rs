@@ -1,21 +1,14 @@
-//! Owns a call: admits it, and carries out the call machine's steps.
+//! What the edge calls: allocations, finds and releases, and the state that they share.
 //!
-//! - A call runs to its end whether or not its caller stays, so that every attempt is accounted for.
-//! - A server is handed over, kept under its key, or given to recovery: exactly one of the three.
+//! To follow one allocation from top to bottom, start at [`call`].
 
 mod admission;
 mod call;
-mod course;
-mod demand;
-mod driver;
-mod later;
+mod handles;
 mod options;
-mod reply;
 mod retries;
-mod serve;
 mod snapshot;
-mod turns;
-mod waiting;
+mod waiters;
 
 use std::{
     sync::{
@@ -27,20 +20,25 @@ use std::{
 };
 
 use allocgate_api::{Failure, Handle, Server, Status, StatusTable};
-use allocgate_config::{auth::Principal, reload::Routing};
+use allocgate_config::{auth::Principal, policy::PolicySet, reload::Routing};
 use allocgate_scaling::{Capacity, Scaling};
 use allocgate_telemetry::{Metrics, Observer, Protocol};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 
-use self::{admission::Admission, later::Later, retries::Retries, waiting::Waiters};
+use self::{admission::Admission, handles::Handles, retries::Retries, waiters::Waiters};
 pub use self::{
-    later::{Inquiry, Operation},
+    handles::{Inquiry, Operation},
     options::{check_header_name, request_id},
     snapshot::Snapshot,
 };
-use crate::{idempotency::Keys, recovery::Recovery, routing::Rules, upstream::Upstreams};
+use crate::{
+    idempotency::Keys,
+    recovery::Recovery,
+    routing::Rules,
+    upstream::{Pool, RouteSpec, Upstreams},
+};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -61,11 +59,12 @@ pub struct Gateway {
     pub observer: Observer,
     /// `None` without `--scaling-port`.
     pub scaling: Option<Arc<Scaling>>,
+    pool: Pool,
     snapshot: ArcSwap<Snapshot>,
     admission: Admission,
     waiters: Waiters,
     retries: Retries,
-    later: Later,
+    handles: Handles,
     shutting_down: AtomicBool,
 }
 
@@ -84,7 +83,7 @@ pub trait Caller: Send {
     /// Ready once the caller has hung up.
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 
-    /// As of now. It arranges no wake-up.
+    /// Whether the caller has hung up by now. This arranges no wake-up.
     fn is_gone(&mut self) -> bool {
         self.poll_gone(&mut Context::from_waker(Waker::noop()))
             .is_ready()
@@ -123,10 +122,14 @@ impl Gateway {
         scaling: Option<Arc<Scaling>>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            pool: Pool::new(
+                settings.rules.connect_timeout,
+                metrics.tls_refusals().clone(),
+            ),
             snapshot: ArcSwap::default(),
             admission: Admission::new(settings.max_in_flight, metrics.registry()),
             retries: Retries::default(),
-            later: Later::new(metrics.registry()),
+            handles: Handles::new(metrics.registry()),
             shutting_down: AtomicBool::new(false),
             waiters: Waiters::new(settings.max_in_flight.div_ceil(2), metrics.registry()),
             settings,
@@ -140,7 +143,17 @@ impl Gateway {
     }
 
     pub fn publish_routing(&self, routing: Routing) {
-        let snapshot = Snapshot::new(routing, &self.upstreams);
+        let local_policy = [snapshot::local_policy()];
+        let policies = routing.policies.all().iter().zip(&routing.access);
+        let specs = self
+            .pool
+            .replace(policies.chain(local_policy.iter().zip(&routing.local)));
+        self.publish(routing.policies.clone(), &specs);
+    }
+
+    /// `specs` has one entry for each policy, and then one for `--local-allocator` if that is set.
+    pub fn publish(&self, policies: Arc<PolicySet>, specs: &[RouteSpec<'_>]) {
+        let snapshot = Snapshot::new(policies, self.upstreams.replace(specs));
         if let Some(scaling) = &self.scaling {
             scaling.publish(snapshot.policies.all(), &snapshot.routes);
         }
@@ -157,7 +170,7 @@ impl Gateway {
 
     /// Calls that have found no server, and wait for one.
     pub fn waiting(&self) -> u64 {
-        self.waiters.in_line()
+        self.waiters.queueing()
     }
 
     /// Ends the waits that shutdown does not sit out.
@@ -169,7 +182,7 @@ impl Gateway {
         self.shutting_down.load(Relaxed)
     }
 
-    /// Includes calls that have been answered and still wait for a late attempt.
+    /// This includes calls that have been answered and still wait for a late attempt.
     pub fn in_flight(&self) -> usize {
         self.admission.in_flight()
     }

@@ -1,9 +1,10 @@
 //! What a call's headers ask for.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allocgate_api::{Failure, Handle, clip, grpc, headers, parse_duration};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use tokio::time::Instant;
 
 use super::{Gateway, Settings};
 use crate::routing::Placement;
@@ -14,7 +15,7 @@ pub const MAX_TEXT_BYTES: usize = 128;
 const MAX_MARGIN: Duration = Duration::from_millis(100);
 
 pub struct Options<'h> {
-    /// Before the caller's own by the time that our answer needs to get back.
+    /// It comes before the caller's own, by the time that our answer needs to get back.
     pub deadline: Instant,
     pub key: Option<&'h HeaderValue>,
     pub wait: Option<WaitFor>,
@@ -27,6 +28,7 @@ pub struct Options<'h> {
     pub traced: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct WaitFor {
     pub until: Instant,
     /// It outlasts `--total-remote-allocation-timeout`.
@@ -34,10 +36,12 @@ pub struct WaitFor {
 }
 
 impl<'h> Options<'h> {
+    /// Unless the call `can_wait`, `allocgate-wait` is only checked for its spelling.
     pub fn parse(
         fields: &'h HeaderMap,
         arrived: Instant,
         gateway: &Gateway,
+        can_wait: bool,
     ) -> Result<Self, Failure> {
         let (mut key, mut timeout, mut wait, mut via, mut traced) = (None, None, None, None, false);
         let mut placement_headers = [None; 5];
@@ -71,6 +75,7 @@ impl<'h> Options<'h> {
         } = gateway.settings;
         let asked = text(&headers::WAIT, wait)?.map_or(Ok(Duration::ZERO), parse_duration);
         let asked = asked.map_err(|cause| bad(&headers::WAIT, &cause))?;
+        let asked = if can_wait { asked } else { Duration::ZERO };
         let mut limit = total_timeout.max(asked.min(max_wait));
         if let Some(value) = timeout {
             let expected = "expected up to 8 digits and a unit (H, M, S, m, u or n), such as 3S";
@@ -115,8 +120,9 @@ impl<'h> Options<'h> {
             (self.placement.take()).map(|placement| Box::new(placement.waiting(Duration::ZERO)));
     }
 
-    pub fn is_long_wait(&self) -> bool {
-        self.wait.as_ref().is_some_and(|wait| wait.is_long)
+    /// Shutdown does not sit out a wait that is longer than an ordinary call may take.
+    pub fn is_cut_off_by_shutdown(&self, gateway: &Gateway) -> bool {
+        self.wait.is_some_and(|wait| wait.is_long) && gateway.is_shutting_down()
     }
 }
 

@@ -1,16 +1,15 @@
 //! What a keyed call that got no server leaves, on this replica, for the next ones with its key:
-//! its place in line, and its failure for the duplicates that waited behind it.
+//! its place in the queues, and its failure for the duplicates that waited behind it.
 
 use std::{
     collections::HashMap,
     hash::{BuildHasher, Hash, RandomState},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use allocgate_api::{ClusterReport, Failure};
 use parking_lot::Mutex;
-
-use super::reply::Trail;
+use tokio::time::Instant;
 
 /// How long after its call a retry still has that call's place.
 const PLACE_KEPT: Duration = Duration::from_secs(30);
@@ -25,6 +24,14 @@ pub struct Retries {
     notes: Mutex<[HashMap<u64, Note>; 2]>,
 }
 
+#[derive(Clone, Copy)]
+pub struct RetryId {
+    /// A hash of the caller and its key.
+    key: u64,
+    /// Equal for calls that would get the same answer from the clusters.
+    question: u64,
+}
+
 struct Note {
     first_came: Instant,
     ended: Instant,
@@ -33,23 +40,26 @@ struct Note {
 }
 
 impl Retries {
-    pub fn hash(&self, value: impl Hash) -> u64 {
-        self.hasher.hash_one(value)
+    pub fn id(&self, key: impl Hash, question: impl Hash) -> RetryId {
+        RetryId {
+            key: self.hasher.hash_one(key),
+            question: self.hasher.hash_one(question),
+        }
     }
 
     pub fn failed(
         &self,
-        (key, question): (u64, u64),
+        RetryId { key, question }: RetryId,
         first_came: Instant,
         failure: &Failure,
-        trail: &Trail<'_>,
+        reports: impl Iterator<Item = ClusterReport>,
     ) {
-        // The others depend on the caller's own deadline and rights.
+        // Other failures depend on the caller's own deadline and rights.
         let is_the_clusters_answer = matches!(
             failure,
             Failure::NoServer | Failure::Contention | Failure::Invalid(_) | Failure::Unavailable(_)
         );
-        let reports = || trail.reports().take(MAX_REPORTS).collect();
+        let reports = || reports.take(MAX_REPORTS).collect();
         let note = Note {
             first_came,
             ended: Instant::now(),
@@ -62,25 +72,22 @@ impl Retries {
         newer.insert(key, note);
     }
 
-    pub fn first_came(&self, key: u64) -> Option<Instant> {
-        self.read(key, |note| {
+    pub fn first_came(&self, id: RetryId) -> Option<Instant> {
+        self.read(id.key, |note| {
             (note.ended.elapsed() < PLACE_KEPT).then_some(note.first_came)
         })
     }
 
+    /// The failure of a call with the same key and question that has ended since `arrived`.
     pub fn failure_since(
         &self,
         arrived: Instant,
-        key: u64,
-        question: u64,
-    ) -> Option<(Failure, Trail<'static>)> {
-        self.read(key, |note| {
-            let (asked, failure, reports) = note.failure.as_ref()?;
-            let trail = || Trail {
-                not_asked: reports.clone(),
-                ..Trail::default()
-            };
-            (note.ended > arrived && *asked == question).then(|| (failure.clone(), trail()))
+        id: RetryId,
+    ) -> Option<(Failure, Vec<ClusterReport>)> {
+        self.read(id.key, |note| {
+            let (question, failure, reports) = note.failure.as_ref()?;
+            (note.ended > arrived && *question == id.question)
+                .then(|| (failure.clone(), reports.clone()))
         })
     }
 

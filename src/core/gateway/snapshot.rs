@@ -3,16 +3,13 @@
 use std::sync::Arc;
 
 use allocgate_api::{Failure, Request, clip, headers::PREFER};
-use allocgate_config::{
-    policy::{Policy, PolicySet, is_namespace},
-    reload::{Access, Routing},
-};
+use allocgate_config::policy::{Policy, PolicySet, is_namespace};
 use arc_swap::ArcSwap;
 use smallvec::SmallVec;
 
 use crate::{
-    routing::{Placement, Plan},
-    upstream::{Route, RouteSpec, Upstreams},
+    routing::{Choice, Placement, Plan},
+    upstream::Route,
 };
 
 const LOCAL_CLUSTER: &str = "local";
@@ -38,22 +35,36 @@ struct PlanCache {
     policies: usize,
 }
 
+/// The plan for one call, with the routes that its choices stand for.
+pub struct Planned {
+    pub snapshot: Arc<Snapshot>,
+    pub plan: Arc<Plan>,
+    /// For a request that goes to `--local-allocator` alone, this stands for the plan's only choice.
+    pub local: Option<Arc<Route>>,
+}
+
+impl Planned {
+    pub fn route(&self, choice: &Choice) -> &Arc<Route> {
+        (self.local.as_ref()).unwrap_or_else(|| &self.snapshot.routes[choice.policy])
+    }
+}
+
+/// The policy that `--local-allocator` behaves as.
+pub fn local_policy() -> Policy {
+    Policy {
+        cluster_name: LOCAL_CLUSTER.into(),
+        weight: 1,
+        ..Policy::default()
+    }
+}
+
 impl Snapshot {
-    pub(super) fn new(routing: Routing, upstreams: &Upstreams) -> Self {
-        let local_policy = [Policy {
-            cluster_name: LOCAL_CLUSTER.into(),
-            weight: 1,
-            ..Policy::default()
-        }];
-        let policies = routing.policies.all().iter().zip(&routing.access);
-        let local = local_policy.iter().zip(&routing.local);
-        let mut routes = upstreams.replace(&Vec::from_iter(policies.chain(local).map(route_spec)));
-        let local = routing
-            .local
-            .and_then(|_| routes.pop())
-            .map(|route| (route, Arc::new(Plan::only(LOCAL_CLUSTER))));
+    /// A route after those of the policies is that of `--local-allocator`.
+    pub(super) fn new(policies: Arc<PolicySet>, mut routes: Vec<Arc<Route>>) -> Self {
+        let local = routes.split_off(policies.all().len()).pop();
+        let local = local.map(|route| (route, Arc::new(Plan::only(LOCAL_CLUSTER))));
         Self {
-            policies: routing.policies,
+            policies,
             routes,
             local,
             plans: ArcSwap::default(),
@@ -64,12 +75,13 @@ impl Snapshot {
         self.local.as_ref().map(|(route, _)| route)
     }
 
-    /// Where one call may go. With a route, that stands for the plan's only choice.
-    pub(super) fn course(
-        &self,
+    /// Where one call may go. A call with placement headers has its plan built anew, and the others
+    /// share one for each namespace and policy selector.
+    pub(super) fn plan_for(
+        self: Arc<Self>,
         request: &Request,
         placement: Option<&Placement>,
-    ) -> Result<(Arc<Plan>, Option<Arc<Route>>), Failure> {
+    ) -> Result<Planned, Failure> {
         if let Some((route, plan)) = self.local.as_ref().filter(|_| !request.multi_cluster()) {
             // The caller's namespace goes into logs and recovery records from here on.
             if !is_namespace(request.namespace()) {
@@ -77,7 +89,12 @@ impl Snapshot {
                     "the namespace is not a Kubernetes namespace name".into(),
                 ));
             }
-            return Ok((plan.clone(), Some(route.in_namespace(request.namespace()))));
+            let (plan, local) = (plan.clone(), Some(route.in_namespace(request.namespace())));
+            return Ok(Planned {
+                snapshot: self,
+                plan,
+                local,
+            });
         }
         let mut plan = match placement {
             Some(placement) => Arc::new(self.plan(request, placement)?),
@@ -89,7 +106,11 @@ impl Snapshot {
         if placement.is_some_and(|placement| placement.prefers_selectors) {
             plan = Arc::new(self.by_selector(&plan, request)?);
         }
-        Ok((plan, None))
+        Ok(Planned {
+            snapshot: self,
+            plan,
+            local: None,
+        })
     }
 
     fn by_selector(&self, plan: &Plan, request: &Request) -> Result<Plan, Failure> {
@@ -160,16 +181,5 @@ impl Snapshot {
             });
         }
         Ok(plan)
-    }
-}
-
-fn route_spec<'a>((policy, access): (&'a Policy, &'a Result<Access, String>)) -> RouteSpec<'a> {
-    RouteSpec {
-        policy,
-        local: access.as_ref().is_ok_and(|access| access.local),
-        access: match access {
-            Ok(access) => Ok((&access.endpoints, &access.tls)),
-            Err(why) => Err(why),
-        },
     }
 }

@@ -20,12 +20,21 @@ pub enum Held {
 }
 
 impl Keys {
-    /// What the key holds once no call is working on it.
-    pub async fn settled(&self, id: &str) -> Result<Held, KeyError> {
+    /// What the key holds once no call is working on it. Before each wait for such a call, it asks
+    /// whether it `may_wait`.
+    pub async fn settled(
+        &self,
+        id: &str,
+        mut may_wait: impl FnMut() -> bool,
+    ) -> Result<Held, KeyError> {
         loop {
             let released = self.ledger.releases(id).notified();
             match self.ledger.edit(id, |_| None).await? {
+                Some(record) if record.owner.is_some() && !may_wait() => {
+                    return Err(KeyError::StillRunning);
+                }
                 Some(record) if record.owner.is_some() => tokio::select! {
+                    biased;
                     () = released => {}
                     () = sleep(SLOWEST_POLL) => {}
                 },

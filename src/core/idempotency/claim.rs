@@ -4,45 +4,37 @@
 //! for as long as the stored one names it as the owner. Once it does not, the call writes no more.
 
 use std::borrow::Cow;
+use std::future::pending;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use allocgate_api::Stamp;
-use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{Mutex, SetOnce};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::KeyError;
 use super::ledger::{LEASE, Ledger};
 use super::record::{Answer, GivenUp, Record};
-use crate::recovery::Doubt;
+use crate::lookup::SentAttempt;
 use crate::store::{Revision, StoreError, Stored, Written};
 
 /// How long the end of a call is offered to a store that is down.
 pub const RELEASE_PATIENCE: Duration = Duration::from_secs(300);
 pub const RELEASE_PAUSE: Duration = Duration::from_secs(1);
-/// Taken off our own view of the lease, for the store's clock running ahead of ours.
+const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
+/// This is taken off our own view of the lease, for the store's clock running ahead of ours.
 const CLOCK_MARGIN: Duration = Duration::from_secs(1);
-
-pub enum Ending {
-    /// The caller was sent the answer given to [`Claim::hand_over`].
-    Delivered,
-    /// The caller certainly did not get this answer. It is kept for a retry.
-    Undelivered(Box<Answer>),
-    NoServer,
-}
 
 /// Dropped without [`Claim::finish`], it frees the key when its lease ends.
 pub struct Claim {
     pub id: String,
-    /// Cancelled, within a renewal, when a release takes the key from this call.
-    pub stopped: CancellationToken,
+    lost: Arc<SetOnce<KeyError>>,
     lease: Arc<Mutex<Lease>>,
     stored: Option<Answer>,
-    earlier: Vec<Doubt>,
-    /// Written with the next change.
-    revisions: Vec<(Stamp, Option<Doubt>)>,
+    earlier: Vec<SentAttempt>,
+    /// These are written with the next change.
+    revisions: parking_lot::Mutex<Vec<(Stamp, Option<SentAttempt>)>>,
 }
 
 struct Lease {
@@ -54,8 +46,8 @@ struct Lease {
     /// Until then, no other call can have taken the record.
     certain_until: Instant,
     state: State,
-    stopped: CancellationToken,
-    /// Stopped with the lease, so that a finished call leaves no sleeping task behind.
+    lost: Arc<SetOnce<KeyError>>,
+    /// It is stopped with the lease, so that a finished call leaves no sleeping task behind.
     _renewal: AbortOnDropHandle<()>,
 }
 
@@ -81,27 +73,29 @@ impl Claim {
         asked_at: Instant,
     ) -> Self {
         let (stored, earlier) = (record.answer.clone(), record.open.clone());
-        let stopped = CancellationToken::new();
+        let lost = Arc::new(SetOnce::new());
+        let certain_until = asked_at + LEASE - CLOCK_MARGIN;
         let lease = Arc::new_cyclic(|lease| {
+            let renewal = tokio::spawn(renew(lease.clone(), lost.clone(), certain_until));
             Mutex::new(Lease {
                 ledger,
                 id: id.clone(),
-                stopped: stopped.clone(),
+                lost: lost.clone(),
                 token: record.owner.clone().unwrap_or_default(),
                 record,
                 revision,
-                certain_until: asked_at + LEASE - CLOCK_MARGIN,
+                certain_until,
                 state: State::Held,
-                _renewal: AbortOnDropHandle::new(tokio::spawn(renew(lease.clone()))),
+                _renewal: AbortOnDropHandle::new(renewal),
             })
         });
         Self {
             id,
-            stopped,
+            lost,
             lease,
             stored,
             earlier,
-            revisions: Vec::new(),
+            revisions: parking_lot::Mutex::default(),
         }
     }
 
@@ -111,14 +105,14 @@ impl Claim {
     }
 
     /// Earlier calls' attempts with unknown outcome, oldest first.
-    pub fn earlier(&self) -> &[Doubt] {
+    pub fn earlier(&self) -> &[SentAttempt] {
         &self.earlier
     }
 
     /// Records an attempt before it leaves. On an error it must not be sent.
-    pub async fn sending(&mut self, doubt: Doubt) -> Result<(), KeyError> {
-        let stamp = doubt.stamp;
-        let result = self.change(|record| record.open.push(doubt)).await;
+    pub async fn sending(&self, attempt: SentAttempt) -> Result<(), KeyError> {
+        let stamp = attempt.stamp;
+        let result = self.change(|record| record.open.push(attempt)).await;
         if result.is_err() {
             self.revise(stamp, None);
         }
@@ -126,12 +120,12 @@ impl Claim {
     }
 
     /// What the call has learnt of an attempt. `None`: it certainly allocated nothing.
-    pub fn revise(&mut self, stamp: Stamp, doubt: Option<Doubt>) {
-        self.revisions.push((stamp, doubt));
+    pub fn revise(&self, stamp: Stamp, attempt: Option<SentAttempt>) {
+        self.revisions.lock().push((stamp, attempt));
     }
 
     /// Makes sure that the server will never be labelled. Answer the caller only on `Ok`.
-    pub async fn hand_over(&mut self, answer: &Answer) -> Result<(), KeyError> {
+    pub async fn hand_over(&self, answer: &Answer) -> Result<(), KeyError> {
         self.change(|record| {
             record.set_answer(answer.clone());
             record.handed_over_by = record.owner.clone();
@@ -139,12 +133,23 @@ impl Claim {
         .await
     }
 
-    /// Lets go of the key. If the store is down, that goes on in the background.
-    pub async fn finish(self, ending: Ending) {
+    /// Returns when a release has taken the key from this call, or the call can no longer be sure
+    /// that the store keeps it. It could not hand a server over then, so it should not wait for one.
+    pub async fn lost(&self) -> KeyError {
+        self.lost.wait().await.clone()
+    }
+
+    pub fn why_lost(&self) -> Option<&KeyError> {
+        self.lost.get()
+    }
+
+    /// Lets go of the key. If the store is down, that goes on in the background. `undelivered` is an
+    /// answer that the caller certainly did not get, which is kept for a retry.
+    pub async fn finish(self, undelivered: Option<Answer>) {
         let mut lease = self.lease.lock_owned().await;
-        lease.record.revise(self.revisions);
-        if let Ending::Undelivered(answer) = ending {
-            lease.record.set_answer(*answer);
+        lease.record.revise(self.revisions.into_inner());
+        if let Some(answer) = undelivered {
+            lease.record.set_answer(answer);
         }
         if lease.release().await.is_ok() {
             return;
@@ -163,9 +168,11 @@ impl Claim {
         });
     }
 
-    async fn change(&mut self, change: impl FnOnce(&mut Record)) -> Result<(), KeyError> {
+    async fn change(&self, change: impl FnOnce(&mut Record)) -> Result<(), KeyError> {
         let mut lease = self.lease.lock().await;
-        lease.record.revise(std::mem::take(&mut self.revisions));
+        lease
+            .record
+            .revise(std::mem::take(&mut self.revisions.lock()));
         change(&mut lease.record);
         // A second try gets past a connection that had been closed, and costs a server less.
         if lease.write(false).await.is_err() {
@@ -173,22 +180,46 @@ impl Claim {
         }
         match lease.state {
             State::Held => Ok(()),
-            _ if self.stopped.is_cancelled() => Err(KeyError::Released),
-            _ => Err(KeyError::StoreDown),
+            _ => Err(self.why_lost().cloned().unwrap_or(KeyError::StoreDown)),
         }
     }
 }
 
-/// Ends when the claim is finished, dropped or lost.
-async fn renew(lease: Weak<Mutex<Lease>>) {
+/// Ends when the claim is finished or dropped, or the record is no longer its own.
+async fn renew(
+    lease: Weak<Mutex<Lease>>,
+    lost: Arc<SetOnce<KeyError>>,
+    mut certain_until: Instant,
+) {
+    let mut pause = RENEWAL_PAUSE;
     loop {
-        sleep(LEASE / 4).await;
-        let Some(lease) = lease.upgrade() else { return };
-        let mut lease = lease.lock().await;
-        if lease.state != State::Held {
+        let renewal = async {
+            sleep(pause).await;
+            let mut lease = lease.upgrade()?.lock_owned().await;
+            let is_written = lease.write(false).await.is_ok();
+            (lease.state == State::Held).then_some((is_written, lease.certain_until))
+        };
+        // The call is told in time, but the renewals go on: the key may still keep a late server.
+        let tell_the_call = async {
+            sleep_until(certain_until).await;
+            let _ = lost.set(KeyError::StoreDown);
+            pending().await
+        };
+        let renewed = tokio::select! {
+            biased;
+            renewed = renewal => renewed,
+            never = tell_the_call => never,
+        };
+        let Some((is_written, until)) = renewed else {
+            let _ = lost.set(KeyError::StoreDown);
             return;
-        }
-        let _ = lease.write(false).await;
+        };
+        certain_until = until;
+        pause = if is_written {
+            RENEWAL_PAUSE
+        } else {
+            RENEWAL_PAUSE / 5
+        };
     }
 }
 
@@ -225,7 +256,8 @@ impl Lease {
         if now_stored.is_some_and(|record| record.stopped.as_ref() == Some(&self.token)) {
             // Its attempts went to recovery, which may have given up on one that answers late.
             self.state = State::Lost;
-            return self.stopped.cancel();
+            let _ = self.lost.set(KeyError::Released);
+            return;
         }
         let certain = Instant::now() < self.certain_until;
         let same_record = current.and_then(|stored| match Record::read(&stored) {
@@ -267,9 +299,9 @@ impl Lease {
             State::Lost => self.ledger.discard(self.record.clone()),
             State::Inherited { marked_by_us: true } if self.record.handed_over_by.is_none() => {
                 let answer = self.record.answer.as_ref();
-                if let Some(doubt) = answer.and_then(|answer| answer.attempt.as_ref()) {
+                if let Some(attempt) = answer.and_then(|answer| answer.attempt.as_ref()) {
                     let why = "its key says it was handed over, and only a retry can still get it";
-                    self.ledger.recovery.abandon(doubt, why);
+                    self.ledger.recovery.abandon(attempt, why);
                 }
             }
             _ => {}

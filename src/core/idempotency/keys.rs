@@ -79,18 +79,21 @@ impl Keys {
         })
     }
 
-    /// `request` is in canonical form. Waits for a call that owns the key until `deadline`, or
-    /// until the caller `is_gone`.
+    /// `request` is in canonical form. This waits for a call that owns the key until `deadline`, or
+    /// until `stops_waiting` says so.
     pub async fn begin(
         &self,
         caller: &str,
         key: &[u8],
         request: &[u8],
         deadline: Instant,
-        is_gone: impl FnMut() -> bool,
+        stops_waiting: impl FnMut() -> bool,
     ) -> Result<Begin, KeyError> {
         let result = match key_id(caller, key) {
-            Ok(id) => self.acquire(id, &hash(&[request]), deadline, is_gone).await,
+            Ok(id) => {
+                self.acquire(id, &hash(&[request]), deadline, stops_waiting)
+                    .await
+            }
             Err(invalid) => Err(invalid),
         };
         let result = match result {
@@ -121,7 +124,7 @@ impl Keys {
         id: String,
         request: &str,
         deadline: Instant,
-        mut is_gone: impl FnMut() -> bool,
+        mut stops_waiting: impl FnMut() -> bool,
     ) -> Result<Begin, KeyError> {
         let ledger = &self.ledger;
         let mut poll = FIRST_POLL;
@@ -152,6 +155,9 @@ impl Keys {
             } else if record.request != request && !record.is_free() {
                 return Err(KeyError::OtherRequest);
             } else if record.owner.is_some() {
+                if stops_waiting() {
+                    return Err(KeyError::StillRunning);
+                }
                 waited_for = record.owner;
                 let _ = timeout_at(deadline.min(Instant::now() + poll), released).await;
                 poll = SLOWEST_POLL.min(poll * 2);
@@ -174,7 +180,7 @@ impl Keys {
                 }
             }
             out_of_time = KeyError::StillRunning;
-            if Instant::now() >= deadline || is_gone() {
+            if Instant::now() >= deadline {
                 return Err(out_of_time);
             }
         }

@@ -81,7 +81,7 @@ impl Ledger {
             given_up
                 .to_label
                 .into_iter()
-                .for_each(|doubt| self.recovery.submit_recorded(doubt));
+                .for_each(|attempt| self.recovery.submit_recorded(attempt));
             if record.owner.is_none() {
                 self.releases(id).notify_waiters();
             }
@@ -107,13 +107,13 @@ impl Ledger {
         given_up
             .to_label
             .into_iter()
-            .for_each(|doubt| self.recovery.submit(doubt));
+            .for_each(|attempt| self.recovery.submit(attempt));
     }
 
     fn leak(&self, given_up: &GivenUp) {
-        for doubt in &given_up.to_leak {
+        for attempt in &given_up.to_leak {
             self.recovery.abandon(
-                doubt,
+                attempt,
                 "the idempotency store cannot say whether it was handed over",
             );
         }

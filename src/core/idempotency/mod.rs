@@ -19,8 +19,10 @@ mod tests;
 
 use std::time::Duration;
 
+use allocgate_api::Failure;
+
 pub use self::by_id::Held;
-pub use self::claim::{Claim, Ending};
+pub use self::claim::Claim;
 pub use self::keys::{Begin, Keys, by_deadline, key_id};
 pub use self::record::Answer;
 use crate::store::StoreError;
@@ -75,6 +77,22 @@ impl From<StoreError> for KeyError {
             StoreError::Full => Self::Full,
             StoreError::MayEvict => Self::MayEvict,
             StoreError::PolicyUnseen => Self::PolicyUnseen,
+        }
+    }
+}
+
+impl From<KeyError> for Failure {
+    fn from(error: KeyError) -> Self {
+        let reason = error.to_string();
+        match error {
+            KeyError::Invalid(_) | KeyError::OtherRequest => Self::BadRequest(reason),
+            KeyError::StillRunning => Self::Deadline(
+                "an earlier call with this idempotency-key is still running; retry with the same key",
+            ),
+            KeyError::Released => Self::Cancelled,
+            KeyError::Full | KeyError::MayEvict | KeyError::PolicyUnseen | KeyError::StoreDown => {
+                Self::busy(reason)
+            }
         }
     }
 }

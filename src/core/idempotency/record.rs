@@ -4,7 +4,7 @@ use allocgate_api::Stamp;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::recovery::Doubt;
+use crate::lookup::SentAttempt;
 use crate::store::{self, Stored, format};
 
 /// Between calls, a key keeps this many attempts with unknown outcome; older ones are given up.
@@ -18,7 +18,7 @@ pub struct Answer {
     pub message: Bytes,
     pub cluster: String,
     /// `None` if the attempt has no stamp, so that the server can never be labelled.
-    pub attempt: Option<Doubt>,
+    pub attempt: Option<SentAttempt>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ pub struct Record {
     /// lease ends; without, when the key expires.
     pub owner: Option<String>,
     /// Attempts that may have allocated, oldest first. Never the answer's own.
-    pub open: Vec<Doubt>,
+    pub open: Vec<SentAttempt>,
     pub answer: Option<Answer>,
     /// The token of the call that handed the answer over. Only that call can take this back, and
     /// only while it is still the owner.
@@ -46,9 +46,9 @@ pub struct Record {
 /// Attempts that have left a record and can no longer be handed over.
 #[derive(Debug, Default)]
 pub struct GivenUp {
-    pub to_label: Vec<Doubt>,
+    pub to_label: Vec<SentAttempt>,
     /// These may have been handed over already.
-    pub to_leak: Vec<Doubt>,
+    pub to_leak: Vec<SentAttempt>,
 }
 
 impl Record {
@@ -100,26 +100,26 @@ impl Record {
             .open
             .iter()
             .chain(answered)
-            .map(|doubt| doubt.stamp)
+            .map(|attempt| attempt.stamp)
             .collect();
     }
 
     /// Replaces or removes open attempts.
-    pub fn revise(&mut self, revisions: Vec<(Stamp, Option<Doubt>)>) {
+    pub fn revise(&mut self, revisions: Vec<(Stamp, Option<SentAttempt>)>) {
         for (stamp, revised) in revisions {
-            if let Some(at) = self.open.iter().position(|doubt| doubt.stamp == stamp) {
+            if let Some(at) = self.open.iter().position(|attempt| attempt.stamp == stamp) {
                 self.open.splice(at..=at, revised);
             }
         }
     }
 
     pub fn set_answer(&mut self, answer: Answer) {
-        let stamp = answer.attempt.as_ref().map(|doubt| doubt.stamp);
+        let stamp = answer.attempt.as_ref().map(|attempt| attempt.stamp);
         let replaced = self.answer.replace(answer).and_then(|old| old.attempt);
         if self.handed_over_by.take().is_none() {
             self.open.extend(replaced);
         }
-        self.open.retain(|doubt| Some(doubt.stamp) != stamp);
+        self.open.retain(|attempt| Some(attempt.stamp) != stamp);
     }
 
     /// Ends the owner's hold. Once there is an answer, no other attempt is of any use.
@@ -127,19 +127,19 @@ impl Record {
         self.owner = None;
         let keep = if self.answer.is_some() { 0 } else { MAX_OPEN };
         let surplus = self.open.len().saturating_sub(keep);
-        let doubts = self.open.drain(..surplus).collect();
-        self.give_up(doubts)
+        let attempts = self.open.drain(..surplus).collect();
+        self.give_up(attempts)
     }
 
     /// Empties the record, giving up all that was not handed over.
     pub fn expire(&mut self) -> GivenUp {
-        let mut doubts = std::mem::take(&mut self.open);
+        let mut attempts = std::mem::take(&mut self.open);
         let answer = self.answer.take();
         if self.handed_over_by.take().is_none() {
-            doubts.extend(answer.and_then(|answer| answer.attempt));
+            attempts.extend(answer.and_then(|answer| answer.attempt));
         }
         (self.owner, self.stopped) = (None, None);
-        self.give_up(doubts)
+        self.give_up(attempts)
     }
 
     /// What becomes of a record that is overdue.
@@ -151,12 +151,12 @@ impl Record {
         }
     }
 
-    fn give_up(&mut self, doubts: Vec<Doubt>) -> GivenUp {
-        let (to_leak, to_label): (Vec<_>, _) = doubts
+    fn give_up(&mut self, attempts: Vec<SentAttempt>) -> GivenUp {
+        let (to_leak, to_label): (Vec<_>, _) = attempts
             .into_iter()
-            .partition(|doubt| self.unsure.contains(&doubt.stamp));
+            .partition(|attempt| self.unsure.contains(&attempt.stamp));
         self.unsure
-            .retain(|stamp| to_leak.iter().all(|doubt| doubt.stamp != *stamp));
+            .retain(|stamp| to_leak.iter().all(|attempt| attempt.stamp != *stamp));
         GivenUp { to_label, to_leak }
     }
 }

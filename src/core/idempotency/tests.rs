@@ -15,8 +15,8 @@ use super::keys::{MAX_KEY_BYTES, hash};
 use super::ledger::LEASE;
 use super::record::{MAX_OPEN, Record};
 use super::*;
-use crate::recovery::Doubt;
-use crate::recovery::tests::{Scripted, doubt, seconds};
+use crate::lookup::SentAttempt;
+use crate::simulation::{Bench, seconds, unanswered};
 use crate::store::Store;
 use crate::store::{Memory, Put, Table, Write, format};
 
@@ -26,7 +26,7 @@ const FIXTURE: &str = include_str!("../fixtures/records-v1/key.json");
 struct Rig {
     keys: Keys,
     store: Arc<Store>,
-    clusters: Arc<Scripted>,
+    clusters: Bench,
 }
 
 impl Rig {
@@ -35,10 +35,7 @@ impl Rig {
     }
 
     fn on(memory: Memory) -> Self {
-        let (store, clusters) = (
-            Arc::new(Store::Memory(memory)),
-            Arc::new(Scripted::default()),
-        );
+        let (store, clusters) = (Arc::new(Store::Memory(memory)), Bench::new(None));
         let settings = Settings {
             ttl: TTL,
             orphan_after: TTL,
@@ -46,7 +43,7 @@ impl Rig {
         };
         let keys = Keys::start(
             store.clone(),
-            clusters.recovery(None),
+            clusters.recovery.clone(),
             &settings,
             &Registry::new(),
         );
@@ -84,8 +81,8 @@ impl Rig {
     }
 
     /// Sends an attempt that allocates.
-    async fn allocate(&self, claim: &mut Claim) -> Answer {
-        let attempt = self.clusters.allocated("eu");
+    async fn allocate(&self, claim: &Claim) -> Answer {
+        let attempt = self.clusters.allocated();
         claim.sending(attempt.clone()).await.unwrap();
         answer_to(attempt)
     }
@@ -121,11 +118,11 @@ impl Rig {
 
     async fn labelled_in_the_end(&self) -> HashSet<Stamp> {
         sleep(TTL + LEASE + seconds(30)).await;
-        self.clusters.labelled.lock().iter().copied().collect()
+        self.clusters.labelled().into_iter().collect()
     }
 }
 
-fn answer_to(attempt: Doubt) -> Answer {
+fn answer_to(attempt: SentAttempt) -> Answer {
     Answer {
         message: attempt.stamp.to_string().into(),
         cluster: "eu".into(),
@@ -137,17 +134,17 @@ fn stamp(answer: &Answer) -> Stamp {
     answer.attempt.as_ref().unwrap().stamp
 }
 
-async fn deliver(mut claim: Claim, answer: &Answer) {
+async fn deliver(claim: Claim, answer: &Answer) {
     claim.hand_over(answer).await.unwrap();
-    claim.finish(Ending::Delivered).await;
+    claim.finish(None).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_duplicate_waits_past_many_leases_and_gets_the_same_answer() {
     let rig = Rig::new();
-    let mut claim = rig.claim("k").await;
-    let lost = rig.allocate(&mut claim).await;
-    let answer = rig.allocate(&mut claim).await;
+    let claim = rig.claim("k").await;
+    let lost = rig.allocate(&claim).await;
+    let answer = rig.allocate(&claim).await;
     let first = async {
         sleep(LEASE * 5).await;
         deliver(claim, &answer).await;
@@ -163,29 +160,25 @@ async fn a_duplicate_waits_past_many_leases_and_gets_the_same_answer() {
 #[tokio::test(start_paused = true)]
 async fn a_hand_over_is_not_replayed_while_its_owner_can_take_it_back() {
     let rig = Rig::new();
-    let mut claim = rig.claim("k").await;
-    let answer = rig.allocate(&mut claim).await;
+    let claim = rig.claim("k").await;
+    let answer = rig.allocate(&claim).await;
     claim.hand_over(&answer).await.unwrap();
     assert_eq!(rig.begin("k").await.err(), Some(KeyError::StillRunning));
-    claim
-        .finish(Ending::Undelivered(answer.clone().into()))
-        .await;
+    claim.finish(Some(answer.clone())).await;
     assert_eq!(rig.labelled_in_the_end().await, [stamp(&answer)].into());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stale_owner_can_neither_hand_over_nor_undo_a_hand_over() {
     let rig = Rig::new();
-    let mut stale = rig.claim("k").await;
-    let answer = rig.allocate(&mut stale).await;
+    let stale = rig.claim("k").await;
+    let answer = rig.allocate(&stale).await;
     rig.end_lease("k").await;
     let retry = rig.claim("k").await;
     assert_eq!(retry.earlier(), [answer.attempt.clone().unwrap()]);
     deliver(retry, &answer).await;
     assert_eq!(stale.hand_over(&answer).await, Err(KeyError::StoreDown));
-    stale
-        .finish(Ending::Undelivered(answer.clone().into()))
-        .await;
+    stale.finish(Some(answer.clone())).await;
     assert_eq!(rig.replay("k").await, answer);
     assert!(rig.labelled_in_the_end().await.is_empty());
 }
@@ -202,37 +195,35 @@ async fn only_a_definite_failure_frees_the_key() {
             || false,
         )
     };
-    let (mut claim, attempt) = (rig.claim("k").await, doubt("eu"));
+    let (claim, attempt) = (rig.claim("k").await, unanswered("eu"));
     claim.sending(attempt.clone()).await.unwrap();
-    claim.finish(Ending::NoServer).await;
+    claim.finish(None).await;
     assert_eq!(other_request().await.err(), Some(KeyError::OtherRequest));
-    let mut claim = rig.claim("k").await;
+    let claim = rig.claim("k").await;
     claim.revise(attempt.stamp, None);
-    claim.finish(Ending::NoServer).await;
+    claim.finish(None).await;
     assert!(matches!(other_request().await, Ok(Begin::Claimed(_))));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_record_that_the_store_lost_is_never_handed_over() {
     let rig = Rig::new();
-    let mut claim = rig.claim("k").await;
-    let answer = rig.allocate(&mut claim).await;
+    let claim = rig.claim("k").await;
+    let answer = rig.allocate(&claim).await;
     rig.overwrite("k", |_| None).await;
     assert_eq!(claim.hand_over(&answer).await, Err(KeyError::StoreDown));
-    claim
-        .finish(Ending::Undelivered(answer.clone().into()))
-        .await;
+    claim.finish(Some(answer.clone())).await;
     assert_eq!(rig.labelled_in_the_end().await, [stamp(&answer)].into());
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_owner_that_slept_through_its_keys_whole_life_labels_nothing() {
     let rig = Rig::new();
-    let mut claim = rig.claim("k").await;
-    let answer = rig.allocate(&mut claim).await;
+    let claim = rig.claim("k").await;
+    let answer = rig.allocate(&claim).await;
     rig.overwrite("k", |_| None).await;
     tokio::time::advance(TTL * 2).await;
-    claim.finish(Ending::Undelivered(answer.into())).await;
+    claim.finish(Some(answer)).await;
     assert!(rig.labelled_in_the_end().await.is_empty());
     assert_eq!(rig.clusters.counted(UnknownResult::Abandoned), 1);
 }
@@ -244,14 +235,14 @@ async fn length_count_memory_and_open_attempts_are_bounded() {
         assert!(matches!(rig.begin(&bad).await, Err(KeyError::Invalid(_))));
     }
     let longest = "k".repeat(MAX_KEY_BYTES);
-    let (mut first, second) = (rig.claim(&longest).await, rig.claim("second").await);
+    let (first, second) = (rig.claim(&longest).await, rig.claim("second").await);
     assert_eq!(rig.begin("third").await.err(), Some(KeyError::Full));
-    second.finish(Ending::NoServer).await;
+    second.finish(None).await;
 
     for _ in 0..MAX_OPEN + 3 {
-        rig.allocate(&mut first).await;
+        rig.allocate(&first).await;
     }
-    first.finish(Ending::NoServer).await;
+    first.finish(None).await;
     let first = rig.claim(&longest).await;
     assert_eq!(first.earlier().len(), MAX_OPEN);
     sleep(seconds(2)).await;
@@ -259,7 +250,7 @@ async fn length_count_memory_and_open_attempts_are_bounded() {
 
     let large = Answer {
         message: vec![0; 100_000].into(),
-        ..answer_to(doubt("eu"))
+        ..answer_to(unanswered("eu"))
     };
     deliver(first, &large).await;
     assert_eq!(rig.begin("third").await.err(), Some(KeyError::Full));
@@ -271,17 +262,13 @@ async fn length_count_memory_and_open_attempts_are_bounded() {
 #[tokio::test(start_paused = true)]
 async fn shutdown_gives_up_what_memory_never_handed_over() {
     let rig = Rig::new();
-    let (mut kept, mut handed) = (rig.claim("kept").await, rig.claim("handed").await);
-    let (undelivered, delivered) = (
-        rig.allocate(&mut kept).await,
-        rig.allocate(&mut handed).await,
-    );
-    kept.finish(Ending::Undelivered(undelivered.clone().into()))
-        .await;
+    let (kept, handed) = (rig.claim("kept").await, rig.claim("handed").await);
+    let (undelivered, delivered) = (rig.allocate(&kept).await, rig.allocate(&handed).await);
+    kept.finish(Some(undelivered.clone())).await;
     deliver(handed, &delivered).await;
     rig.keys.shut_down();
     sleep(seconds(2)).await;
-    assert_eq!(*rig.clusters.labelled.lock(), [stamp(&undelivered)]);
+    assert_eq!(rig.clusters.labelled(), [stamp(&undelivered)]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -339,12 +326,12 @@ async fn whatever_the_order_a_handed_server_is_unlabelled_and_the_rest_are_label
         for _ in 0..12 {
             sleep([Duration::ZERO, seconds(1), TTL + seconds(7)][random.usize(..3)]).await;
             if random.bool()
-                && let Some((mut claim, answer)) = stale.pop()
+                && let Some((claim, answer)) = stale.pop()
             {
                 assert!(claim.hand_over(&answer).await.is_err(), "seed {seed}");
-                claim.finish(Ending::Undelivered(answer.into())).await;
+                claim.finish(Some(answer)).await;
             }
-            let mut claim = match rig.begin("k").await.unwrap() {
+            let claim = match rig.begin("k").await.unwrap() {
                 Begin::Claimed(claim) => claim,
                 Begin::Replay(answer) => {
                     handed.insert(stamp(&answer));
@@ -360,7 +347,7 @@ async fn whatever_the_order_a_handed_server_is_unlabelled_and_the_rest_are_label
                 .map(answer_to);
             let answer = match claim.stored().cloned().or(found) {
                 Some(answer) => answer,
-                None => rig.allocate(&mut claim).await,
+                None => rig.allocate(&claim).await,
             };
             allocated.insert(stamp(&answer));
             match random.u8(..7) {
@@ -368,11 +355,11 @@ async fn whatever_the_order_a_handed_server_is_unlabelled_and_the_rest_are_label
                     handed.insert(stamp(&answer));
                     deliver(claim, &answer).await;
                 }
-                1 => claim.finish(Ending::NoServer).await,
-                2 => claim.finish(Ending::Undelivered(answer.into())).await,
+                1 => claim.finish(None).await,
+                2 => claim.finish(Some(answer)).await,
                 3 => {
                     claim.hand_over(&answer).await.unwrap();
-                    claim.finish(Ending::Undelivered(answer.into())).await;
+                    claim.finish(Some(answer)).await;
                 }
                 4 => {
                     claim.hand_over(&answer).await.unwrap();
@@ -394,21 +381,19 @@ async fn whatever_the_order_a_handed_server_is_unlabelled_and_the_rest_are_label
 #[tokio::test(start_paused = true)]
 async fn cancelling_stops_the_owner_and_its_duplicates_but_not_the_next_call() {
     let (rig, id) = (Rig::new(), key_id("caller", b"k").unwrap());
-    let mut running = rig.claim("k").await;
-    let doomed = rig.allocate(&mut running).await;
+    let running = rig.claim("k").await;
+    let doomed = rig.allocate(&running).await;
     let cancel = async {
         sleep(seconds(1)).await;
         assert_eq!(rig.keys.cancel(&id).await, Ok(Held::Attempts));
         rig.claim("k").await
     };
-    let (duplicate, mut next) = tokio::join!(rig.begin("k"), cancel);
+    let (duplicate, next) = tokio::join!(rig.begin("k"), cancel);
     assert_eq!(duplicate.err(), Some(KeyError::Released));
-    let wanted = rig.allocate(&mut next).await;
+    let wanted = rig.allocate(&next).await;
     deliver(next, &wanted).await;
     assert_eq!(running.hand_over(&doomed).await, Err(KeyError::Released));
-    running
-        .finish(Ending::Undelivered(doomed.clone().into()))
-        .await;
+    running.finish(Some(doomed.clone())).await;
 
     rig.keys.forget(&id, stamp(&doomed)).await.unwrap();
     assert_eq!(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::Doubt;
+use crate::lookup::SentAttempt;
 use crate::store::{self, Put, Revision, Store, StoreError, Stored, Table, Write, Written, format};
 
 /// A lease grows with the recovery's age: old ones are many, and not urgent.
@@ -17,7 +17,7 @@ const LONGEST_LEASE: Duration = Duration::from_secs(30);
 #[derive(Serialize, Deserialize)]
 struct Record {
     holder: String,
-    attempt: Doubt,
+    attempt: SentAttempt,
 }
 
 pub struct Mirror {
@@ -26,9 +26,9 @@ pub struct Mirror {
 }
 
 /// One recovery's shared record.
-pub struct Job<'a> {
+pub struct SharedCopy<'a> {
     mirror: &'a Mirror,
-    doubt: &'a Doubt,
+    attempt: &'a SentAttempt,
     revision: Option<Revision>,
 }
 
@@ -45,24 +45,24 @@ impl Mirror {
         }
     }
 
-    pub fn doubt_in(stored: &Stored) -> Option<Doubt> {
+    pub fn attempt_in(stored: &Stored) -> Option<SentAttempt> {
         format::decode::<Record>(&stored.body).map(|record| record.attempt)
     }
 
-    pub fn record(&self, doubt: &Doubt) -> (String, Put) {
-        (doubt.stamp.to_string(), self.put(doubt, SHORTEST_LEASE))
+    pub fn record(&self, attempt: &SentAttempt) -> (String, Put) {
+        (attempt.stamp.to_string(), self.put(attempt, SHORTEST_LEASE))
     }
 
-    pub fn job<'a>(&'a self, doubt: &'a Doubt) -> Job<'a> {
-        Job {
+    pub fn copy_of<'a>(&'a self, attempt: &'a SentAttempt) -> SharedCopy<'a> {
+        SharedCopy {
             mirror: self,
-            doubt,
+            attempt,
             revision: None,
         }
     }
 
-    pub async fn take(&self, stored: &Stored, doubt: &Doubt) -> bool {
-        let put = Some(self.put(doubt, SHORTEST_LEASE));
+    pub async fn take(&self, stored: &Stored, attempt: &SentAttempt) -> bool {
+        let put = Some(self.put(attempt, SHORTEST_LEASE));
         matches!(
             self.write(&stored.id, Some(&stored.revision), put).await,
             Ok(Written::Done(_))
@@ -76,10 +76,10 @@ impl Mirror {
         )
     }
 
-    fn put(&self, doubt: &Doubt, due_in: Duration) -> Put {
+    fn put(&self, attempt: &SentAttempt, due_in: Duration) -> Put {
         let record = Record {
             holder: self.holder.clone(),
-            attempt: doubt.clone(),
+            attempt: attempt.clone(),
         };
         Put {
             body: format::encode(&record),
@@ -104,7 +104,7 @@ impl Mirror {
     }
 }
 
-impl Job<'_> {
+impl SharedCopy<'_> {
     /// Keeps the record ours, through outages of the store. Returns if another replica took it.
     pub async fn hold(&mut self) {
         let started = Instant::now();
@@ -133,9 +133,9 @@ impl Job<'_> {
     }
 
     async fn write(&mut self, lease: Option<Duration>) -> Result<Holder, StoreError> {
-        let (mirror, id) = (self.mirror, self.doubt.stamp.to_string());
+        let (mirror, id) = (self.mirror, self.attempt.stamp.to_string());
         loop {
-            let put = lease.map(|lease| mirror.put(self.doubt, lease));
+            let put = lease.map(|lease| mirror.put(self.attempt, lease));
             self.revision = match mirror.write(&id, self.revision.as_ref(), put).await? {
                 Written::Done(revision) => {
                     self.revision = Some(revision);

@@ -1,8 +1,11 @@
-//! Bounds what is pending and paces the lookups. Each cluster has its own share of the queue, its
-//! own rate and its own slots, so a dead one holds up no other.
+//! Bounds what is pending, and paces the lookups.
 //!
-//! The lookups most likely to find a server go first. While a cluster fails them, it gets one a
-//! second, so that an outage uses up no attempt's search.
+//! Each cluster has one lane for attempts and another for releases. A lane has its own share of the
+//! queue and its own rate. So a dead cluster holds up no other, and releases, of which callers can
+//! send any number, hold up no lost answer.
+//!
+//! Within a lane, the lookups most likely to find a server go first. While a cluster fails them, it
+//! gets one a second, so that an outage uses up no attempt's search.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -15,46 +18,60 @@ use prometheus::IntGauge;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Doubt, Pending};
+use super::Pending;
+use crate::lookup::{SentAttempt, Tally};
 use crate::routing::{Breaker, Evidence};
 
-pub const MAX_PER_CLUSTER: usize = 10_000;
+pub const MAX_PER_LANE: usize = 10_000;
+/// For all attempts together, and again for all releases.
 const MAX_PENDING: usize = 50_000;
 /// Fifty lookups a second. A lookup costs the allocator as much as an allocation.
 pub const SPACING: Duration = Duration::from_millis(20);
 const SPACING_WHILE_FAILING: Duration = Duration::from_secs(1);
 const FAILURES_TO_SLOW_DOWN: u32 = 3;
 pub const MAX_AT_ONCE: usize = 32;
+/// At shutdown there is no spacing. This many in each batch are about what an allocator can serve.
+const MAX_AT_ONCE_AT_SHUTDOWN: usize = 128;
 
 pub struct Queue {
     state: Mutex<State>,
     gauge: IntGauge,
     runtime: Handle,
+    closing: CancellationToken,
 }
 
 #[derive(Default)]
 struct State {
-    stamps: HashSet<Stamp>,
-    /// Each with the number of tickets that use it, and the task that gives out its turns.
-    lanes: HashMap<String, (Arc<Lane>, usize, AbortOnDropHandle<()>)>,
+    /// The stamps of attempts, and those of releases.
+    stamps: [HashSet<Stamp>; 2],
+    /// Each with the number of its jobs, and the task that gives out its slots.
+    lanes: HashMap<LaneId, (Arc<Lane>, usize, AbortOnDropHandle<()>)>,
+    jobs_made: u64,
 }
 
-/// The strongest evidence first, and then the newest attempt.
-type Priority = (u8, Reverse<SystemTime>, Stamp);
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct LaneId {
+    cluster: String,
+    is_for_releases: bool,
+}
+
+/// The strongest evidence goes first, then the newest attempt, then the oldest job.
+type Priority = (u8, Reverse<SystemTime>, u64);
 
 struct Lane {
-    cluster: String,
+    id: LaneId,
     waiting: Mutex<BTreeMap<Priority, oneshot::Sender<OwnedSemaphorePermit>>>,
     arrived: Notify,
     breaker: Breaker,
 }
 
 /// The right to one lookup.
-pub struct Turn<'t> {
-    lane: &'t Lane,
-    _slot: OwnedSemaphorePermit,
+pub struct Slot<'j> {
+    lane: &'j Lane,
+    _permit: OwnedSemaphorePermit,
 }
 
 pub enum Refused {
@@ -62,79 +79,96 @@ pub enum Refused {
     Full,
 }
 
-/// A place in the queue, given back on drop.
-pub struct Ticket {
+/// One search's place in the queue, which is given back on drop.
+pub struct Job {
     queue: Arc<Queue>,
     lane: Arc<Lane>,
     stamp: Stamp,
+    number: u64,
 }
 
 impl Queue {
-    pub fn new(gauge: IntGauge, runtime: Handle) -> Self {
+    pub fn new(gauge: IntGauge, closing: CancellationToken) -> Self {
         Self {
             state: Mutex::default(),
             gauge,
-            runtime,
+            runtime: Handle::current(),
+            closing,
         }
     }
 
-    pub fn admit(self: &Arc<Self>, doubt: &Doubt) -> Result<Ticket, Refused> {
-        let cluster = &doubt.place.cluster;
-        let mut state = self.state.lock();
-        if state.stamps.contains(&doubt.stamp) {
+    pub fn admit(self: &Arc<Self>, attempt: &SentAttempt) -> Result<Job, Refused> {
+        let id = LaneId {
+            cluster: attempt.place.cluster.clone(),
+            is_for_releases: attempt.released,
+        };
+        let State {
+            stamps,
+            lanes,
+            jobs_made,
+        } = &mut *self.state.lock();
+        if stamps.iter().any(|stamps| stamps.contains(&attempt.stamp)) {
             return Err(Refused::Duplicate);
         }
-        let in_lane = state
-            .lanes
-            .get(cluster)
-            .map_or(0, |(_, tickets, _)| *tickets);
-        if state.stamps.len() >= MAX_PENDING || in_lane >= MAX_PER_CLUSTER {
+        let stamps = &mut stamps[usize::from(id.is_for_releases)];
+        let in_lane = lanes.get(&id).map_or(0, |(_, jobs, _)| *jobs);
+        if stamps.len() >= MAX_PENDING || in_lane >= MAX_PER_LANE {
             return Err(Refused::Full);
         }
-        state.stamps.insert(doubt.stamp);
+        stamps.insert(attempt.stamp);
         self.gauge.inc();
-        let (lane, tickets, _) = state.lanes.entry(cluster.clone()).or_insert_with(|| {
+        let (lane, jobs, _) = lanes.entry(id.clone()).or_insert_with(|| {
             let lane = Arc::new(Lane {
-                cluster: cluster.clone(),
+                id,
                 waiting: Mutex::default(),
                 arrived: Notify::new(),
                 breaker: Breaker::new(FAILURES_TO_SLOW_DOWN),
             });
-            let task = self.runtime.spawn(lane.clone().give_turns());
+            let task = self
+                .runtime
+                .spawn(lane.clone().give_slots(self.closing.clone()));
             (lane, 0, AbortOnDropHandle::new(task))
         });
-        *tickets += 1;
-        Ok(Ticket {
+        *jobs += 1;
+        *jobs_made += 1;
+        Ok(Job {
             queue: self.clone(),
             lane: lane.clone(),
-            stamp: doubt.stamp,
+            stamp: attempt.stamp,
+            number: *jobs_made,
         })
     }
 
     pub fn pending(&self) -> Pending {
-        let state = self.state.lock();
-        let lanes = state.lanes.iter();
-        Pending {
-            total: state.stamps.len(),
-            by_cluster: lanes
-                .map(|(cluster, (_, tickets, _))| (cluster.clone(), *tickets))
-                .collect(),
+        let mut pending = Pending::default();
+        for (id, (_, jobs, _)) in &self.state.lock().lanes {
+            pending.total += jobs;
+            *pending.by_cluster.entry(id.cluster.clone()).or_default() += jobs;
         }
+        pending
     }
 }
 
 impl Lane {
-    /// Ends when the lane's last ticket is dropped.
-    async fn give_turns(self: Arc<Self>) {
+    /// Ends when the lane's last job is dropped.
+    async fn give_slots(self: Arc<Self>, closing: CancellationToken) {
         let slots = Arc::new(Semaphore::new(MAX_AT_ONCE));
-        while let Ok(slot) = slots.clone().acquire_owned().await {
+        closing
+            .run_until_cancelled(self.give(&slots, SPACING))
+            .await;
+        slots.add_permits(MAX_AT_ONCE_AT_SHUTDOWN - MAX_AT_ONCE);
+        self.give(&slots, Duration::ZERO).await;
+    }
+
+    async fn give(&self, slots: &Arc<Semaphore>, spacing: Duration) {
+        while let Ok(permit) = slots.clone().acquire_owned().await {
             let Some(next) = self.next() else {
                 self.arrived.notified().await;
                 continue;
             };
             let given = Instant::now();
-            if next.send(slot).is_ok() {
-                sleep(SPACING).await;
+            if next.send(permit).is_ok() {
+                sleep(spacing).await;
                 while self.breaker.is_open() && given.elapsed() < SPACING_WHILE_FAILING {
                     sleep(SPACING).await;
                 }
@@ -144,7 +178,8 @@ impl Lane {
 
     fn next(&self) -> Option<oneshot::Sender<OwnedSemaphorePermit>> {
         let mut waiting = self.waiting.lock();
-        // The first may be failing for a reason of its own, such as its namespace.
+        // While lookups fail, any job may go next. The first may be failing for a reason of its
+        // own, such as its namespace.
         let among = if self.breaker.is_open() {
             waiting.len()
         } else {
@@ -155,43 +190,44 @@ impl Lane {
     }
 }
 
-impl Ticket {
-    pub async fn turn(&self, doubt: &Doubt) -> Turn<'_> {
-        let strength = match doubt.evidence {
-            Evidence::Server => 0,
-            Evidence::Silence => 1,
+impl Job {
+    pub async fn slot(&self, attempt: &SentAttempt, tally: &Tally) -> Slot<'_> {
+        let strength = match attempt.evidence {
+            // A server that was known to exist and has been missed since has probably ended.
+            Evidence::Server if tally.misses == 0 => 0,
+            Evidence::Server | Evidence::Silence => 1,
             Evidence::Interruption | Evidence::Error => 2,
         };
         let (give, given) = oneshot::channel();
-        let priority = (strength, Reverse(doubt.sent_at), self.stamp);
+        let priority = (strength, Reverse(attempt.sent_at), self.number);
         self.lane.waiting.lock().insert(priority, give);
         self.lane.arrived.notify_one();
-        Turn {
+        Slot {
             lane: &self.lane,
-            _slot: given.await.expect("a lane outlives its tickets"),
+            _permit: given.await.expect("a lane outlives its jobs"),
         }
     }
 }
 
-impl Turn<'_> {
-    pub fn end(self, answered: bool) {
-        if answered {
+impl Slot<'_> {
+    pub fn end(self, was_answered: bool) {
+        if was_answered {
             self.lane.breaker.succeeded();
         } else {
-            self.lane.breaker.failed(Instant::now().into_std());
+            self.lane.breaker.failed(Instant::now());
         }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Job {
     fn drop(&mut self) {
-        let mut state = self.queue.state.lock();
-        state.stamps.remove(&self.stamp);
+        let (mut state, id) = (self.queue.state.lock(), &self.lane.id);
+        state.stamps[usize::from(id.is_for_releases)].remove(&self.stamp);
         self.queue.gauge.dec();
-        if let Some((_, tickets, _)) = state.lanes.get_mut(&self.lane.cluster) {
-            *tickets -= 1;
-            if *tickets == 0 {
-                state.lanes.remove(&self.lane.cluster);
+        if let Some((_, jobs, _)) = state.lanes.get_mut(id) {
+            *jobs -= 1;
+            if *jobs == 0 {
+                state.lanes.remove(id);
             }
         }
     }

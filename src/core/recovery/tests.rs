@@ -1,114 +1,13 @@
-//! The worker on a paused clock, against scripted clusters.
+//! Recovery on a paused clock, against simulated clusters.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use tokio::time::Instant;
 
-use allocgate_api::Server;
-use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
-
-use super::queue::{MAX_AT_ONCE, MAX_PER_CLUSTER, SPACING};
+use super::queue::{MAX_AT_ONCE, MAX_PER_LANE, SPACING};
 use super::search::PATIENCE;
 use super::*;
-use crate::routing::Found;
+use crate::routing::Evidence;
+use crate::simulation::{Bench, Fault, ms, seconds, unanswered};
 use crate::store::{Memory, Write};
-
-/// Clusters by name: `dead` fails slowly, and every other one answers in 300 ms.
-#[derive(Default)]
-pub struct Scripted {
-    /// Servers that exist, by stamp.
-    pub servers: Mutex<HashSet<Stamp>>,
-    pub labelled: Mutex<Vec<Stamp>>,
-    counts: Mutex<HashMap<String, usize>>,
-    looks: Mutex<Vec<(Stamp, Instant)>>,
-    down_until: Option<Instant>,
-    routeless: bool,
-    awaiting_policies: AtomicBool,
-}
-
-impl Scripted {
-    pub fn counted(&self, result: UnknownResult) -> usize {
-        self.counts
-            .lock()
-            .get(&format!("{result:?}"))
-            .copied()
-            .unwrap_or(0)
-    }
-
-    pub fn allocated(&self, cluster: &str) -> Doubt {
-        let doubt = doubt(cluster);
-        self.servers.lock().insert(doubt.stamp);
-        doubt
-    }
-
-    pub fn recovery(self: &Arc<Self>, shared: Option<&Arc<Store>>) -> Arc<Recovery> {
-        let gauge = IntGauge::new("pending", "pending").unwrap();
-        Arc::new(Recovery::start(self.clone(), shared.cloned(), gauge))
-    }
-}
-
-impl Clusters for Scripted {
-    fn knows_any(&self) -> bool {
-        !self.awaiting_policies.load(Relaxed)
-    }
-
-    fn knows(&self, _: &Place) -> bool {
-        self.knows_any() && !self.routeless
-    }
-
-    fn label<'a>(&'a self, doubt: &'a Doubt) -> BoxFuture<'a, Found> {
-        Box::pin(async move {
-            self.looks.lock().push((doubt.stamp, Instant::now()));
-            if doubt.place.cluster == "dead" || self.down_until > Some(Instant::now()) {
-                sleep(seconds(15)).await;
-                return Found::Failed("timed out".into());
-            }
-            sleep(Duration::from_millis(300)).await;
-            if !self.servers.lock().remove(&doubt.stamp) {
-                return Found::Miss;
-            }
-            self.labelled.lock().push(doubt.stamp);
-            Found::Server(Server::from_message(&[]))
-        })
-    }
-
-    fn count(&self, _: &str, result: UnknownResult) {
-        *self.counts.lock().entry(format!("{result:?}")).or_default() += 1;
-    }
-}
-
-pub fn doubt(cluster: &str) -> Doubt {
-    let endpoints = vec![format!("{cluster}.example.com:443")];
-    let place = Place {
-        cluster: cluster.into(),
-        namespace: "games".into(),
-        endpoints,
-    };
-    Doubt {
-        stamp: Stamp::new(),
-        place,
-        backfill: false,
-        untracked: false,
-        sent_at: SystemTime::now(),
-        evidence: Evidence::Silence,
-        lookups: 0,
-        cleared: false,
-        handle: None,
-        backfilled: None,
-        request_id: String::new(),
-    }
-}
-
-pub fn seconds(seconds: u64) -> Duration {
-    Duration::from_secs(seconds)
-}
-
-fn setup() -> (Arc<Scripted>, Arc<Recovery>) {
-    let clusters = Arc::new(Scripted::default());
-    let recovery = clusters.recovery(None);
-    (clusters, recovery)
-}
 
 fn shared_store() -> Arc<Store> {
     Arc::new(Store::Memory(Memory::default()))
@@ -130,244 +29,231 @@ async fn leave_behind(store: &Store, id: &str, body: impl Into<bytes::Bytes>) {
     store.write(write).await.unwrap();
 }
 
-async fn leave_doubt_behind(store: &Arc<Store>, doubt: &Doubt) {
-    let (id, put) = Mirror::new(store.clone()).record(doubt);
+async fn leave_attempt_behind(store: &Arc<Store>, attempt: &SentAttempt) {
+    let (id, put) = Mirror::new(store.clone()).record(attempt);
     leave_behind(store, &id, put.body).await;
 }
 
-async fn is_shared(store: &Store, doubt: &Doubt) -> bool {
+async fn is_shared(store: &Store, attempt: &SentAttempt) -> bool {
     store
-        .read(Table::Recoveries, &doubt.stamp.to_string())
+        .read(Table::Recoveries, &attempt.stamp.to_string())
         .await
         .unwrap()
         .is_some()
 }
 
+fn shortest_gap(bench: &Bench) -> Duration {
+    let lookups = bench.lookups();
+    ms(lookups
+        .windows(2)
+        .map(|pair| pair[1].at - pair[0].at)
+        .min()
+        .unwrap())
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_server_allocated_a_minute_late_is_labelled_once() {
-    let (clusters, recovery) = setup();
-    let late = doubt("eu");
-    recovery.submit(late.clone());
-    recovery.submit(late.clone());
+    let (bench, late) = (Bench::new(None), unanswered("eu"));
+    bench.recovery.submit(late.clone());
+    bench.recovery.submit(late.clone());
     sleep(seconds(70)).await;
-    assert_eq!(recovery.pending().by_cluster["eu"], 1);
-    clusters.servers.lock().insert(late.stamp);
+    assert_eq!(bench.recovery.pending().by_cluster["eu"], 1);
+    bench.allocate_for(late.stamp);
     sleep(seconds(60)).await;
-    assert_eq!(*clusters.labelled.lock(), [late.stamp]);
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
-    assert!(recovery.pending().by_cluster.is_empty());
-    let looks = clusters.looks.lock();
-    assert!(looks.len() <= 10, "no backoff: {} lookups", looks.len());
-    assert!(
-        looks
-            .windows(2)
-            .all(|pair| pair[1].1 - pair[0].1 >= Duration::from_millis(300))
-    );
+    assert_eq!(bench.labelled(), [late.stamp]);
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
+    assert!(bench.recovery.pending().by_cluster.is_empty());
+    assert!(bench.lookups().len() <= 10 && shortest_gap(&bench) >= ms(600));
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_search_outlasts_an_outage() {
-    let down_until = Some(Instant::now() + seconds(480));
-    let clusters = Arc::new(Scripted {
-        down_until,
-        ..Default::default()
-    });
-    clusters.recovery(None).submit(clusters.allocated("eu"));
-    sleep(PATIENCE).await;
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
+    let bench = Bench::new(None);
+    bench.eu.state().lookup_fault = Some(Fault::Hang);
+    bench.recovery.submit(bench.allocated());
+    sleep(seconds(480)).await;
+    bench.eu.state().lookup_fault = None;
+    sleep(seconds(30)).await;
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn giving_up_tells_a_missing_server_from_a_silent_cluster() {
-    let (clusters, recovery) = setup();
-    recovery.submit(doubt("eu"));
-    recovery.submit(doubt("dead"));
-    recovery.submit(doubt("dead"));
+    let bench = Bench::new(None);
+    for cluster in ["eu", "dead", "dead"] {
+        bench.recovery.submit(unanswered(cluster));
+    }
     sleep(PATIENCE - seconds(1)).await;
-    assert_eq!(recovery.pending().total, 2);
+    assert_eq!(bench.recovery.pending().total, 2);
     sleep(seconds(60)).await;
-    assert_eq!(clusters.counted(UnknownResult::NotFound), 1);
-    assert_eq!(clusters.counted(UnknownResult::Abandoned), 2);
-    assert_eq!(recovery.pending().total, 0);
+    assert_eq!(bench.counted(UnknownResult::NotFound), 1);
+    assert_eq!(bench.counted(UnknownResult::Abandoned), 2);
+    assert_eq!(bench.recovery.pending().total, 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_backfill_attempt_is_counted_and_never_looked_for() {
-    let (clusters, recovery) = setup();
-    let backfill = Doubt {
+    let bench = Bench::new(None);
+    let backfill = SentAttempt {
         backfill: true,
-        ..clusters.allocated("eu")
+        ..bench.allocated()
     };
-    recovery.submit(backfill.clone());
-    recovery.submit_recorded(backfill);
+    bench.recovery.submit(backfill.clone());
+    bench.recovery.submit_recorded(backfill);
     sleep(PATIENCE).await;
-    assert_eq!(clusters.counted(UnknownResult::Exempt), 2);
-    assert!(clusters.looks.lock().is_empty());
+    assert_eq!(bench.counted(UnknownResult::Exempt), 2);
+    assert!(bench.lookups().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_dead_cluster_fills_only_its_own_share() {
-    let (clusters, recovery) = setup();
-    (0..MAX_PER_CLUSTER + 7).for_each(|_| recovery.submit(doubt("dead")));
-    assert_eq!(clusters.counted(UnknownResult::Abandoned), 7);
+    let bench = Bench::new(None);
+    (0..MAX_PER_LANE + 7).for_each(|_| bench.recovery.submit(unanswered("dead")));
+    assert_eq!(bench.counted(UnknownResult::Abandoned), 7);
     sleep(seconds(3)).await;
-    assert_eq!(clusters.looks.lock().len(), MAX_AT_ONCE);
-    recovery.submit(clusters.allocated("eu"));
+    assert_eq!(bench.lookups().len(), MAX_AT_ONCE);
+    bench.recovery.submit(bench.allocated());
     sleep(seconds(1)).await;
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
     sleep(PATIENCE + seconds(60)).await;
-    assert_eq!(
-        clusters.counted(UnknownResult::Abandoned),
-        MAX_PER_CLUSTER + 7
-    );
+    assert_eq!(bench.counted(UnknownResult::Abandoned), MAX_PER_LANE + 7);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_attempt_that_allocated_nothing_costs_few_lookups() {
-    for (evidence, in_the_call, most) in [
+    for (evidence, lookups, most) in [
         (Evidence::Error, 0, 3),
         (Evidence::Error, 2, 3),
         (Evidence::Interruption, 1, 3),
         (Evidence::Silence, 0, 10),
         (Evidence::Silence, 9, 10),
     ] {
-        let (clusters, recovery) = setup();
-        recovery.submit(Doubt {
+        let bench = Bench::new(None);
+        bench.recovery.submit(SentAttempt {
             evidence,
-            lookups: in_the_call,
-            ..doubt("eu")
+            lookups,
+            ..unanswered("eu")
         });
         sleep(PATIENCE).await;
-        assert_eq!(in_the_call + clusters.looks.lock().len(), most);
-        assert_eq!(clusters.counted(UnknownResult::NotFound), 1);
+        assert_eq!(lookups + bench.lookups().len(), most);
+        assert_eq!(bench.counted(UnknownResult::NotFound), 1);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_debris_of_an_outage_does_not_delay_a_real_orphan() {
     for evidence in [Evidence::Error, Evidence::Silence] {
-        let clusters = Arc::new(Scripted {
-            down_until: Some(Instant::now() + seconds(30)),
-            ..Default::default()
-        });
-        let recovery = clusters.recovery(None);
+        let bench = Bench::new(None);
+        bench.eu.state().lookup_fault = Some(Fault::Hang);
         (0..1500).for_each(|_| {
-            recovery.submit(Doubt {
+            bench.recovery.submit(SentAttempt {
                 evidence,
-                ..doubt("eu")
+                ..unanswered("eu")
             })
         });
         sleep(seconds(30)).await;
-        assert!(clusters.looks.lock().len() < 100);
-        recovery.submit(clusters.allocated("eu"));
+        assert!(bench.lookups().len() < 100);
+        bench.eu.state().lookup_fault = None;
+        bench.recovery.submit(bench.allocated());
         sleep(seconds(3)).await;
-        assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
+        assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn lookups_keep_to_the_rate() {
-    let (clusters, recovery) = setup();
-    (0..500).for_each(|_| recovery.submit(clusters.allocated("eu")));
+    let bench = Bench::new(None);
+    (0..500).for_each(|_| bench.recovery.submit(bench.allocated()));
     sleep(seconds(12)).await;
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 500);
-    assert!(
-        clusters
-            .looks
-            .lock()
-            .windows(2)
-            .all(|pair| pair[1].1 - pair[0].1 >= SPACING)
-    );
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 500);
+    assert!(shortest_gap(&bench) >= SPACING);
 }
 
 #[tokio::test(start_paused = true)]
 async fn shutdown_makes_a_last_effort_and_counts_the_rest() {
-    let (clusters, recovery) = setup();
-    let late = doubt("eu");
-    recovery.submit(late.clone());
-    recovery.submit(doubt("eu"));
+    let (bench, late) = (Bench::new(None), unanswered("eu"));
+    bench.recovery.submit(late.clone());
+    bench.recovery.submit(unanswered("eu"));
     sleep(seconds(100)).await;
-    clusters.servers.lock().insert(late.stamp);
-    recovery.submit(clusters.allocated("eu"));
-    recovery.submit(doubt("dead"));
+    bench.allocate_for(late.stamp);
+    bench.recovery.submit(bench.allocated());
+    bench.recovery.submit(unanswered("dead"));
     let began = Instant::now();
-    recovery.shut_down(seconds(3)).await;
-    assert_eq!(began.elapsed(), seconds(3));
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 2);
-    assert_eq!(clusters.counted(UnknownResult::NotFound), 1);
-    assert_eq!(clusters.counted(UnknownResult::Abandoned), 1);
+    bench.recovery.shut_down().await;
+    assert_eq!(began.elapsed(), ms(900) + LAST_EFFORT);
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 2);
+    assert_eq!(bench.counted(UnknownResult::NotFound), 1);
+    assert_eq!(bench.counted(UnknownResult::Abandoned), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_living_replica_keeps_its_recovery_and_leaves_it_at_shutdown() {
     let store = shared_store();
-    let (first, second) = (Arc::new(Scripted::default()), Arc::new(Scripted::default()));
-    let (recovery, _other) = (first.recovery(Some(&store)), second.recovery(Some(&store)));
-    let only_second_finds = second.allocated("eu");
-    recovery.submit(only_second_finds.clone());
+    let (first, second) = (Bench::new(Some(&store)), Bench::new(Some(&store)));
+    let only_second_finds = second.allocated();
+    first.recovery.submit(only_second_finds.clone());
     sleep(seconds(100)).await;
-    assert!(second.looks.lock().is_empty());
-    recovery.shut_down(seconds(3)).await;
+    assert!(second.lookups().is_empty());
+    first.recovery.shut_down().await;
     sleep(seconds(2)).await;
-    assert!(first.counts.lock().is_empty());
-    assert_eq!(*second.labelled.lock(), [only_second_finds.stamp]);
+    assert!(
+        UnknownResult::ALL
+            .iter()
+            .all(|result| first.counted(*result) == 0)
+    );
+    assert_eq!(second.labelled(), [only_second_finds.stamp]);
     assert!(!is_shared(&store, &only_second_finds).await);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_replica_without_a_route_leaves_the_job_until_it_is_hopeless() {
     let store = shared_store();
-    let routeless = Arc::new(Scripted {
-        routeless: true,
-        ..Default::default()
-    });
-    let _recovery = routeless.recovery(Some(&store));
-    let job = doubt("eu");
-    leave_doubt_behind(&store, &job).await;
+    let (bench, job) = (Bench::new(Some(&store)), unanswered("elsewhere"));
+    leave_attempt_behind(&store, &job).await;
     sleep(PATIENCE - seconds(1)).await;
     assert!(is_shared(&store, &job).await);
     sleep(seconds(3)).await;
     assert!(!is_shared(&store, &job).await);
-    assert_eq!(routeless.counted(UnknownResult::Abandoned), 1);
-    assert!(routeless.looks.lock().is_empty());
+    assert_eq!(bench.counted(UnknownResult::Abandoned), 1);
+    assert!(bench.lookups().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_replica_gives_nothing_up_before_its_policies_have_loaded() {
-    let (store, clusters) = (shared_store(), Arc::new(Scripted::default()));
-    clusters.awaiting_policies.store(true, Relaxed);
-    leave_doubt_behind(&store, &clusters.allocated("eu")).await;
-    let _recovery = clusters.recovery(Some(&store));
+    let store = shared_store();
+    let bench = Bench::without_policies(Some(&store));
+    leave_attempt_behind(&store, &bench.allocated()).await;
     sleep(PATIENCE * 2).await;
-    clusters.awaiting_policies.store(false, Relaxed);
+    bench.load_policies(&[&bench.eu]);
     sleep(seconds(3)).await;
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn records_of_a_newer_format_stay_and_hide_nothing() {
-    let (store, clusters) = (shared_store(), Arc::new(Scripted::default()));
+    let store = shared_store();
     for id in 0..1500 {
         leave_behind(&store, &id.to_string(), r#"{"format":2}"#).await;
     }
     sleep(seconds(1)).await;
-    leave_doubt_behind(&store, &clusters.allocated("eu")).await;
-    let _recovery = clusters.recovery(Some(&store));
+    let bench = Bench::new(Some(&store));
+    leave_attempt_behind(&store, &bench.allocated()).await;
     sleep(seconds(3)).await;
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
     let kept = store.read(Table::Recoveries, "0").await.unwrap().unwrap();
     assert_eq!(kept.body, r#"{"format":2}"#);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_version_1_record_is_finished() {
-    let (store, clusters) = (shared_store(), Arc::new(Scripted::default()));
+    let store = shared_store();
     let fixture = include_str!("../fixtures/records-v1/recovery.json");
     let json: serde_json::Value = serde_json::from_str(fixture).unwrap();
     let id = json["attempt"]["stamp"].as_str().unwrap();
-    clusters.servers.lock().insert(id.parse().unwrap());
-    leave_behind(&store, id, fixture).await;
-    let _recovery = clusters.recovery(Some(&store));
+    let on_the_bench = fixture.replace("eu-1", "eu").replace("games", "default");
+    leave_behind(&store, id, on_the_bench).await;
+    let bench = Bench::new(Some(&store));
+    bench.allocate_for(id.parse().unwrap());
     sleep(seconds(3)).await;
-    assert_eq!(clusters.counted(UnknownResult::Orphaned), 1);
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
 }

@@ -2,10 +2,11 @@
 
 use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// A trial that fails costs one player a slow call; this still brings a cluster back in 5 s.
 const TRIAL_INTERVAL: Duration = Duration::from_secs(3);

@@ -1,30 +1,28 @@
-//! Every decision about where a call goes next.
+//! The rules for where a call goes: plans, their order, time budgets and verdicts, and what calls
+//! have lately learnt about each cluster.
 //!
-//! Nothing here touches a socket, a clock or a metric: time and randomness are arguments, so
-//! tests drive the same code on a virtual clock.
+//! Nothing here touches a socket or a metric. The functions are told the time, except for the drop
+//! guards of the wait queues.
 
-pub mod absence;
+mod availability;
 mod breaker;
-mod empty_memory;
-mod lines;
-mod machine;
 mod order;
 mod outcome;
 mod pace;
 mod placement;
 mod plan;
-mod served_memory;
 pub mod timing;
+mod verdict;
 
+pub use availability::{Availability, Kind, Position, Ticket, Turn};
 pub use breaker::Breaker;
-pub use empty_memory::EmptyMemory;
-pub use lines::Lines;
-pub use machine::{Attempt, AttemptId, Machine, Rules, Standing, Step, Wait, World};
-pub use outcome::{Evidence, Found, Outcome};
+pub use order::Order;
+pub use outcome::{Evidence, Outcome};
 pub use pace::Pace;
 pub use placement::Placement;
 pub use plan::{Choice, LeftOut, Plan};
-pub use served_memory::ServedMemory;
+pub use timing::Rules;
+pub use verdict::Verdict;
 
 #[cfg(test)]
 mod tests;

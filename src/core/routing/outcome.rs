@@ -1,7 +1,11 @@
-//! The closed sets of ways in which an attempt and a lookup end.
+//! The closed set of ways in which a request to a cluster ends.
+
+use std::time::Duration;
 
 use allocgate_api::{CONTENTION_MESSAGE, NO_SERVER_MESSAGE, Server};
 use serde::{Deserialize, Serialize};
+
+use super::timing::{ANSWER, LATEST_ALLOCATION};
 
 #[derive(Debug, Clone)]
 pub enum Outcome {
@@ -19,6 +23,8 @@ pub enum Outcome {
     Refused(String),
     /// Not sent: no place came free under `allocgate.dev/max-in-flight`.
     Crowded,
+    /// Not sent: by the time there was a connection, no answer could have come in time.
+    TooLate,
     /// Not sent: there was no connection.
     Unreachable(String),
     /// Not processed: REFUSED_STREAM, or a GOAWAY that left this stream out.
@@ -43,13 +49,14 @@ pub enum Evidence {
     Silence,
 }
 
-/// How a lookup by stamp ends.
-#[derive(Debug, Clone)]
-pub enum Found {
-    Server(Server),
-    /// Proves nothing: the lookup may have overtaken the allocation.
-    Miss,
-    Failed(String),
+impl Evidence {
+    /// How long after its sending the attempt can still allocate.
+    pub fn allocates_within(self) -> Duration {
+        match self {
+            Self::Error => ANSWER,
+            Self::Server | Self::Silence | Self::Interruption => LATEST_ALLOCATION,
+        }
+    }
 }
 
 impl Outcome {
@@ -80,22 +87,12 @@ impl Outcome {
             Self::Empty => NO_SERVER_MESSAGE,
             Self::Contention { .. } => CONTENTION_MESSAGE,
             Self::Crowded => "not sent: no place came free under allocgate.dev/max-in-flight",
+            Self::TooLate => "the call ended, or was about to, before it could be sent",
             Self::Invalid(message)
             | Self::Refused(message)
             | Self::Unreachable(message)
             | Self::Returned(message)
             | Self::Unknown(_, message) => message,
-        }
-    }
-}
-
-impl From<Outcome> for Found {
-    fn from(outcome: Outcome) -> Self {
-        match outcome {
-            Outcome::Allocated(server) => Self::Server(server),
-            // Contention on a lookup means that another one has the server in hand.
-            Outcome::Empty | Outcome::Contention { .. } => Self::Miss,
-            other => Self::Failed(other.message().to_owned()),
         }
     }
 }

@@ -42,8 +42,6 @@ pub struct Choice {
     pub tier: usize,
     /// Under `allocgate-prefer: selectors`, the one selector to ask for.
     pub selector: Option<u8>,
-    /// Which part of the request to send, where a cluster is asked for one part after another.
-    pub part: u8,
     /// How long a call must have waited for its latency cap to allow this region.
     pub within_cap_after: Duration,
     pub spill_after: Duration,
@@ -118,7 +116,6 @@ impl Plan {
                     weight: f64::from(*weight) / sharing[cluster_name.as_str()],
                     tier: tiers.len(),
                     selector: None,
-                    part: 0,
                     within_cap_after,
                     spill_after: spill_after.unwrap_or_default(),
                 });

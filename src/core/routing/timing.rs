@@ -1,8 +1,8 @@
-//! What we believe about how long Agones takes.
+//! What we believe about how long Agones takes, and how a call spends its time because of that.
 
 use std::time::Duration;
 
-use super::Evidence;
+use tokio::time::Instant;
 
 /// An idle allocator answers within one 500 ms batch. A lookup any sooner after an attempt can
 /// overtake it.
@@ -11,45 +11,39 @@ pub const ANSWER: Duration = Duration::from_millis(600);
 pub const PATIENCE: Duration = Duration::from_millis(1100);
 /// The slowest answer of a healthy allocator in a burst.
 pub const BURST_ANSWER: Duration = Duration::from_millis(1600);
-/// About twice that: from here on, silence is the cluster's fault.
+/// About twice the slowest answer. From here on, silence counts against the cluster.
 pub const OVERDUE: Duration = Duration::from_secs(3);
 /// With a slow API server, Agones has allocated 10.6 s after its caller left.
 pub const LATEST_ALLOCATION: Duration = Duration::from_secs(15);
 
-impl Evidence {
-    /// The pause before each lookup for one attempt's server, in the call and after it. The first
-    /// counts from the attempt's sending.
-    pub fn lookup_pauses(self) -> &'static [Duration] {
-        const fn ms(milliseconds: u64) -> Duration {
-            Duration::from_millis(milliseconds)
-        }
-        match self {
-            Self::Server | Self::Silence => {
-                const {
-                    &[
-                        ms(0),
-                        ANSWER,
-                        ms(900),
-                        ms(1500),
-                        ms(2000),
-                        ms(3000),
-                        ms(7000),
-                        ms(15_000),
-                        ms(30_000),
-                        ms(60_000),
-                    ]
-                }
-            }
-            Self::Interruption => const { &[ANSWER, ms(2400), ms(12_000)] },
-            Self::Error => const { &[ms(0), ANSWER, ms(5000)] },
-        }
-    }
+/// The operator's settings for attempts.
+#[derive(Debug, Clone, Copy)]
+pub struct Rules {
+    pub connect_timeout: Duration,
+    pub attempt_timeout: Duration,
+    /// After an attempt that may have allocated, try no other cluster.
+    pub fail_on_unknown: bool,
+    /// Attempts carry a stamp, so that their servers can be looked up.
+    pub stamped: bool,
+}
 
-    /// How long after its sending the attempt can still allocate.
-    pub fn allocates_within(self) -> Duration {
-        match self {
-            Self::Error => ANSWER,
-            Self::Server | Self::Silence | Self::Interruption => LATEST_ALLOCATION,
-        }
+impl Rules {
+    /// How long a call looks for the server of a lost answer. That is time for two lookups, or for
+    /// four if the call may not fail over.
+    pub fn search_time(&self) -> Duration {
+        Duration::from_millis(if self.fail_on_unknown { 3900 } else { 1500 })
+    }
+}
+
+/// When a call stops waiting for one cluster, and also tries the next.
+///
+/// The cluster gets half of the time that is left, within [`PATIENCE`] and `at_most`. It gets all
+/// of the time if the rest would be too short for another cluster to answer.
+pub fn hedge_time(now: Instant, deadline: Instant, at_most: Duration) -> Instant {
+    let hedge = now + PATIENCE.max((deadline - now) / 2).min(at_most);
+    if hedge + ANSWER / 2 <= deadline {
+        hedge
+    } else {
+        deadline
     }
 }

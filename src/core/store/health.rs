@@ -35,6 +35,8 @@ impl Store {
             },
             #[cfg(feature = "redis")]
             Self::Redis(redis) => redis.health(),
+            #[cfg(test)]
+            Self::Simulated(_) => Health::default(),
         }
     }
 

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{MAX_RECORDS, Revision, StoreError, Stored, Table, Write, Written};
+use super::{MAX_RECORDS, Page, Revision, StoreError, Stored, Table, Write, Written};
 
 const MAX_BYTES: usize = 256 << 20;
 /// What a record costs beside its body: id, revision, and its slots in the map and the index.
@@ -51,7 +51,7 @@ impl Memory {
         self.tables[table as usize].lock().read(id)
     }
 
-    pub(super) fn write(&self, write: Write<'_>) -> Result<Written, StoreError> {
+    pub(crate) fn write(&self, write: Write<'_>) -> Result<Written, StoreError> {
         let revision = Revision::new();
         let mut records = self.tables[write.table as usize].lock();
         if records.by_id.get(write.id).map(|entry| &entry.revision) != write.expected {
@@ -87,15 +87,14 @@ impl Memory {
         !self.has_room(&self.tables[Table::Keys as usize].lock())
     }
 
-    pub(super) fn due(&self, table: Table, skip: usize, most: usize) -> Vec<Stored> {
+    pub(super) fn due(&self, table: Table, skip: usize, most: usize) -> Page {
         let now = Instant::now();
         let records = self.tables[table as usize].lock();
         let overdue = records.by_due.iter().take_while(|(due, _)| *due <= now);
-        overdue
-            .skip(skip)
-            .take(most)
-            .filter_map(|(_, id)| records.read(id))
-            .collect()
+        let page = overdue.skip(skip).take(most);
+        let records = Vec::from_iter(page.filter_map(|(_, id)| records.read(id)));
+        let is_last = records.len() < most;
+        Page { records, is_last }
     }
 
     /// Empties a table and returns its bodies.

@@ -118,6 +118,8 @@ pub enum Store {
     Memory(Memory),
     #[cfg(feature = "redis")]
     Redis(Box<Redis>),
+    #[cfg(test)]
+    Simulated(crate::simulation::SimulatedStore),
 }
 
 impl Store {
@@ -140,6 +142,8 @@ impl Store {
             Self::Memory(_) => None,
             #[cfg(feature = "redis")]
             Self::Redis(redis) => Some(redis.roster(topic, lifetime)),
+            #[cfg(test)]
+            Self::Simulated(_) => None,
         }
     }
 
@@ -163,6 +167,8 @@ impl Store {
             Self::Memory(memory) => memory.take_all(table).collect(),
             #[cfg(feature = "redis")]
             Self::Redis(_) => Vec::new(),
+            #[cfg(test)]
+            Self::Simulated(_) => Vec::new(),
         }
     }
 
@@ -171,6 +177,8 @@ impl Store {
             Self::Memory(memory) => Ok(memory.read(table, id)),
             #[cfg(feature = "redis")]
             Self::Redis(redis) => redis.read(table, id).await,
+            #[cfg(test)]
+            Self::Simulated(store) => Ok(store.reach().await?.read(table, id)),
         }
     }
 
@@ -179,18 +187,18 @@ impl Store {
             Self::Memory(memory) => memory.write(write),
             #[cfg(feature = "redis")]
             Self::Redis(redis) => redis.write(write).await,
+            #[cfg(test)]
+            Self::Simulated(store) => store.write(write).await,
         }
     }
 
     async fn due(&self, table: Table, skip: usize, most: usize) -> Result<Page, StoreError> {
         match self {
-            Self::Memory(memory) => {
-                let records = memory.due(table, skip, most);
-                let is_last = records.len() < most;
-                Ok(Page { records, is_last })
-            }
+            Self::Memory(memory) => Ok(memory.due(table, skip, most)),
             #[cfg(feature = "redis")]
             Self::Redis(redis) => redis.due(table, skip, most).await,
+            #[cfg(test)]
+            Self::Simulated(store) => Ok(store.reach().await?.due(table, skip, most)),
         }
     }
 }

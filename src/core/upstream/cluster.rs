@@ -8,18 +8,18 @@ use std::{
             Ordering::{AcqRel, Acquire, Relaxed},
         },
     },
-    time::{Instant, SystemTime},
+    time::SystemTime,
 };
 
 use allocgate_telemetry::ClusterMetrics;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use percent_encoding::{CONTROLS, utf8_percent_encode};
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
-use crate::routing::{Breaker, EmptyMemory, Pace, ServedMemory};
+use crate::routing::{Availability, Breaker, Pace};
 
-/// Above an address's, so that one bad endpoint drops out before its cluster does.
+/// This is more than for an address, so that one bad endpoint drops out before its cluster does.
 const FAILURES_TO_OPEN: u32 = 5;
 
 pub struct Cluster {
@@ -27,21 +27,19 @@ pub struct Cluster {
     /// The name as `allocgate-cluster` carries it.
     pub header: HeaderValue,
     pub metrics: Arc<ClusterMetrics>,
-    pub empties: EmptyMemory,
-    /// Only for requests that may share a server.
-    pub served: ServedMemory,
+    pub availability: Arc<Availability>,
     pub pace: Pace,
-    share_turn: AtomicU8,
+    share_label: AtomicU8,
     pub(super) breaker: Breaker,
     /// Its last failure was silence, which makes asking again costly.
     hanging: AtomicBool,
     last_error: Mutex<Option<(SystemTime, String)>>,
-    seated: AtomicU32,
-    seat_freed: Notify,
+    in_flight: AtomicU32,
+    permit_freed: Notify,
 }
 
-/// One attempt's place under `allocgate.dev/max-in-flight`.
-pub struct Seat(Arc<Cluster>);
+/// The right to one request under `allocgate.dev/max-in-flight`.
+pub struct Permit(Arc<Cluster>);
 
 impl Cluster {
     pub(super) fn new(name: &str, metrics: Arc<ClusterMetrics>) -> Arc<Self> {
@@ -49,15 +47,14 @@ impl Cluster {
             name: name.to_owned(),
             header: Self::header_for(name),
             metrics,
-            empties: EmptyMemory::default(),
-            served: ServedMemory::default(),
+            availability: Arc::new(Availability::new(Instant::now())),
             pace: Pace::new(Instant::now()),
-            share_turn: AtomicU8::new(fastrand::u8(..)),
+            share_label: AtomicU8::new(fastrand::u8(..)),
             breaker: Breaker::new(FAILURES_TO_OPEN),
             hanging: AtomicBool::new(false),
             last_error: Mutex::default(),
-            seated: AtomicU32::new(0),
-            seat_freed: Notify::new(),
+            in_flight: AtomicU32::new(0),
+            permit_freed: Notify::new(),
         })
     }
 
@@ -66,9 +63,9 @@ impl Cluster {
         HeaderValue::try_from(encoded).expect("only printable ASCII is left")
     }
 
-    /// Which label of the ring the next request that may share a server takes.
-    pub fn next_turn(&self) -> u8 {
-        self.share_turn.fetch_add(1, Relaxed)
+    /// Which of the `allocgate.dev/share-N` labels the next backfill or join takes.
+    pub fn next_share_label(&self) -> u8 {
+        self.share_label.fetch_add(1, Relaxed)
     }
 
     /// It has failed so many calls in a row that they go elsewhere.
@@ -106,31 +103,31 @@ impl Cluster {
         }
     }
 
-    pub(super) fn has_seat(&self, limit: u32) -> bool {
-        self.seated.load(Acquire) < limit
+    pub(super) fn has_permit(&self, limit: u32) -> bool {
+        self.in_flight.load(Acquire) < limit
     }
 
-    pub(super) fn take_seat(self: &Arc<Self>, limit: u32) -> Option<Seat> {
-        let more = |seated| (seated < limit).then_some(seated + 1);
-        self.seated.fetch_update(AcqRel, Acquire, more).ok()?;
-        Some(Seat(self.clone()))
+    pub(super) fn try_permit(self: &Arc<Self>, limit: u32) -> Option<Permit> {
+        let more = |in_flight| (in_flight < limit).then_some(in_flight + 1);
+        self.in_flight.fetch_update(AcqRel, Acquire, more).ok()?;
+        Some(Permit(self.clone()))
     }
 
-    pub(super) async fn wait_for_seat(self: &Arc<Self>, limit: u32) -> Seat {
+    pub(super) async fn permit(self: &Arc<Self>, limit: u32) -> Permit {
         loop {
-            let mut freed = std::pin::pin!(self.seat_freed.notified());
+            let mut freed = std::pin::pin!(self.permit_freed.notified());
             freed.as_mut().enable();
-            if let Some(seat) = self.take_seat(limit) {
-                return seat;
+            if let Some(permit) = self.try_permit(limit) {
+                return permit;
             }
             freed.await;
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.seated.fetch_sub(1, AcqRel);
-        self.0.seat_freed.notify_one();
+        self.0.in_flight.fetch_sub(1, AcqRel);
+        self.0.permit_freed.notify_one();
     }
 }

@@ -1,28 +1,22 @@
-//! Connections to the clusters, and exactly one attempt at a time over them.
+//! The clusters: their routes, their health, and sending one request to one of them.
 //!
-//! - Nothing here retries a request. Each attempt ends in one `Outcome`, and "certainly not
-//!   sent" is never confused with "may have allocated".
+//! - Nothing here retries a request. Each ends in one `Outcome`, and "certainly not sent" is never
+//!   confused with "may have allocated".
 //! - State is keyed by cluster name, and by endpoint and credentials, so it survives reloads.
 //!
-//! A [`Route`] is one policy's way into a [`Cluster`]. It has endpoints; an endpoint resolves to
-//! addresses; an address has links, which are HTTP/2 connections; a [`Lease`] is one stream.
+//! A [`Route`] is one policy's way into a [`Cluster`]. It sends through an [`Allocator`].
 
-mod address;
-mod body;
+mod allocator;
 mod cluster;
-mod endpoint;
-mod exchange;
-mod health;
-mod link;
+mod http2;
 mod outcome;
 mod registry;
 mod route;
-mod stream;
+mod sent;
 
-use body::{BodyError, read_body};
-pub use cluster::Cluster;
-pub use endpoint::AddressReport;
-pub use health::probe;
-pub use registry::{RouteSpec, Settings, Upstreams};
-pub use route::{Place, Route};
-pub use stream::{Lease, Sent};
+pub use allocator::{AddressHistory, AddressReport, Allocator, Health, Reply, Stream};
+pub use cluster::{Cluster, Permit};
+pub use http2::{Pool, probe};
+pub use registry::{RouteSpec, Upstreams, Way};
+pub use route::{Place, Purpose, Readiness, Route};
+pub use sent::Sent;

@@ -3,21 +3,22 @@
 use allocgate_api::{CODE_NAMES, INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, Server};
 use tonic::Code;
 
-use super::exchange::{Fault, Reply};
+use super::Reply;
 use crate::routing::{Evidence, Outcome};
 
-/// How Agones reports five lost races in a row, under the status Unknown: from 1.54, and before.
+/// How Agones reports five lost races in a row, from 1.54 and before it. The status is Unknown, or
+/// Internal behind its `ProcessorAllocator` gate.
 const UPDATE_FAILED: &str = "could not update the selected GameServer";
 const UPDATE_CONFLICT: &str = "the object has been modified";
 /// Go's note of a stray format argument, which Agones leaves on its validation messages.
 const FORMAT_DEBRIS: &str = "%!(EXTRA ";
 
-pub(super) fn of_reply(reply: Result<Reply, Fault>, source: &str) -> Outcome {
+pub(super) fn of_reply(reply: Reply, source: &str) -> Outcome {
     match reply {
-        Ok(Reply::Message {
+        Reply::Message {
             message,
             from_gateway,
-        }) => match Server::from_cluster(&message, source) {
+        } => match Server::from_cluster(&message, source) {
             Ok(Some(mut server)) => {
                 server.is_findable = !from_gateway;
                 Outcome::Allocated(server)
@@ -25,17 +26,17 @@ pub(super) fn of_reply(reply: Result<Reply, Fault>, source: &str) -> Outcome {
             Ok(None) => Outcome::Empty,
             Err(error) => Outcome::Unknown(Evidence::Silence, format!("malformed answer: {error}")),
         },
-        Ok(Reply::Status {
+        Reply::Status {
             code,
             message,
             from_gateway,
-        }) => of_status(code, message, from_gateway),
-        Ok(Reply::Http(status)) if status.is_client_error() => {
+        } => of_status(code, message, from_gateway),
+        Reply::Http(status) if status.is_client_error() => {
             Outcome::Refused(format!("HTTP {status}"))
         }
-        Ok(Reply::Http(status)) => Outcome::Unknown(Evidence::Silence, format!("HTTP {status}")),
-        Err(fault @ Fault::Returned(_)) => Outcome::Returned(fault.to_string()),
-        Err(fault) => Outcome::Unknown(Evidence::Silence, fault.to_string()),
+        Reply::Http(status) => Outcome::Unknown(Evidence::Silence, format!("HTTP {status}")),
+        Reply::Returned { why, .. } => Outcome::Returned(why),
+        Reply::Lost { why, .. } => Outcome::Unknown(Evidence::Silence, why),
     }
 }
 
@@ -53,8 +54,8 @@ fn of_status(number: u32, message: String, from_gateway: bool) -> Outcome {
         }
         Code::ResourceExhausted => Outcome::Empty,
         Code::Aborted => contention(false),
-        Code::Unknown if message.contains(UPDATE_FAILED) => contention(true),
-        Code::Unknown if message.contains(UPDATE_CONFLICT) => contention(false),
+        Code::Unknown | Code::Internal if message.contains(UPDATE_FAILED) => contention(true),
+        Code::Unknown | Code::Internal if message.contains(UPDATE_CONFLICT) => contention(false),
         Code::NotFound
         | Code::AlreadyExists
         | Code::PermissionDenied

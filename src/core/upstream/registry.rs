@@ -3,71 +3,61 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use allocgate_api as protocol;
 use allocgate_config::policy;
-use allocgate_net::tls::ClientTls;
 use allocgate_telemetry::Metrics;
 use http::HeaderValue;
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
+use tokio::time::Instant;
 
-use super::{
-    Cluster, Place, Route,
-    endpoint::{Endpoint, Keep},
-};
+use super::{Allocator, Cluster, Place, Route, route::LookupLimits};
 
-/// Past this many, endpoints connect on their first call: each one costs a socket and a check a second.
-const WARM_ENDPOINTS: usize = 512;
-/// Tried in turn for one lookup.
+/// How many routes one lookup tries in turn.
 const MAX_ROUTES: usize = 3;
 const MAX_RETIRED_ROUTES: usize = 50_000;
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 
-#[derive(Debug, Clone, Copy)]
-pub struct Settings {
-    pub connect_timeout: Duration,
-    /// How long recoveries can still reach a cluster that has left the policies.
-    pub retention: Duration,
-}
-
-/// One policy, as far as connecting goes.
+/// One policy, and how to reach its cluster.
 pub struct RouteSpec<'a> {
     pub policy: &'a policy::Policy,
-    /// The endpoints and credentials, or why the policy cannot be used.
-    pub access: Result<(&'a [policy::Endpoint], &'a Arc<ClientTls>), &'a str>,
+    /// The error says why the policy cannot be used.
+    pub allocator: Result<Arc<dyn Allocator>, String>,
     pub local: bool,
 }
 
+/// A route by which to look for a server that was allocated earlier.
+#[derive(Clone)]
+pub struct Way {
+    pub route: Arc<Route>,
+    /// It shares an endpoint with the route that the server came through. Otherwise only the name
+    /// is the same, and a policy edit may have pointed that at another cluster.
+    pub is_certain: bool,
+}
+
 pub struct Upstreams {
-    settings: Settings,
+    /// How long lookups can still reach a cluster that has left the policies.
+    retention: Duration,
     metrics: Arc<Metrics>,
-    /// Reloads come from other threads, and start health checks here.
-    runtime: Handle,
     via: HeaderValue,
     state: Mutex<State>,
 }
 
-/// Endpoint, server name and credentials.
-type EndpointKey = (policy::Endpoint, Option<String>, [u8; 32]);
-
 #[derive(Default)]
 struct State {
-    endpoints: HashMap<EndpointKey, Arc<Endpoint>>,
     /// By cluster name.
     current: HashMap<String, Vec<Arc<Route>>>,
     retired: HashMap<Place, (Arc<Route>, Instant)>,
 }
 
 impl Upstreams {
-    pub fn new(settings: Settings, metrics: Arc<Metrics>) -> Arc<Self> {
+    pub fn new(retention: Duration, metrics: Arc<Metrics>) -> Arc<Self> {
         let via = HeaderValue::try_from(format!("{:016x}", fastrand::u64(..)));
         let upstreams = Arc::new(Self {
-            settings,
+            retention,
             metrics,
-            runtime: Handle::current(),
             via: via.expect("hexadecimal digits"),
             state: Mutex::default(),
         });
@@ -88,27 +78,12 @@ impl Upstreams {
 
     /// Makes `specs` the routes in use, and returns them in the same order.
     pub fn replace(&self, specs: &[RouteSpec<'_>]) -> Vec<Arc<Route>> {
-        let _runtime = self.runtime.enter();
         let mut state = self.state.lock();
         let mut next = State::default();
         let routes: Vec<_> = specs
             .iter()
             .map(|spec| self.route(spec, &state, &mut next))
             .collect();
-
-        let mut by_priority: Vec<_> = specs.iter().zip(&routes).collect();
-        by_priority.sort_by_key(|(spec, _)| spec.policy.priority);
-        let mut seen = HashSet::new();
-        for endpoint in by_priority.iter().flat_map(|(_, route)| route.endpoints()) {
-            if seen.insert(Arc::as_ptr(endpoint)) {
-                endpoint.keep(if seen.len() <= WARM_ENDPOINTS {
-                    Keep::Warm
-                } else {
-                    Keep::OnDemand
-                });
-            }
-        }
-
         let previous = std::mem::replace(&mut *state, next);
         self.retire(previous, &mut state);
         routes
@@ -124,42 +99,11 @@ impl Upstreams {
             || Cluster::new(name, self.metrics.cluster(name)),
             |route| route.cluster.clone(),
         );
-        let endpoints = spec.access.map_err(str::to_owned).map(|(targets, tls)| {
-            let endpoint = |target: &policy::Endpoint| {
-                let key = (
-                    target.clone(),
-                    policy.server_name.clone(),
-                    tls.fingerprint(),
-                );
-                let kept = previous.endpoints.get(&key).cloned();
-                let create = || {
-                    let (timeout, refusals) = (
-                        self.settings.connect_timeout,
-                        self.metrics.tls_refusals().clone(),
-                    );
-                    Endpoint::new(
-                        target,
-                        policy.server_name.as_deref(),
-                        tls.clone(),
-                        timeout,
-                        refusals,
-                    )
-                };
-                next.endpoints
-                    .entry(key)
-                    .or_insert_with(|| kept.unwrap_or_else(create))
-                    .clone()
-            };
-            targets.iter().map(endpoint).collect::<Vec<_>>()
-        });
-        let labels = endpoints
-            .iter()
-            .flatten()
-            .map(|endpoint| endpoint.dialer.label.clone());
+        let endpoints = spec.allocator.iter().flat_map(|all| all.endpoints());
         let place = Place {
             cluster: name.clone(),
             namespace: policy.target_namespace.clone(),
-            endpoints: labels.collect(),
+            endpoints: endpoints.collect(),
         };
         let route = Arc::new(Route {
             cluster,
@@ -168,7 +112,8 @@ impl Upstreams {
             max_in_flight: policy.max_in_flight,
             serves: policy.namespace.clone(),
             local: spec.local,
-            endpoints,
+            lookups: LookupLimits::new(policy.max_in_flight),
+            allocator: spec.allocator.clone(),
             via: self.via.clone(),
         });
         next.current
@@ -179,13 +124,6 @@ impl Upstreams {
     }
 
     fn retire(&self, previous: State, state: &mut State) {
-        for (_, endpoint) in previous
-            .endpoints
-            .iter()
-            .filter(|(key, _)| !state.endpoints.contains_key(key))
-        {
-            endpoint.keep(Keep::Retired);
-        }
         state.retired = previous.retired;
         let in_use: HashSet<_> = state
             .current
@@ -194,7 +132,7 @@ impl Upstreams {
             .map(|route| &route.place)
             .collect();
         state.retired.retain(|place, _| !in_use.contains(place));
-        let until = Instant::now() + self.settings.retention;
+        let until = Instant::now() + self.retention;
         for (name, routes) in previous.current {
             let mut still_reachable = false;
             for route in routes
@@ -221,7 +159,7 @@ impl Upstreams {
 
     /// The ways to reach the place of an earlier attempt, best first: through its own
     /// endpoints, then through whatever its cluster's name leads to now.
-    pub fn routes_to(&self, place: &Place) -> Vec<Arc<Route>> {
+    pub fn ways_to(&self, place: &Place) -> Vec<Way> {
         let state = self.state.lock();
         let retired = state.retired.get(place).map(|(route, _)| route);
         let current = state.current.get(&place.cluster).into_iter().flatten();
@@ -237,16 +175,16 @@ impl Upstreams {
             )
         });
         routes.dedup_by_key(|route| &route.place.endpoints);
-        routes
-            .iter()
-            .take(MAX_ROUTES)
-            .map(|route| route.in_namespace(&place.namespace))
-            .collect()
+        let best = routes.iter().take(MAX_ROUTES).map(|route| Way {
+            route: route.in_namespace(&place.namespace),
+            is_certain: route.place.shares_an_endpoint(place),
+        });
+        best.collect()
     }
 
-    /// The ways to a handle's server, best first, each with whether it shares an endpoint with the
-    /// first way there. A handle is the caller's text: it only chooses among its namespace's routes.
-    pub fn routes_for(&self, handle: &protocol::Handle) -> Vec<(Arc<Route>, bool)> {
+    /// The ways to a handle's server, best first. A handle is the caller's text, so it only chooses
+    /// among the routes of its namespace. This scans every route, under the lock.
+    pub fn ways_for(&self, handle: &protocol::Handle) -> Vec<Way> {
         let namespaces = (handle.namespace(), handle.cluster_namespace());
         let may_use = |route: &Route| match route.serves.as_str() {
             "" => namespaces.0 == namespaces.1 && policy::is_namespace(namespaces.0),
@@ -261,9 +199,14 @@ impl Upstreams {
             .collect();
         routes.sort_by_key(|(route, is_same)| (route.is_down(), !is_same));
         routes.dedup_by_key(|(route, _)| &route.place.endpoints);
-        let best = routes.into_iter().take(MAX_ROUTES);
-        best.map(|(route, is_same)| (route.in_namespace(namespaces.1), is_same))
-            .collect()
+        let best = routes
+            .into_iter()
+            .take(MAX_ROUTES)
+            .map(|(route, is_certain)| Way {
+                route: route.in_namespace(namespaces.1),
+                is_certain,
+            });
+        best.collect()
     }
 
     /// Brings `allocgate_cluster_up` up to date and drops expired routes. Also called before a scrape.
@@ -287,20 +230,14 @@ impl Upstreams {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use allocgate_net::tls::dev::Authority;
+    use crate::simulation::{SimulatedCluster, Speed};
 
     #[tokio::test(start_paused = true)]
     async fn a_retired_route_is_freed_without_a_scrape() {
-        let settings = Settings {
-            connect_timeout: Duration::from_secs(1),
-            retention: Duration::ZERO,
-        };
-        let upstreams = Upstreams::new(settings, Metrics::new());
-        let ca = Authority::new("ca").cert_pem();
-        let tls = Arc::new(ClientTls::new(None, &[ca.as_bytes()]).unwrap());
+        let upstreams = Upstreams::new(Duration::ZERO, Metrics::new());
         let spec = RouteSpec {
             policy: &policy::Policy::default(),
-            access: Ok((&[], &tls)),
+            allocator: Ok(SimulatedCluster::new("eu", Speed::Steady(1)).allocator()),
             local: false,
         };
         let route = Arc::downgrade(&upstreams.replace(&[spec])[0]);

@@ -1,17 +1,21 @@
-//! One policy's way into a cluster: whether to try it, and getting a stream on it.
+//! One policy's way into a cluster: whether to try it, and sending one request over it.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
-use allocgate_api::{Lookup, Stamp, headers};
-use futures_util::{FutureExt, future::select_ok};
+use allocgate_api::headers;
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout, timeout_at},
+};
 
-use super::{AddressReport, Cluster, Lease, address::Address, endpoint::Endpoint};
-use crate::routing::{Evidence, Found, Outcome, Standing};
+use super::{AddressHistory, AddressReport, Allocator, Cluster, Health, Permit, Stream, outcome};
+use crate::routing::{Evidence, Outcome};
+
+/// How many lookups may be in flight where `allocgate.dev/max-in-flight` sets no lower limit.
+const MAX_LOOKUPS: usize = 512;
 
 /// Enough to find a cluster again, on any replica and after a reload. Stored in Redis records.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,12 +40,57 @@ pub struct Route {
     pub place: Place,
     pub drain: bool,
     pub(super) max_in_flight: Option<u32>,
-    /// The namespace of the callers who may use it. Empty: `--local-allocator`, which takes any.
+    pub(super) lookups: Arc<LookupLimits>,
+    /// The namespace of the callers who may use it. It is empty for `--local-allocator`, which
+    /// serves every namespace.
     pub(super) serves: String,
     pub(super) local: bool,
-    /// `Err`: why the policy cannot be used, such as a missing secret.
-    pub(super) endpoints: Result<Vec<Arc<Endpoint>>, String>,
+    /// The error says why the policy cannot be used, such as a missing secret.
+    pub(super) allocator: Result<Arc<dyn Allocator>, String>,
     pub(super) via: HeaderValue,
+}
+
+/// Where a cluster goes in a call's order, by what is known before trying it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Readiness {
+    /// It is asked in its place.
+    Ready,
+    /// It was recently empty or failing, so it is asked after the others.
+    Deferred,
+    /// It is at its in-flight limit. It is asked last, because that means waiting for a permit.
+    Crowded,
+    /// It is asked only if no other cluster answers.
+    Down,
+}
+
+/// Whom a lookup is for, which decides what it has to wait behind.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// A running attempt. The lookup goes under that attempt's in-flight permit.
+    RunningAttempt,
+    /// An attempt that has ended, and whose server would leak.
+    EndedAttempt,
+    /// A caller's find, join or release. Callers can ask for any number of these.
+    Caller,
+}
+
+/// Lookups get half of a route's in-flight permits, so that they never crowd attempts out.
+pub(super) struct LookupLimits {
+    all: Semaphore,
+    /// Callers' lookups queue here first. So however many there are, a lookup for an ended attempt
+    /// waits behind one batch of them at most.
+    callers: Semaphore,
+}
+
+impl LookupLimits {
+    pub(super) fn new(max_in_flight: Option<u32>) -> Arc<Self> {
+        let limit =
+            max_in_flight.map_or(MAX_LOOKUPS, |all| (all as usize / 2).clamp(1, MAX_LOOKUPS));
+        Arc::new(Self {
+            all: Semaphore::new(limit),
+            callers: Semaphore::new(limit),
+        })
+    }
 }
 
 impl Route {
@@ -52,36 +101,28 @@ impl Route {
     }
 
     pub fn unusable(&self) -> Option<&str> {
-        self.endpoints.as_ref().err().map(String::as_str)
+        self.allocator.as_ref().err().map(String::as_str)
     }
 
-    pub(super) fn endpoints(&self) -> &[Arc<Endpoint>] {
-        self.endpoints.as_deref().unwrap_or_default()
+    /// The worse of what its addresses and its cluster's breaker say.
+    fn health(&self, now: Instant) -> Health {
+        let addresses = (self.allocator.as_ref()).map_or(Health::Down, |all| all.health(now));
+        addresses.max(Health::of(&self.cluster.breaker, now))
     }
 
+    /// A route that is still making its first connection is neither up nor down.
     pub fn is_up(&self) -> bool {
-        !self.cluster.is_shunned() && self.endpoints().iter().any(|endpoint| endpoint.is_up())
+        !self.is_down() && (self.allocator.as_ref()).is_ok_and(|all| all.is_connected())
     }
 
-    /// Known to be, which a route that is still connecting is not.
     pub fn is_down(&self) -> bool {
-        let now = Instant::now();
-        let works = |address: &Address| !address.breaker.is_failing(now);
-        self.cluster.is_shunned()
-            || !self
-                .endpoints()
-                .iter()
-                .any(|endpoint| endpoint.has_address(works))
+        self.health(Instant::now()) != Health::Working
     }
 
     pub fn report(&self) -> Vec<AddressReport> {
-        self.endpoints()
-            .iter()
-            .flat_map(|endpoint| endpoint.report())
-            .collect()
+        (self.allocator.as_ref()).map_or_else(|_| Vec::new(), |all| all.report())
     }
 
-    /// Why [`standing`](Self::standing) is `Down`.
     pub fn why_down(&self) -> String {
         let from_check = || {
             self.report()
@@ -99,162 +140,85 @@ impl Route {
     }
 
     /// `Ready` may use up a breaker's trial, so the caller must go on to try the route.
-    pub fn standing(&self, now: Instant, recently_empty: impl FnOnce() -> bool) -> Standing {
-        let any = |usable: &dyn Fn(&Address) -> bool| {
-            self.endpoints()
-                .iter()
-                .any(|endpoint| endpoint.has_address(usable))
-        };
-        let admits = any(&|address| address.breaker.would_admit(now));
-        if !admits && !any(&|_| true) {
-            return Standing::Down;
+    pub fn readiness(&self, now: Instant, was_just_empty: impl FnOnce() -> bool) -> Readiness {
+        match self.health(now) {
+            Health::Down => Readiness::Down,
+            Health::Failing if self.cluster.is_hanging() => Readiness::Down,
+            // A quick failure costs little, so that cluster is still asked before the call fails.
+            Health::Failing => Readiness::Deferred,
+            _ if self.is_crowded() => Readiness::Crowded,
+            _ if was_just_empty() || !self.cluster.breaker.admit(now) => Readiness::Deferred,
+            _ => Readiness::Ready,
         }
-        if !admits || !self.cluster.breaker.would_admit(now) {
-            // A quick failure costs little, so that cluster still gets the last word.
-            return if self.cluster.is_hanging() {
-                Standing::Down
-            } else {
-                Standing::Later
-            };
-        }
-        if self.is_crowded() {
-            return Standing::Crowded;
-        }
-        if recently_empty() || !self.cluster.breaker.admit(now) {
-            return Standing::Later;
-        }
-        Standing::Ready
     }
 
     fn is_crowded(&self) -> bool {
-        self.max_in_flight
-            .is_some_and(|limit| !self.cluster.has_seat(limit))
+        (self.max_in_flight).is_some_and(|limit| !self.cluster.has_permit(limit))
     }
 
-    /// A stream on an open link to a healthy address, if that takes no waiting.
-    pub fn lease_now(&self, now: Instant) -> Option<Lease> {
-        let seat = match self.max_in_flight {
-            Some(limit) => Some(self.cluster.take_seat(limit)?),
+    /// A stream for an attempt, and its permit under `allocgate.dev/max-in-flight`. This sends
+    /// nothing, so it is safe to drop.
+    pub async fn connect(
+        &self,
+        now: Instant,
+        by: Instant,
+    ) -> Result<(Stream, Option<Permit>), Outcome> {
+        // One policy's missing secret is no fault of the cluster's, so it is not noted there.
+        let allocator =
+            (self.allocator.as_ref()).map_err(|why| Outcome::Unreachable(why.clone()))?;
+        let permit = match self.max_in_flight {
             None => None,
+            Some(limit) => {
+                let permit = Box::pin(timeout_at(by, self.cluster.permit(limit))).await;
+                Some(permit.map_err(|_| Outcome::Crowded)?)
+            }
         };
-        self.reserve(|address| address.breaker.admit(now))
-            .map(|lease| lease.seated(seat))
-    }
-
-    /// A stream, after waiting for a seat and connecting if need be. Sends nothing, so it is
-    /// safe to drop.
-    pub async fn lease(self: Arc<Self>, by: Instant) -> Result<Lease, Outcome> {
-        // Its own statement, so that a seat that it held is free again before we look.
-        let leased = tokio::time::timeout_at(by.into(), self.wait_for_lease()).await;
-        let error = match leased {
-            Ok(Ok(lease)) => return Ok(lease),
+        if let Some(stream) = allocator.open_stream(now) {
+            return Ok((stream, permit));
+        }
+        let error = match Box::pin(timeout_at(by, allocator.connect())).await {
+            Ok(Ok(stream)) => return Ok((stream, permit)),
             Ok(Err(error)) => error,
-            Err(_) if self.is_crowded() => return Err(Outcome::Crowded),
             Err(_) => "no connection in time".into(),
         };
-        // One policy's missing secret is no fault of the cluster's.
-        if self.unusable().is_none() {
-            self.cluster.note_error(&error);
-        }
+        self.cluster.note_error(&error);
         Err(Outcome::Unreachable(error))
     }
 
-    async fn wait_for_lease(&self) -> Result<Lease, String> {
-        let seat = match self.max_in_flight {
-            Some(limit) => Some(self.cluster.wait_for_seat(limit).await),
-            None => None,
+    /// Sends one lookup. It is no attempt, so no breaker or metric sees it. The time limit starts
+    /// once the lookups ahead of it have gone.
+    pub async fn look_up(&self, frame: Bytes, purpose: Purpose, time_limit: Duration) -> Outcome {
+        let _as_a_caller = match purpose {
+            Purpose::Caller => self.lookups.callers.acquire().await.ok(),
+            _ => None,
         };
-        let lease = match self.reserve(|address| address.breaker.admit(Instant::now())) {
-            Some(lease) => lease,
-            None => self.connect().await?,
+        let needs_a_permit = purpose != Purpose::RunningAttempt;
+        let _as_a_lookup = match needs_a_permit {
+            true => self.lookups.all.acquire().await.ok(),
+            false => None,
         };
-        Ok(lease.seated(seat))
-    }
-
-    fn reserve(&self, admits: impl Fn(&Address) -> bool) -> Option<Lease> {
-        let endpoints = self.endpoints();
-        endpoints.iter().for_each(Endpoint::touch);
-        from_a_random_start(endpoints).find_map(|endpoint| {
-            from_a_random_start(&endpoint.addresses.load())
-                .filter(|address| !address.is_down() && admits(address))
-                .find_map(|address| Some(Lease::new(address, address.reserve()?)))
-        })
-    }
-
-    /// Races the addresses, so that a silent one holds nothing up. Uses up no breaker's trial:
-    /// lookups come this way, and only an attempt can close a breaker.
-    async fn connect(&self) -> Result<Lease, String> {
-        let endpoints = self.endpoints.as_ref().map_err(String::clone)?;
-        if let Some(lease) = self.reserve(|address| !address.breaker.is_open()) {
-            return Ok(lease);
-        }
-        let by_preference: [fn(&Address) -> bool; 2] = [
-            |address| !address.is_down() && !address.breaker.is_open(),
-            |address| !address.is_down(),
-        ];
-        let wanted = by_preference
-            .into_iter()
-            .find(|wanted| {
-                endpoints
-                    .iter()
-                    .any(|endpoint| endpoint.has_address(wanted))
-            })
-            .unwrap_or(|_| true);
-        let connect = async |endpoint: &Arc<Endpoint>| {
-            let addresses = endpoint.resolve().await?;
-            let addresses = from_a_random_start(&addresses).filter(|address| wanted(address));
-            first_to_connect(
-                addresses
-                    .map(|address| async move {
-                        let label = &address.dialer.label;
-                        let reserved = address
-                            .connect()
-                            .await
-                            .map_err(|error| format!("{label}: {error}"))?;
-                        Ok(Lease::new(address, reserved))
-                    })
-                    .collect(),
-            )
-            .await
-        };
-        first_to_connect(from_a_random_start(endpoints).map(connect).collect()).await
-    }
-
-    /// Asks for the server that carries `stamp`. It is no attempt: no breaker or metric sees it.
-    pub async fn look_up(&self, stamp: Stamp, lookup: Lookup, timeout: Duration) -> Found {
-        self.ask(stamp, lookup, timeout).await.into()
-    }
-
-    /// [`Self::look_up`], for a caller who tells contention from a miss.
-    pub async fn ask(&self, stamp: Stamp, lookup: Lookup, timeout: Duration) -> Outcome {
         let ask = async {
-            let lease = self.connect().await.map_err(Outcome::Unreachable)?;
+            let _permit = match self.max_in_flight {
+                Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
+                _ => None,
+            };
+            let stream = self.allocator.clone()?.connect().await?;
             let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
-            let mut sent = lease.send(headers, lookup.frame(&self.place.namespace, stamp))?;
-            Ok(sent.outcome_unjudged(self).await)
+            let reply = (stream.send)(headers, frame).await;
+            Ok(outcome::of_reply(reply, self.source(&stream.address)))
         };
-        match tokio::time::timeout(timeout, ask).await {
-            Ok(Ok(outcome) | Err(outcome)) => outcome,
+        match timeout(time_limit, ask).await {
+            Ok(asked) => asked.unwrap_or_else(Outcome::Unreachable),
             Err(_) => Outcome::Unknown(Evidence::Silence, "no answer in time".into()),
         }
     }
-}
 
-/// Spreads load without a counter that every core would have to share.
-fn from_a_random_start<T>(items: &[T]) -> impl Iterator<Item = &T> {
-    let start = if items.len() > 1 {
-        fastrand::usize(..items.len())
-    } else {
-        0
-    };
-    items[start..].iter().chain(&items[..start])
-}
-
-async fn first_to_connect(
-    tries: Vec<impl Future<Output = Result<Lease, String>> + Send>,
-) -> Result<Lease, String> {
-    if tries.is_empty() {
-        return Err("every address is down".into());
+    /// The `source` field of an answer from this address.
+    pub(super) fn source<'a>(&self, address: &'a AddressHistory) -> &'a str {
+        if self.local {
+            "local"
+        } else {
+            &address.endpoint
+        }
     }
-    Ok(select_ok(tries.into_iter().map(FutureExt::boxed)).await?.0)
 }

@@ -1,6 +1,8 @@
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::routing::{Breaker, EmptyMemory};
+use tokio::time::Instant;
+
+use crate::routing::{Availability, Breaker};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -29,27 +31,25 @@ fn a_breaker_that_no_call_has_wanted_for_a_minute_is_not_reported() {
 
 #[test]
 fn one_call_probes_an_empty_cluster_while_the_rest_go_elsewhere() {
-    let (memory, start) = (EmptyMemory::default(), Instant::now());
-    memory.remember(1, start, SECOND);
-    assert!(memory.defers(|| 1, start) && !memory.defers(|| 2, start));
-    assert!(!memory.defers(|| 1, start + SECOND));
-    assert!(memory.defers(|| 1, start + SECOND));
-    memory.forget(|| 1);
-    assert!(!memory.defers(|| 1, start + SECOND));
+    let (memory, start) = (Availability::new(Instant::now()), Instant::now());
+    memory.note_empty(1, start, SECOND);
+    assert!(memory.defers(1, start) && !memory.defers(2, start));
+    assert!(!memory.defers(1, start + SECOND));
+    assert!(memory.defers(1, start + SECOND));
+    memory.note_served(1, start + SECOND);
+    assert!(!memory.defers(1, start + SECOND));
 }
 
 #[test]
 fn the_memory_of_empty_is_bounded_and_fades() {
-    let (memory, start) = (EmptyMemory::default(), Instant::now());
-    memory.remember(0, start, Duration::ZERO);
-    assert!(!memory.defers(|| 0, start));
-    (0..1000).for_each(|key| memory.remember(key, start, SECOND));
+    let (memory, start) = (Availability::new(Instant::now()), Instant::now());
+    memory.note_empty(0, start, Duration::ZERO);
+    assert!(!memory.defers(0, start));
+    (0..1000).for_each(|key| memory.note_empty(key, start, SECOND));
     assert_eq!(
-        (0..1000)
-            .filter(|&key| memory.defers(|| key, start))
-            .count(),
+        (0..1000).filter(|&key| memory.defers(key, start)).count(),
         256
     );
-    assert!(!memory.defers(|| 999, start + 9 * SECOND));
-    assert!(!memory.defers(|| unreachable!("nothing is remembered"), start + 9 * SECOND));
+    assert!(!memory.defers(999, start + 9 * SECOND));
+    assert!(!memory.defers_any());
 }

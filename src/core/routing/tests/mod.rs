@@ -1,9 +1,5 @@
-mod invariants;
 mod memory;
 mod ordering;
-mod simulation;
-mod waiting;
-mod world;
 
 use std::sync::Arc;
 

@@ -1,11 +1,10 @@
 use std::collections::HashMap;
 
 use allocgate_config::policy::Policy;
-use fastrand::Rng;
 use proptest::{collection, prelude::*, test_runner::RngSeed};
 
 use super::{plan, policy};
-use crate::routing::{LeftOut, Placement, Plan, order::Order};
+use crate::routing::{LeftOut, Order, Placement, Plan};
 
 fn policies() -> impl Strategy<Value = Vec<Policy>> {
     let one = ("[a-e]", 0..3u32, 0..50u32)
@@ -31,7 +30,8 @@ proptest! {
     #[test]
     fn every_weighted_policy_comes_once_in_priority_order(policies in policies(), seed: u64) {
         let plan = plan(&policies, &Placement::default());
-        let mut order: Vec<_> = Order::new(plan.clone(), Rng::with_seed(seed)).map(|choice| choice.policy).collect();
+        fastrand::seed(seed);
+        let mut order: Vec<_> = Order::new(&plan).map(|choice| choice.policy).collect();
         prop_assert!(order.is_sorted_by_key(|&index| policies[index].priority));
         order.sort();
         prop_assert_eq!(order, (0..policies.len()).filter(|&index| policies[index].weight > 0).collect::<Vec<_>>());
@@ -47,8 +47,9 @@ proptest! {
         let mean = |weights: &Vec<f64>| weights.iter().sum::<f64>() / weights.len() as f64;
         let total: f64 = weights.values().map(mean).sum();
         prop_assume!(total > 0.0);
-        let (plan, mut rng) = (plan(&policies, &Placement::default()), Rng::with_seed(seed));
-        let firsts: Vec<_> = (0..4000).map(|_| Order::new(plan.clone(), rng.fork()).next().unwrap().policy).collect();
+        let plan = plan(&policies, &Placement::default());
+        fastrand::seed(seed);
+        let firsts: Vec<_> = (0..4000).map(|_| Order::new(&plan).next().unwrap().policy).collect();
         for (name, weights) in weights {
             let share = firsts.iter().filter(|&&index| policies[index].cluster_name == name).count() as f64 / 4000.0;
             prop_assert!((share - mean(&weights) / total).abs() < 0.04, "{name}: {share}");
@@ -76,9 +77,9 @@ fn later_draws_follow_the_remaining_weights() {
         ],
         &Placement::default(),
     );
-    let mut rng = Rng::with_seed(3);
+    fastrand::seed(3);
     let b_second = (0..4000)
-        .filter(|_| Order::new(plan.clone(), rng.fork()).nth(1).unwrap().policy == 1)
+        .filter(|_| Order::new(&plan).nth(1).unwrap().policy == 1)
         .count();
     assert!((2880..3120).contains(&b_second), "{b_second}");
 }

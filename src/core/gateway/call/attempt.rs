@@ -1,0 +1,349 @@
+//! One request to one cluster: connect, record, send, await the answer, and look the server up if
+//! the answer is late or lost.
+//!
+//! An attempt decides nothing about the next one. Its future may be dropped at any point, which
+//! cancels the request, and [`Attempt::give_up`] then accounts for whatever it may have allocated.
+
+use std::{
+    future::pending,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use allocgate_api::{Failure, Forward, Handle, Origin, Request, Server, Stamp, headers};
+use bytes::Bytes;
+use http::HeaderMap;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::{Call, reply::attempt_record, target::Target};
+use crate::{
+    gateway::options::request_id_text,
+    lookup::{Search, SentAttempt, Tally, schedule, wall_clock},
+    routing::{
+        Evidence, Outcome, Turn,
+        timing::{ANSWER, OVERDUE, hedge_time},
+    },
+    upstream::{Purpose, Sent, Way},
+};
+
+pub struct Attempt {
+    /// Counts from 0 within the call.
+    pub number: usize,
+    pub target: Target,
+    pub started: Instant,
+    /// The handle that goes to the caller with this attempt's server.
+    pub handle: Option<Handle>,
+    stamp: Stamp,
+    /// It has an `ALLOCATED` selector, so it may land on a running match.
+    may_share: bool,
+    sent_at: OnceLock<Instant>,
+    end: OnceLock<End>,
+    search: OnceLock<Box<Search>>,
+    was_found: AtomicBool,
+}
+
+/// How an attempt's request ended. Lookups may go on afterwards.
+pub struct End {
+    pub outcome: Outcome,
+    pub at: Instant,
+    /// It found no server, but the call has more to ask of the same cluster.
+    pub has_follow_up: bool,
+}
+
+/// The time that an attempt is given.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub connect_by: Instant,
+    /// After this, the cluster's answer would come too late to be worth a server.
+    pub send_by: Instant,
+    /// The longest that it may keep the call from other clusters.
+    pub patience: Duration,
+}
+
+impl Attempt {
+    pub fn new(call: &Call<'_>, number: usize, target: Target, now: Instant) -> Self {
+        let place = &target.route.place;
+        let may_share = call.request.may_share(target.selectors(call).as_ref());
+        // A backfill gets no handle, because it may land on another caller's match.
+        let new_handle = (call.rules.stamped && !may_share).then(|| {
+            Handle::new(Origin {
+                namespace: call.request.namespace(),
+                cluster: &place.cluster,
+                cluster_namespace: &place.namespace,
+                endpoints: &place.endpoints,
+                key: call.journal.key_id(),
+            })
+        });
+        let stamp = match &new_handle {
+            Some(handle) => handle.stamp(),
+            None => Stamp::in_turn(target.route.cluster.next_share_label()),
+        };
+        Self {
+            number,
+            target,
+            started: now,
+            handle: new_handle.or_else(|| call.joins.cloned()),
+            stamp,
+            may_share,
+            sent_at: OnceLock::new(),
+            end: OnceLock::new(),
+            search: OnceLock::new(),
+            was_found: AtomicBool::new(false),
+        }
+    }
+
+    /// What the cluster is sent for `request`.
+    pub fn frame(&self, call: &Call<'_>, request: &Request) -> Bytes {
+        // Even without tracking, a join's stamp is what keeps a release off its players.
+        let is_stamped = call.rules.stamped || call.joins.is_some();
+        request.forward(Forward {
+            namespace: &self.target.route.place.namespace,
+            stamp: is_stamped.then_some(self.stamp),
+            allocated_only: self.target.route.drain,
+            selectors: self.target.selectors(call),
+        })
+    }
+
+    /// Returns the server, if there is one. An error ends the whole call, and nothing was sent.
+    pub async fn run(
+        &self,
+        call: &Call<'_>,
+        frame: Bytes,
+        budget: Budget,
+        turn: Option<Turn>,
+    ) -> Result<Option<Server>, Failure> {
+        let route = &self.target.route;
+        let (stream, _permit) = match route.connect(self.started, budget.connect_by).await {
+            Ok(connected) => connected,
+            Err(outcome) => {
+                self.end(call, outcome, turn);
+                return Ok(None);
+            }
+        };
+        (call
+            .journal
+            .before_sending(|| self.record(call), call.options.deadline))
+        .await?;
+        call.envelope.check_rights()?;
+        let now = Instant::now();
+        if now >= budget.send_by {
+            self.end(call, Outcome::TooLate, turn);
+            return Ok(None);
+        }
+
+        let _ = self.sent_at.set(now);
+        let mut sent = Sent::new(route, stream, self.headers(call), frame, now);
+        let usual_time = ANSWER.min(call.rules.attempt_timeout);
+        let outcome = match timeout_at(now + usual_time, sent.outcome()).await {
+            Ok(outcome) => outcome,
+            Err(_) => Box::pin(self.await_late_answer(call, sent, now, budget)).await,
+        };
+        Ok(match self.end(call, outcome, turn) {
+            Outcome::Allocated(server) => Some(server.clone()),
+            Outcome::Unknown(evidence, _) => {
+                Box::pin(self.look_for_lost_server(call, *evidence, now)).await
+            }
+            _ => None,
+        })
+    }
+
+    /// Waits for the answer until the attempt's timeout. The answer may never come although the
+    /// server exists, so lookups run beside it, and the first of the two wins.
+    async fn await_late_answer(
+        &self,
+        call: &Call<'_>,
+        mut sent: Sent<'_>,
+        sent_at: Instant,
+        budget: Budget,
+    ) -> Outcome {
+        let expires = sent_at + call.rules.attempt_timeout;
+        let answer = async {
+            if let Ok(outcome) = timeout_at(expires.min(sent_at + OVERDUE), sent.outcome()).await {
+                return outcome;
+            }
+            sent.count_as_overdue();
+            timeout_at(expires, sent.outcome())
+                .await
+                .unwrap_or_else(|_| {
+                    let why = "no answer within --remote-allocation-timeout";
+                    Outcome::Unknown(Evidence::Silence, why.into())
+                })
+        };
+        let lookups = async {
+            // Once the caller has been answered, its retry may be waiting behind this call, so the
+            // first lookup is not put off any longer.
+            let hedge = hedge_time(sent_at, call.options.deadline, budget.patience);
+            tokio::select! {
+                biased;
+                _ = call.is_answered.wait() => {}
+                () = sleep_until(hedge.min(sent_at + OVERDUE)) => {}
+            }
+            match self
+                .look_up(call, schedule::while_in_doubt(Instant::now()))
+                .await
+            {
+                Some(server) => Outcome::Allocated(server),
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = answer => outcome,
+            outcome = lookups => outcome,
+        }
+    }
+
+    /// A few lookups, while the caller is still waiting. Recovery makes the rest.
+    async fn look_for_lost_server(
+        &self,
+        call: &Call<'_>,
+        evidence: Evidence,
+        sent_at: Instant,
+    ) -> Option<Server> {
+        let until = Instant::now() + call.rules.search_time();
+        let schedule = schedule::after_lost_answer(evidence, sent_at, self.tally().made, until);
+        tokio::select! {
+            biased;
+            _ = call.is_answered.wait() => None,
+            found = timeout_at(until, self.look_up(call, schedule)) => found.ok()?,
+        }
+    }
+
+    async fn look_up(
+        &self,
+        call: &Call<'_>,
+        schedule: impl Fn(&Tally) -> Option<Instant>,
+    ) -> Option<Server> {
+        if !call.rules.stamped {
+            return None;
+        }
+        let search = self.search.get_or_init(|| {
+            let lookup = self.record(call).lookup(call.request.is_backfill());
+            let (route, is_certain) = (self.target.route.clone(), true);
+            let ways = vec![Way { route, is_certain }];
+            Box::new(Search::new(
+                self.stamp,
+                lookup,
+                Purpose::RunningAttempt,
+                ways,
+            ))
+        });
+        let found = search.run(schedule).await?;
+        self.was_found.store(true, Relaxed);
+        Some(found.server)
+    }
+
+    /// Tells the outcome to the cluster's memory, the wait queue, the metrics and the trace.
+    fn end(&self, call: &Call<'_>, outcome: Outcome, turn: Option<Turn>) -> &Outcome {
+        let outcome = match outcome {
+            // A join's actions may have run, on the very server that a resend would get.
+            Outcome::Contention {
+                may_have_allocated: true,
+            } if call.joins.is_some() => {
+                Outcome::Unknown(Evidence::Error, outcome.message().into())
+            }
+            outcome => outcome,
+        };
+        let (at, cluster) = (Instant::now(), &self.target.route.cluster);
+        let is_empty = matches!(outcome, Outcome::Empty);
+        let has_follow_up =
+            is_empty && (call.joins.is_some() || self.target.has_next_part(call, at));
+        let end = self.end.get_or_init(|| End {
+            outcome,
+            at,
+            has_follow_up,
+        });
+        if !has_follow_up {
+            self.target.remember(call, &end.outcome, at);
+            turn.into_iter().for_each(|turn| turn.end(&end.outcome));
+        }
+        let record = attempt_record(self, at);
+        cluster.metrics.attempt(record.outcome, record.took);
+        if let Some(trace) = &call.envelope.trace {
+            trace.lock().end_attempt(&record);
+        }
+        &end.outcome
+    }
+
+    /// For an attempt whose future has ended without a server, or was dropped. The call will not
+    /// hand its server over, so the journal takes it from here.
+    pub fn give_up(&self, call: &Call<'_>) {
+        let outcome = self.outcome().unwrap_or_else(|| {
+            let why = "cancelled with no answer yet, because nobody could use it any more";
+            let cancelled = match self.sent_at.get() {
+                Some(_) => Outcome::Unknown(Evidence::Silence, why.into()),
+                None => Outcome::TooLate,
+            };
+            self.end(call, cancelled, None)
+        });
+        match outcome.evidence() {
+            Some(_) => call.journal.give_up(self.record(call)),
+            None => call.journal.allocated_nothing(self.stamp),
+        }
+    }
+
+    /// What a retry or recovery needs in order to look for this attempt's server.
+    pub fn record(&self, call: &Call<'_>) -> SentAttempt {
+        let evidence = self
+            .outcome()
+            .and_then(Outcome::evidence)
+            .unwrap_or_default();
+        let (sent_at, tally) = (self.sent_at().unwrap_or_else(Instant::now), self.tally());
+        SentAttempt {
+            backfill: self.may_share,
+            untracked: !call.rules.stamped,
+            sent_at: wall_clock() - sent_at.elapsed(),
+            evidence,
+            lookups: tally.made,
+            // Other calls can hide a shared server from any number of lookups.
+            cleared: tally.clears_attempt(sent_at + evidence.allocates_within())
+                && !call.request.is_backfill(),
+            request_id: request_id_text(&call.envelope.request_id),
+            handle: self.handle.clone(),
+            ..SentAttempt::new(self.stamp, self.target.route.place.clone())
+        }
+    }
+
+    /// There is no `grpc-timeout`, because under a key a late answer is still of use to a retry.
+    fn headers(&self, call: &Call<'_>) -> HeaderMap {
+        let mut fields = HeaderMap::with_capacity(6);
+        let via = (call.options.via.as_ref()).unwrap_or(call.gateway.upstreams.via());
+        fields.insert(&headers::VIA, via.clone());
+        fields.insert(&headers::REQUEST_ID, call.envelope.request_id.clone());
+        if let Some(trace) = &call.envelope.trace {
+            trace
+                .lock()
+                .sending(self.number, self.started.into_std(), &mut fields);
+        } else if call.options.traced {
+            for name in [&headers::TRACEPARENT, &headers::TRACESTATE] {
+                let value = call.envelope.headers.get(name);
+                fields.extend(value.map(|value| (name.clone(), value.clone())));
+            }
+        }
+        fields
+    }
+
+    pub fn sent_at(&self) -> Option<Instant> {
+        self.sent_at.get().copied()
+    }
+
+    pub fn ended(&self) -> Option<&End> {
+        self.end.get()
+    }
+
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.ended().map(|end| &end.outcome)
+    }
+
+    /// Whether its server came from a lookup.
+    pub fn was_found(&self) -> bool {
+        self.was_found.load(Relaxed)
+    }
+
+    pub fn tally(&self) -> Tally {
+        (self.search.get()).map_or_else(Tally::default, |search| search.tally())
+    }
+}

@@ -1,0 +1,93 @@
+//! Tells scaling of a call: which clusters it could use, whether it waits, and how it ends.
+
+use std::time::Duration;
+
+use allocgate_api::Failure;
+use allocgate_scaling::{Counted, End, Kind};
+
+use super::{Call, Served};
+use crate::{
+    gateway::snapshot::Planned,
+    routing::{Placement, Plan},
+};
+
+/// It does nothing without `--scaling-port`.
+pub struct Demand<'c> {
+    call: &'c Call<'c>,
+    counted: Option<Box<(Kind, Counted<'c>)>>,
+}
+
+impl<'c> Demand<'c> {
+    pub fn of(call: &'c Call<'c>) -> Self {
+        Self {
+            call,
+            counted: None,
+        }
+    }
+
+    /// Counts the call for the clusters of this plan. A reload can give a waiting call others.
+    pub fn follow(&mut self, planned: Option<&Planned>) {
+        let Some(scaling) = &self.call.gateway.scaling else {
+            return;
+        };
+        let kind = planned.and_then(|planned| self.kind(planned));
+        if kind.as_ref() != self.counted.as_ref().map(|counted| &counted.0) {
+            self.end_as(End::Withdrawn);
+            let key =
+                (self.call.options.key).map(|key| (self.call.envelope.principal.key_scope(), key));
+            let key = key
+                .as_ref()
+                .map(|(scope, key)| (scope.as_str(), key.as_bytes()));
+            self.counted = kind.map(|kind| Box::new((kind.clone(), scaling.count(kind, key))));
+        }
+    }
+
+    pub fn waits(&mut self) {
+        if let Some(counted) = &mut self.counted {
+            counted.1.waits();
+        }
+    }
+
+    pub fn end(&mut self, result: &Result<Served, Failure>) {
+        match result {
+            _ if self.counted.is_none() => {}
+            Ok(Served {
+                server, cluster, ..
+            }) => self.end_as(End::Served {
+                cluster: &cluster.name,
+                server: server.name(),
+            }),
+            // More servers would not help these calls.
+            Err(Failure::Invalid(_) | Failure::PartyWasCut(_)) => self.end_as(End::Withdrawn),
+            Err(_) => self.end_as(End::Unserved),
+        }
+    }
+
+    fn end_as(&mut self, end: End<'_>) {
+        if let Some(mut counted) = self.counted.take() {
+            counted.1.end(end);
+        }
+    }
+
+    fn kind(&self, planned: &Planned) -> Option<Kind> {
+        let policies = planned.snapshot.policies.all();
+        // Only a policy without endpoints gives the local allocator a name that fleets report under.
+        let local = planned.local.as_ref().map(|route| {
+            let home = policies.iter().position(|policy| {
+                policy.endpoints.is_empty() && policy.target_namespace == route.place.namespace
+            });
+            Plan::new(policies, home.as_slice(), &Placement::default(), false)
+        });
+        let Call {
+            request,
+            options,
+            envelope,
+            ..
+        } = self.call;
+        let patience = options
+            .wait
+            .map_or(Duration::ZERO, |wait| wait.until - envelope.arrived);
+        let plan = local.as_ref().unwrap_or(&planned.plan);
+        Kind::of(plan, policies, request.decoded_selectors(), patience)
+    }
+}

@@ -1,0 +1,448 @@
+//! Asks one cluster after another, until one gives a server.
+//!
+//! - The next attempt starts when the last one has ended, or has had its share of the time.
+//! - A round asks each cluster once, apart from resends and the parts of a split request.
+//! - A cluster is not asked while an attempt there is running or in doubt.
+//!
+//! A call that does not wait makes one round. A waiting call makes many, and [`Waiting`] is all
+//! that differs between the two.
+
+use std::{collections::VecDeque, ops::ControlFlow::Continue, sync::Arc, time::Duration};
+
+use allocgate_api::Failure;
+use foldhash::HashSet;
+use tokio::time::Instant;
+
+use super::{
+    Call, Flow,
+    attempt::{Attempt, Budget},
+    demand::Demand,
+    earlier::Earlier,
+    race::{Race, Skipped, resend_pause},
+    target::Target,
+};
+use crate::{
+    gateway::snapshot::Planned,
+    routing::{
+        Choice, Order, Outcome, Pace, Turn, Verdict,
+        timing::{ANSWER, PATIENCE, hedge_time},
+    },
+    upstream::Readiness,
+};
+
+/// How many clusters that are known to be down one round still tries, when no other has answered.
+const LAST_RESORTS: usize = 8;
+
+/// How a wait changes a round. The defaults are those of a call that does not wait.
+pub trait Waiting: Send {
+    /// Whether some cluster has said "no server", to this call or to one of its queues.
+    fn has_seen_empty(&self) -> bool {
+        false
+    }
+
+    /// The longest that one cluster may keep the call from the others.
+    fn patience(&self) -> Duration {
+        Duration::MAX
+    }
+
+    /// Whether the call has waited long enough for `spill-after` and its latency cap.
+    fn has_waited_for(&mut self, _: &Choice, _now: Instant) -> bool {
+        true
+    }
+
+    /// Why an attempt of an earlier round keeps the call from this cluster, if one does.
+    fn barred_from(&self, _cluster: usize, _now: Instant) -> Option<Verdict> {
+        None
+    }
+
+    fn has_turn(&mut self, _: &Target, _now: Instant) -> bool {
+        true
+    }
+
+    /// Whether the cluster's queue knows it to be empty, so that this call need not ask.
+    fn knows_empty(&mut self, _: &Target, _now: Instant) -> bool {
+        false
+    }
+
+    fn begin_attempt(&mut self, _: &Target, _now: Instant) -> Option<Turn> {
+        None
+    }
+
+    fn note_ended(&mut self, _: &Attempt) {}
+}
+
+pub struct NoWait;
+
+impl Waiting for NoWait {}
+
+pub struct Failover<'f, 'c, W> {
+    call: &'c Call<'c>,
+    pub race: &'f mut Race<'c>,
+    earlier: &'f Earlier<'c>,
+    pub demand: &'f mut Demand<'c>,
+    pub waiting: W,
+    /// What the clusters that were asked or passed over add up to.
+    pub verdict: Verdict,
+    /// Why the policies leave this call no cluster, if they do not.
+    refusal: Option<Box<Failure>>,
+    /// The clusters that have answered. An entry with a selector means that the cluster had no
+    /// server for that preferred one, and can still be asked for the others.
+    pub asked: HashSet<(usize, Option<u8>)>,
+    /// The next part for each cluster that had no server for the part before.
+    follow_ups: VecDeque<Target>,
+    first_attempt_of_round: usize,
+}
+
+impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
+    pub fn new(
+        call: &'c Call<'c>,
+        race: &'f mut Race<'c>,
+        earlier: &'f Earlier<'c>,
+        demand: &'f mut Demand<'c>,
+        waiting: W,
+    ) -> Self {
+        Self {
+            call,
+            race,
+            earlier,
+            demand,
+            waiting,
+            verdict: Verdict::default(),
+            refusal: None,
+            asked: HashSet::default(),
+            follow_ups: VecDeque::new(),
+            first_attempt_of_round: 0,
+        }
+    }
+
+    /// The whole search of a call that does not wait.
+    pub async fn run(&mut self) -> Flow<Failure> {
+        if let Some(planned) = self.plan(None) {
+            self.round(&planned).await?;
+        }
+        Box::pin(self.await_slow_attempts()).await?;
+        Continue(self.failure())
+    }
+
+    /// Begins a round, with the policies as they are now. `previous` is kept if they are unchanged.
+    pub fn plan(&mut self, previous: Option<Planned>) -> Option<Planned> {
+        self.race.skipped.clear();
+        self.follow_ups.clear();
+        self.first_attempt_of_round = self.race.made;
+        let Call {
+            gateway,
+            request,
+            options,
+            ..
+        } = self.call;
+        let snapshot = gateway.snapshot();
+        if previous
+            .as_ref()
+            .is_some_and(|old| Arc::ptr_eq(&old.snapshot, &snapshot))
+        {
+            return previous;
+        }
+        let planned = snapshot.plan_for(request, options.placement.as_deref());
+        self.demand.follow(planned.as_ref().ok());
+        self.refusal = planned.as_ref().err().cloned().map(Box::new);
+        planned.ok()
+    }
+
+    /// Goes through the plan once. The clusters that look doubtful are put off until the end.
+    pub async fn round(&mut self, planned: &Planned) -> Flow {
+        let mut put_off = Vec::new();
+        for choice in Order::new(&planned.plan) {
+            let (target, now) = (
+                Target::new(planned.route(&choice).clone(), &choice),
+                Instant::now(),
+            );
+            if !self.may_ask(&choice, &target, now) {
+                continue;
+            }
+            let readiness = target.readiness(self.call, now);
+            match readiness {
+                Readiness::Ready => {
+                    self.ask(target, self.hedge_time(now), now).await?;
+                    continue;
+                }
+                Readiness::Deferred => self.skip(&target, Skipped::Deferred),
+                Readiness::Down => self.skip(&target, Skipped::Down),
+                Readiness::Crowded => {}
+            }
+            put_off.push((readiness, choice, target));
+        }
+        Box::pin(self.ask_the_doubtful(&put_off)).await
+    }
+
+    async fn ask_the_doubtful(&mut self, put_off: &[(Readiness, Choice, Target)]) -> Flow {
+        let those = |wanted| {
+            let those = put_off
+                .iter()
+                .filter(|(readiness, ..)| *readiness == wanted);
+            Vec::from_iter(those.map(|(_, choice, target)| (choice, target.clone())))
+        };
+        for (choice, target) in those(Readiness::Deferred) {
+            let now = Instant::now();
+            if self.may_ask(choice, &target, now) {
+                self.ask(target, self.hedge_time(now), now).await?;
+            }
+        }
+
+        let mut crowded = those(Readiness::Crowded).into_iter();
+        while let Some((choice, target)) = crowded.next() {
+            let now = Instant::now();
+            let mut connect_by = self.hedge_time(now);
+            // After the last crowded cluster there is no other to save time for.
+            if crowded.len() == 0 && !self.waiting.has_seen_empty() {
+                connect_by = connect_by.max(self.deadline_less(ANSWER, now));
+            }
+            if self.may_ask(choice, &target, now) {
+                self.ask(target, connect_by, now).await?;
+            }
+        }
+
+        // Those that are down share one connect timeout, until one of them takes the request.
+        let mut give_up_at = Instant::now() + self.call.rules.connect_timeout;
+        for (choice, target) in those(Readiness::Down).into_iter().take(LAST_RESORTS) {
+            let now = Instant::now();
+            if now >= give_up_at || self.final_verdict() < Verdict::Failed {
+                break;
+            }
+            if self.may_ask(choice, &target, now) {
+                self.ask(target, self.hedge_time(now).min(give_up_at), now)
+                    .await?;
+                if self
+                    .race
+                    .attempts
+                    .last()
+                    .is_some_and(|last| last.sent_at().is_some())
+                {
+                    give_up_at = Instant::now() + self.call.rules.connect_timeout;
+                }
+            }
+        }
+        Continue(())
+    }
+
+    /// If the answer is no, this notes what leaving the cluster out means for the verdict.
+    fn may_ask(&mut self, choice: &Choice, target: &Target, now: Instant) -> bool {
+        let has_asked = |selector| self.asked.contains(&(target.cluster, selector));
+        if has_asked(None) || has_asked(target.preferred) {
+            return false;
+        }
+        let is_running = self
+            .race
+            .running()
+            .any(|other| other.target.cluster == target.cluster);
+        let barred = (self.earlier.bars(target.cluster))
+            .or_else(|| is_running.then_some(Verdict::Failed))
+            .or_else(|| self.waiting.barred_from(target.cluster, now));
+        if let Some(verdict) = barred {
+            self.note(verdict);
+            return false;
+        }
+        if !self.waiting.has_waited_for(choice, now) {
+            return false;
+        }
+        if now >= self.send_by(target, now) {
+            self.note_too_late(target, now);
+            return false;
+        }
+        let has_turn = self.waiting.has_turn(target, now);
+        if !has_turn && self.waiting.knows_empty(target, now) {
+            self.note(Verdict::Empty);
+        }
+        has_turn
+    }
+
+    /// Asks one cluster: for the request, and then for each further part of it.
+    async fn ask(&mut self, target: Target, connect_by: Instant, now: Instant) -> Flow {
+        self.send(target, connect_by, now).await?;
+        Box::pin(self.send_follow_ups()).await
+    }
+
+    async fn send_follow_ups(&mut self) -> Flow {
+        while let Some(target) = self.follow_ups.pop_front() {
+            let now = Instant::now();
+            if now < self.send_by(&target, now) {
+                self.send(target, self.hedge_time(now), now).await?;
+            } else {
+                self.asked.insert((target.cluster, None));
+                self.note_too_late(&target, now);
+            }
+        }
+        Continue(())
+    }
+
+    /// One attempt, and its resends. It returns when they have ended or it is time to hedge.
+    async fn send(
+        &mut self,
+        mut target: Target,
+        mut connect_by: Instant,
+        mut now: Instant,
+    ) -> Flow {
+        for resends in 0.. {
+            let budget = Budget {
+                connect_by,
+                send_by: self.send_by(&target, now),
+                patience: self.waiting.patience(),
+            };
+            let turn = self.waiting.begin_attempt(&target, now);
+            let attempt = self
+                .race
+                .start(target, self.call.request, budget, turn, now);
+            self.await_end_or_hedge(&attempt, budget.patience).await?;
+
+            let Some(pause) = attempt
+                .outcome()
+                .and_then(|outcome| resend_pause(outcome, resends))
+            else {
+                break;
+            };
+            let resend_at = Instant::now() + pause;
+            while !pause.is_zero() && self.await_any_end(resend_at).await? {}
+            (target, now) = (attempt.target.clone(), Instant::now());
+            connect_by = self.hedge_time(now);
+            if now >= self.send_by(&target, now) {
+                break;
+            }
+        }
+        Continue(())
+    }
+
+    async fn await_end_or_hedge(&mut self, attempt: &Attempt, patience: Duration) -> Flow {
+        let Call { options, rules, .. } = self.call;
+        // The time counts from the sending, and again from the loss of the answer, for the lookups.
+        let hedge_at = || match attempt.ended().map(|end| end.at).or(attempt.sent_at()) {
+            Some(_) if rules.fail_on_unknown => options.deadline,
+            Some(since) => hedge_time(since, options.deadline, patience),
+            // It is still connecting, and has its own time limit for that.
+            None => Instant::now() + PATIENCE,
+        };
+        loop {
+            match self.race.next_end(hedge_at).await? {
+                Some(ended) => {
+                    self.note_ended(&ended);
+                    if ended.number == attempt.number {
+                        return Continue(());
+                    }
+                }
+                None if Instant::now() >= hedge_at() => return Continue(()),
+                None => {}
+            }
+        }
+    }
+
+    /// Lets the attempts run until the given time. Returns early, with `true`, if one ends.
+    pub async fn await_any_end(&mut self, until: Instant) -> Flow<bool> {
+        let ended = self.race.next_end(|| until).await?;
+        Continue(ended.inspect(|attempt| self.note_ended(attempt)).is_some())
+    }
+
+    /// When there is no other cluster to ask, the attempts that were hedged may still answer.
+    pub async fn await_slow_attempts(&mut self) -> Flow {
+        while self.race.running().next().is_some() {
+            self.await_any_end(self.call.options.deadline).await?;
+            self.send_follow_ups().await?;
+        }
+        Continue(())
+    }
+
+    fn note_ended(&mut self, attempt: &Attempt) {
+        let (target, end) = (&attempt.target, attempt.ended().expect("it has ended"));
+        self.waiting.note_ended(attempt);
+        match &end.outcome {
+            // If a later round has begun, that one asks the cluster from the first part again.
+            _ if end.has_follow_up && attempt.number < self.first_attempt_of_round => {}
+            _ if end.has_follow_up => self.follow_ups.push_back(target.next_part()),
+            Outcome::TooLate => self.note_too_late(target, end.at),
+            // Another policy's way into the same cluster may do better.
+            outcome @ (Outcome::Unreachable(_) | Outcome::Returned(_)) => {
+                self.note(Verdict::of(outcome))
+            }
+            outcome => {
+                let selector = target
+                    .preferred
+                    .filter(|_| matches!(outcome, Outcome::Empty));
+                self.asked.insert((target.cluster, selector));
+                self.note(Verdict::of(outcome));
+            }
+        }
+    }
+
+    /// For a cluster that goes unasked, because it could not have answered before the deadline.
+    fn note_too_late(&mut self, target: &Target, now: Instant) {
+        if self.waiting.knows_empty(target, now) {
+            self.note(Verdict::Empty);
+        } else if target.route.is_down() {
+            self.skip(target, Skipped::Down);
+        } else {
+            self.note(Verdict::NoTimeToAsk);
+            self.skip(target, Skipped::TooSlow);
+        }
+    }
+
+    fn note(&mut self, verdict: Verdict) {
+        self.verdict = std::mem::take(&mut self.verdict).min(verdict);
+    }
+
+    fn skip(&mut self, target: &Target, why: Skipped) {
+        self.race.skipped.push((target.route.clone(), why));
+    }
+
+    /// A waiting call's "no server" stands even if that cluster has failed since.
+    pub fn final_verdict(&self) -> Verdict {
+        match self.waiting.has_seen_empty() {
+            true => self.verdict.clone().min(Verdict::Empty),
+            false => self.verdict.clone(),
+        }
+    }
+
+    /// What the caller is told if the search ends now.
+    pub fn failure(&mut self) -> Failure {
+        match self.refusal.take() {
+            Some(refusal) if !self.waiting.has_seen_empty() => *refusal,
+            _ => self.final_verdict().into(),
+        }
+    }
+
+    fn hedge_time(&self, now: Instant) -> Instant {
+        hedge_time(now, self.call.options.deadline, self.waiting.patience())
+    }
+
+    /// The last moment at which a request to this cluster can still be answered in time.
+    fn send_by(&self, target: &Target, now: Instant) -> Instant {
+        // A first attempt is the call's only chance, and it keeps the cluster's pace known.
+        let is_a_poll = self.waiting.has_seen_empty();
+        if self.race.made == 0 && !is_a_poll {
+            return self.call.options.deadline;
+        }
+        // A cluster that is new to us is taken to work in batches as long as the last one's.
+        let guess = || match self
+            .race
+            .attempts
+            .last()
+            .map(|last| (last.started, last.ended()))
+        {
+            Some((started, Some(end))) if matches!(end.outcome, Outcome::Empty) => {
+                ANSWER.min(end.at - started) / 2
+            }
+            _ => Duration::ZERO,
+        };
+        let usual = target.route.cluster.pace.usual(now).unwrap_or_else(guess);
+        // One more poll is worth less than a first try, so it must be sure of its answer.
+        self.deadline_less(
+            if is_a_poll {
+                Pace::at_worst(usual)
+            } else {
+                usual
+            },
+            now,
+        )
+    }
+
+    /// It is never before `now`.
+    fn deadline_less(&self, time: Duration, now: Instant) -> Instant {
+        now + (self.call.options.deadline - now).saturating_sub(time)
+    }
+}

@@ -1,0 +1,162 @@
+//! A join: an allocation for one known server, whose actions are applied whole or not at all.
+//!
+//! Its selector matches only while the actions fit. So a miss has three possible causes: the match
+//! has ended, another request in Agones's batch hid the server, or the server is too full.
+
+use std::{
+    ops::ControlFlow::{Break, Continue},
+    time::Duration,
+};
+
+use allocgate_api::{Failure, Handle, Request, Seats};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+
+use super::{
+    Call, Flow,
+    attempt::Budget,
+    earlier::Earlier,
+    or_stop,
+    race::{Race, resend_pause},
+    target::Target,
+};
+use crate::{
+    gateway::handles::{Match, ServerLock},
+    lookup::{NO_ROUTE, Sighting, Tally, schedule},
+    routing::{Outcome, Verdict, timing::hedge_time},
+    upstream::Way,
+};
+
+/// A server is hidden far more often than it is full, and a lookup costs a batch. So a join is
+/// sent this many times before a lookup asks which it is.
+const MISSES_BEFORE_A_LOOKUP: usize = 2;
+const TOO_LATE: Failure = Failure::Deadline(
+    "the deadline passed before this server could be joined; nothing was applied",
+);
+
+pub async fn join<'c>(
+    call: &'c Call<'c>,
+    handle: &Handle,
+    race: &mut Race<'c>,
+    earlier: &Earlier<'c>,
+) -> Flow<Failure> {
+    or_stop(Seats::check(&call.request.decoded()).map_err(Failure::BadRequest))?;
+    let wanted = Match::by_handle(handle, &call.gateway.upstreams);
+    let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
+    let lock = async { Ok(call.gateway.handles.locks.lock(handle.stamp()).await) };
+    let mut lock = by_deadline(call, lock).await?;
+
+    let flow = send_until_sure(call, &wanted, way, &mut lock, race, earlier).await;
+    match &flow {
+        Break(Ok(served)) => lock.share(Ok(wanted.found(served.server.clone(), &served.cluster))),
+        Break(Err(Failure::Ended)) => {
+            call.gateway.keys.note_ended(handle.stamp()).await;
+            lock.share(Err(Failure::Ended));
+        }
+        _ => {}
+    }
+    flow
+}
+
+async fn send_until_sure<'c>(
+    call: &'c Call<'c>,
+    wanted: &Match,
+    way: &Way,
+    lock: &mut ServerLock,
+    race: &mut Race<'c>,
+    earlier: &Earlier<'c>,
+) -> Flow<Failure> {
+    let (actions, target) = (call.request.decoded(), Target::direct(way.route.clone()));
+    // An earlier call under the same key may have taken the last seats for these very players, so
+    // its attempt must be looked for before the server is called full.
+    if earlier.bars(target.cluster).is_some() {
+        by_deadline(call, lock.before_asking()).await?;
+    }
+    earlier.look_first().await?;
+    if let Some(verdict) = earlier.bars(target.cluster) {
+        return Continue(verdict.into());
+    }
+
+    let mut seen = lock
+        .shared()
+        .cloned()
+        .and_then(Result::ok)
+        .map(|found| found.server.decoded());
+    let mut must_look = seen.is_none() && Seats::depend_on_capacity(&actions);
+    if Seats::needed(&actions, seen.as_ref()).shortfall.is_none() {
+        by_deadline(call, lock.before_asking()).await?;
+    }
+    let mut tally = Tally::default();
+    loop {
+        if must_look {
+            let found = by_deadline(call, wanted.find()).await?;
+            (seen, tally) = (Some(found.server.decoded()), Tally::default());
+            lock.share(Ok(found));
+        }
+        let seats = Seats::needed(&actions, seen.as_ref());
+        if let Some(why) = seats.shortfall {
+            return Continue(Failure::DoesNotFit(why));
+        }
+        tally.begin(Instant::now());
+        let guarded = call.request.guarded(&seats.selector, seen.as_ref());
+        match send(call, &target, &guarded, race).await? {
+            Verdict::Empty if way.is_certain => tally.end(Sighting::Miss, Instant::now()),
+            Verdict::Empty => tally.end(Sighting::MissElsewhere, Instant::now()),
+            verdict => return Continue(verdict.into()),
+        }
+        match schedule::for_match(&tally) {
+            Some(next) => sleep_until(next.min(call.options.deadline)).await,
+            None if tally.shows_match_ended() => return Break(Err(Failure::Ended)),
+            None => return Continue(Failure::Unavailable(NO_ROUTE)),
+        }
+        let misses = tally.misses + tally.misses_elsewhere;
+        must_look = call.request.has_actions() && misses >= MISSES_BEFORE_A_LOOKUP;
+    }
+}
+
+/// One attempt and its resends. There is no other cluster to hedge with, so each runs to its end.
+async fn send(
+    call: &Call<'_>,
+    target: &Target,
+    request: &Request,
+    race: &mut Race<'_>,
+) -> Flow<Verdict> {
+    let deadline = call.options.deadline;
+    let mut resends = 0;
+    loop {
+        let now = Instant::now();
+        let usual = target
+            .route
+            .cluster
+            .pace
+            .usual(now)
+            .filter(|_| race.made > 0);
+        if now + usual.unwrap_or_default() >= deadline {
+            return Break(Err(TOO_LATE));
+        }
+        let budget = Budget {
+            connect_by: hedge_time(now, deadline, Duration::MAX),
+            send_by: deadline,
+            patience: Duration::MAX,
+        };
+        let attempt = race.start(target.clone(), request, budget, None, now);
+        race.next_end(|| deadline).await?;
+        let outcome = attempt.outcome().unwrap_or(&Outcome::TooLate);
+        let Some(pause) = resend_pause(outcome, resends) else {
+            return Continue(Verdict::of(outcome));
+        };
+        sleep(pause.min(deadline - Instant::now())).await;
+        resends += 1;
+    }
+}
+
+/// For a step that sends no attempt, and so can simply be dropped.
+async fn by_deadline<T>(
+    call: &Call<'_>,
+    step: impl Future<Output = Result<T, Failure>>,
+) -> Flow<T> {
+    or_stop(
+        timeout_at(call.options.deadline, step)
+            .await
+            .unwrap_or(Err(TOO_LATE)),
+    )
+}

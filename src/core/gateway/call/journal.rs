@@ -1,0 +1,126 @@
+//! Where a call accounts for the servers that it may have allocated.
+//!
+//! With an idempotency key, that is the key's record: a retry can still be given such a server, and
+//! the key passes it to recovery once no retry can. Without a key, it goes to recovery at once.
+//! The rest of the call path does not need to know which.
+
+use std::future::pending;
+
+use allocgate_api::{Failure, Stamp};
+use tokio::time::Instant;
+
+use super::reply::Summary;
+use crate::{
+    gateway::{Gateway, retries::RetryId},
+    idempotency::{Answer, Claim, KeyError, by_deadline},
+    lookup::SentAttempt,
+};
+
+pub struct Journal<'g> {
+    gateway: &'g Gateway,
+    key: Option<Box<Key>>,
+}
+
+/// An idempotency key that the call holds.
+pub struct Key {
+    pub claim: Claim,
+    pub retry_id: RetryId,
+    /// When the first call with this key arrived, if this one is a waiting call's retry.
+    pub first_came: Instant,
+}
+
+impl<'g> Journal<'g> {
+    pub fn without_key(gateway: &'g Gateway) -> Self {
+        Self { gateway, key: None }
+    }
+
+    pub fn with_key(gateway: &'g Gateway, key: Key) -> Self {
+        let key = Some(Box::new(key));
+        Self { gateway, key }
+    }
+
+    /// On an error, the attempt must not be sent.
+    pub async fn before_sending(
+        &self,
+        attempt: impl FnOnce() -> SentAttempt,
+        deadline: Instant,
+    ) -> Result<(), Failure> {
+        if let Some(key) = &self.key {
+            Box::pin(by_deadline(deadline, key.claim.sending(attempt()))).await?;
+        }
+        Ok(())
+    }
+
+    pub fn allocated_nothing(&self, stamp: Stamp) {
+        if let Some(key) = &self.key {
+            key.claim.revise(stamp, None);
+        }
+    }
+
+    /// The attempt may have a server, which this call will not hand over.
+    pub fn give_up(&self, attempt: SentAttempt) {
+        match &self.key {
+            Some(key) => key.claim.revise(attempt.stamp, Some(attempt)),
+            None => self.gateway.recovery.submit(attempt),
+        }
+    }
+
+    /// The attempt has a server that a retry would refuse too.
+    pub fn discard(&self, attempt: SentAttempt) {
+        self.allocated_nothing(attempt.stamp);
+        self.gateway.recovery.submit(attempt);
+    }
+
+    /// Makes sure that the server will never be labelled. On an error, the caller must not get it.
+    pub async fn before_handing_over(
+        &self,
+        answer: impl FnOnce() -> Box<Answer>,
+        deadline: Instant,
+    ) -> Result<(), Failure> {
+        if let Some(key) = &self.key {
+            Box::pin(by_deadline(deadline, key.claim.hand_over(&answer()))).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the call. `undelivered` is a server that certainly did not reach the caller.
+    pub async fn close(self, undelivered: Option<Box<Answer>>) {
+        if let Some(key) = self.key {
+            Box::pin(key.claim.finish(undelivered.map(|answer| *answer))).await;
+        } else if let Some(attempt) = undelivered.and_then(|answer| answer.attempt) {
+            self.gateway.recovery.submit(attempt);
+        }
+    }
+
+    /// Returns when the call's key is released, or the store no longer keeps it for this call.
+    pub async fn key_lost(&self) -> Failure {
+        match &self.key {
+            Some(key) => Box::pin(key.claim.lost()).await.into(),
+            None => pending().await,
+        }
+    }
+
+    /// Whether a server that arrives after the caller's answer could still go to a retry.
+    pub fn can_keep_a_server(&self) -> bool {
+        (self.key.as_ref()).is_some_and(|key| key.claim.why_lost() != Some(&KeyError::Released))
+    }
+
+    /// Lets a retry keep this call's place in the queues, and its duplicates share its failure.
+    pub fn note_failure(&self, failure: &Failure, summary: &Summary<'_>) {
+        if let Some(key) = &self.key {
+            (self.gateway.retries).failed(key.retry_id, key.first_came, failure, summary.reports());
+        }
+    }
+
+    pub fn earlier_attempts(&self) -> &[SentAttempt] {
+        self.key.as_ref().map_or(&[], |key| key.claim.earlier())
+    }
+
+    pub fn key_id(&self) -> Option<&str> {
+        self.key.as_ref().map(|key| key.claim.id.as_str())
+    }
+
+    pub fn first_came(&self) -> Option<Instant> {
+        self.key.as_ref().map(|key| key.first_came)
+    }
+}

@@ -1,0 +1,142 @@
+//! How a call with an idempotency key begins: it takes the key, or answers with what an earlier
+//! call under that key got.
+
+use allocgate_api::{Failure, Request, Server};
+use http::HeaderValue;
+use tokio::time::Instant;
+
+use super::{
+    journal::{Journal, Key},
+    reply::{Responder, Summary},
+};
+use crate::{
+    gateway::{
+        Caller, Success,
+        admission::Permit,
+        options::Options,
+        waiters::{NO_ROOM_TO_WAIT, WaitPermit},
+    },
+    idempotency::{Answer, Begin},
+    routing::timing::ANSWER,
+    upstream::Cluster,
+};
+
+pub enum Start<'g> {
+    /// The caller has had its answer.
+    Answered,
+    /// The journal has no key if the store is down and `--idempotency-fail-open` is set.
+    Search(Journal<'g>),
+}
+
+/// While another call holds the key, this one waits behind it. That counts as waiting, so that
+/// duplicates cannot fill the gateway. An error is for the caller, who has had no answer yet.
+pub async fn take<'g>(
+    key: &HeaderValue,
+    request: &Request,
+    options: &Options<'_>,
+    permit: &Permit<'_>,
+    wait_permit: &Option<WaitPermit<'_>>,
+    responder: &mut Responder<'g, impl Caller>,
+) -> Result<Start<'g>, Failure> {
+    let envelope = responder.envelope;
+    let (gateway, arrived) = (envelope.gateway, envelope.arrived);
+    let (scope, canonical) = (envelope.principal.key_scope(), request.canonical());
+    let retry_id = gateway.retries.id(
+        (&scope, key.as_bytes()),
+        (&canonical, options.placement_headers),
+    );
+
+    // A duplicate shares the failure of the call that it waited behind, unless it would wait longer.
+    let shared_failure = || {
+        let would_wait_on = options
+            .wait
+            .is_some_and(|wait| Instant::now() + ANSWER < wait.until);
+        let (failure, reports) = gateway
+            .retries
+            .failure_since(arrived, retry_id)
+            .filter(|_| !would_wait_on)?;
+        Some((failure, Summary::of_reports(reports, options)))
+    };
+    let (mut own_permit, mut refusal) = (None, None);
+    let stops_waiting = || {
+        if wait_permit.is_none() && own_permit.is_none() {
+            own_permit = gateway.waiters.admit(permit);
+            refusal = own_permit.is_none().then(|| Failure::busy(NO_ROOM_TO_WAIT));
+        }
+        if options.is_cut_off_by_shutdown(gateway) {
+            refusal = Some(Failure::shutting_down());
+        }
+        refusal.is_some() || responder.is_gone() || shared_failure().is_some()
+    };
+    let begun = gateway
+        .keys
+        .begin(
+            &scope,
+            key.as_bytes(),
+            &canonical,
+            options.deadline,
+            stops_waiting,
+        )
+        .await;
+    drop(own_permit);
+
+    let claim = match begun {
+        Ok(Begin::Claimed(claim)) => claim,
+        Ok(Begin::Unguarded) => return Ok(Start::Search(Journal::without_key(gateway))),
+        Ok(Begin::Replay(answer)) => {
+            responder
+                .hand_over(Ok(&replay(&answer)), &Summary::default())
+                .await;
+            return Ok(Start::Answered);
+        }
+        Err(error) => {
+            let (failure, summary) = shared_failure().ok_or(refusal.unwrap_or(error.into()))?;
+            responder.refuse(failure, &summary);
+            return Ok(Start::Answered);
+        }
+    };
+    let unclaimed = claim.stored().cloned().map(Box::new);
+    let first_came = options.wait.and(gateway.retries.first_came(retry_id));
+    let first_came = first_came.map_or(arrived, |earlier| earlier.min(arrived));
+    let journal = Journal::with_key(
+        gateway,
+        Key {
+            claim,
+            retry_id,
+            first_came,
+        },
+    );
+
+    if let Some(answer) = unclaimed {
+        // An earlier call got this server, and its caller had gone.
+        let success = replay(&answer);
+        let recorded = journal
+            .before_handing_over(|| answer.clone(), options.deadline)
+            .await;
+        let is_delivered = responder
+            .hand_over(recorded.map(|()| &success), &Summary::default())
+            .await;
+        if is_delivered {
+            responder.count_recovered(&answer.cluster);
+        }
+        journal.close((!is_delivered).then_some(answer)).await;
+    } else if let Some((failure, summary)) = shared_failure() {
+        responder.refuse(failure, &summary);
+        journal.close(None).await;
+    } else {
+        return Ok(Start::Search(journal));
+    }
+    Ok(Start::Answered)
+}
+
+fn replay(answer: &Answer) -> Success {
+    Success {
+        server: Server::from_message(&answer.message),
+        cluster: Cluster::header_for(&answer.cluster),
+        replayed: true,
+        handle: answer
+            .attempt
+            .as_ref()
+            .and_then(|attempt| attempt.handle.clone()),
+    }
+}

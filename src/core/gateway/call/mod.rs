@@ -1,0 +1,348 @@
+//! One allocation call, from its arrival until every server that it may have allocated has an owner.
+//!
+//! Read it in this order:
+//!
+//! 1. This file admits the call, takes its idempotency [`key`], searches, and answers.
+//! 2. [`failover`] asks one cluster after another. [`wait`] repeats that until a server turns up,
+//!    and [`join`] asks for one known server instead.
+//! 3. [`attempt`] is one request to one cluster, and [`race`] runs a call's attempts side by side.
+//! 4. [`journal`] is told of every server that may exist, and passes it to the key or to recovery.
+//!
+//! The caller is answered once, by its deadline, and nothing is sent for it afterwards. A server
+//! is handed over, kept under its key, or given to recovery: exactly one of the three.
+
+mod attempt;
+mod demand;
+mod earlier;
+mod failover;
+mod join;
+mod journal;
+mod key;
+mod race;
+mod reply;
+mod target;
+mod wait;
+mod waiter;
+
+use std::{
+    future::poll_fn,
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
+
+use allocgate_api::{Failure, Handle, Request, Seats, Server};
+use allocgate_config::auth::Principal;
+use allocgate_telemetry::{CallTrace, Protocol};
+use http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
+use tokio::{sync::SetOnce, time::Instant};
+
+use self::{
+    attempt::Attempt,
+    demand::Demand,
+    earlier::Earlier,
+    failover::{Failover, NoWait},
+    journal::Journal,
+    race::Race,
+    reply::{Responder, Summary},
+};
+use super::{
+    Caller, Gateway, Incoming, Success,
+    options::{self, Options},
+    waiters::WaitPermit,
+};
+use crate::{
+    idempotency::Answer,
+    lookup::SentAttempt,
+    routing::{Evidence, Rules},
+    upstream::Cluster,
+};
+
+/// What is known of a call even if its request cannot be read.
+struct Envelope<'c> {
+    gateway: &'c Gateway,
+    protocol: Protocol,
+    arrived: Instant,
+    principal: &'c Principal,
+    headers: &'c HeaderMap,
+    /// `None` if the request could not be read.
+    namespace: Option<&'c str>,
+    request_id: HeaderValue,
+    trace: Option<Box<Mutex<CallTrace>>>,
+}
+
+/// An admitted call. Its attempts run side by side, and share this.
+struct Call<'c> {
+    envelope: &'c Envelope<'c>,
+    gateway: &'c Gateway,
+    rules: &'c Rules,
+    request: &'c Request,
+    options: &'c Options<'c>,
+    /// The server that the call joins, if it is a join.
+    joins: Option<&'c Handle>,
+    /// The runs of selectors that go in separate attempts. Empty if the request goes whole.
+    parts: Vec<Range<usize>>,
+    journal: &'c Journal<'c>,
+    /// Set when the search is over, and the caller has its answer or has gone.
+    is_answered: SetOnce<()>,
+}
+
+/// A server for this call, and the attempt that allocated it.
+struct Served {
+    server: Server,
+    cluster: Arc<Cluster>,
+    by: AllocatedBy,
+}
+
+enum AllocatedBy {
+    ThisCall(Arc<Attempt>),
+    /// A call with the same idempotency key, which lost the answer.
+    EarlierCall(Box<SentAttempt>),
+}
+
+/// What each step of a search returns. It breaks, and so `?` ends the whole search, as soon as any
+/// attempt has a server or the call cannot go on.
+type Flow<T = ()> = ControlFlow<Result<Served, Failure>, T>;
+
+impl Gateway {
+    /// Answers the caller, and then sees the call's attempts to their end. The future must not be
+    /// dropped early, even if the caller hangs up.
+    pub async fn serve(&self, incoming: Incoming<'_>, caller: &mut impl Caller) {
+        let request = read_request(incoming.message, incoming.headers);
+        let trace = self.observer.trace(incoming.headers, incoming.arrived);
+        let envelope = Envelope {
+            gateway: self,
+            protocol: incoming.protocol,
+            arrived: incoming.arrived.into(),
+            principal: incoming.principal,
+            headers: incoming.headers,
+            namespace: request
+                .as_ref()
+                .ok()
+                .map(|(request, _)| request.namespace()),
+            request_id: options::request_id(incoming.headers),
+            trace: trace.map(|trace| Box::new(Mutex::new(*trace))),
+        };
+        let responder = &mut Responder::new(&envelope, caller);
+        let admitted = match &request {
+            Ok((request, joins)) => admit(&envelope, request, joins.as_ref(), responder).await,
+            Err(failure) => Err(failure.clone()),
+        };
+        if let Err(failure) = admitted {
+            responder.refuse(failure, &Summary::default());
+        }
+    }
+}
+
+/// The request, and the handle of the server that it joins.
+fn read_request(
+    message: Result<bytes::Bytes, Failure>,
+    headers: &HeaderMap,
+) -> Result<(Request, Option<Handle>), Failure> {
+    let request = Request::parse(message?)
+        .map_err(|_| Failure::BadRequest("the message is not a valid AllocationRequest".into()))?;
+    Ok(match options::handle(headers)? {
+        Some(handle) => (request.joining(&handle), Some(handle)),
+        None => (request, None),
+    })
+}
+
+/// Takes what the call needs in order to run, and runs it. An error is for the caller, who has had
+/// no answer yet.
+async fn admit(
+    envelope: &Envelope<'_>,
+    request: &Request,
+    joins: Option<&Handle>,
+    responder: &mut Responder<'_, impl Caller>,
+) -> Result<(), Failure> {
+    let gateway = envelope.gateway;
+    // A join has its server already, so there is nothing to wait for.
+    let mut options = Options::parse(envelope.headers, envelope.arrived, gateway, joins.is_none())?;
+    let permit = gateway.admission.admit(envelope.principal, request)?;
+    let parts = target::parts_of(request, &gateway.settings.rules)?;
+    let wait_permit = options.wait.and_then(|_| gateway.waiters.admit(&permit));
+    if options.wait.is_some() && wait_permit.is_none() {
+        options.deny_wait(envelope.arrived + gateway.settings.total_timeout);
+    }
+
+    let mut journal = Journal::without_key(gateway);
+    if let Some(key) = options.key {
+        let taking = key::take(key, request, &options, &permit, &wait_permit, responder);
+        match Box::pin(taking).await? {
+            key::Start::Answered => return Ok(()),
+            key::Start::Search(keyed) => journal = keyed,
+        }
+    }
+
+    let call = Call {
+        envelope,
+        gateway,
+        rules: &gateway.settings.rules,
+        request,
+        options: &options,
+        joins,
+        parts,
+        journal: &journal,
+        is_answered: SetOnce::new(),
+    };
+    let undelivered = call.run(wait_permit, responder).await;
+    journal.close(undelivered).await;
+    Ok(())
+}
+
+impl<'c> Call<'c> {
+    /// Searches and answers. Returns the server that the call got and could not hand over, if any.
+    async fn run(
+        &'c self,
+        wait_permit: Option<WaitPermit<'_>>,
+        responder: &mut Responder<'_, impl Caller>,
+    ) -> Option<Box<Answer>> {
+        let (mut race, earlier) = (Race::new(self), Earlier::of(self));
+        let mut demand = Demand::of(self);
+        let result = tokio::select! {
+            biased;
+            () = poll_fn(|cx| responder.poll_gone(cx)) => Err(Failure::CallerGone),
+            failure = self.journal.key_lost() => Err(failure),
+            flow = self.search(&mut race, &earlier, &mut demand, wait_permit) => match flow {
+                ControlFlow::Break(result) => result.and_then(|served| self.accept(served)),
+                ControlFlow::Continue(failure) => Err(failure),
+            },
+        };
+        demand.end(&result);
+        earlier.note_cleared();
+
+        // An attempt that is still unanswered runs on only if a retry could have its server.
+        let _ = self.is_answered.set(());
+        race.cancel(result.is_err() && self.journal.can_keep_a_server());
+        match result {
+            Ok(served) => self.hand_over(&served, &mut race, responder).await,
+            Err(failure) => {
+                let summary = Summary::of_failure(self, &race, &earlier);
+                self.journal.note_failure(&failure, &summary);
+                responder.refuse(failure, &summary);
+                let late = self.accept(Box::pin(race.finish()).await?).ok()?;
+                Some(self.answer(&late))
+            }
+        }
+    }
+
+    /// Breaks with a server, or continues with what to tell a caller who gets none. It may be
+    /// dropped at any point, because the attempts belong to `race`.
+    async fn search(
+        &'c self,
+        race: &mut Race<'c>,
+        earlier: &Earlier<'c>,
+        demand: &mut Demand<'c>,
+        wait_permit: Option<WaitPermit<'_>>,
+    ) -> Flow<Failure> {
+        if let Some(handle) = self.joins {
+            return Box::pin(join::join(self, handle, race, earlier)).await;
+        }
+        earlier.look_first().await?;
+        let ask_clusters = async {
+            match wait_permit {
+                None => {
+                    Failover::new(self, race, earlier, demand, NoWait)
+                        .run()
+                        .await
+                }
+                Some(permit) => Box::pin(wait::wait(self, race, earlier, demand, permit)).await,
+            }
+        };
+        tokio::select! {
+            biased;
+            served = earlier.keep_looking() => ControlFlow::Break(Ok(served)),
+            flow = ask_clusters => flow,
+        }
+    }
+
+    /// Agones cuts a party that does not fit, and still answers with the server. Such a server is
+    /// of no use to the caller. A join needs no check, because its selector keeps the seats.
+    fn accept(&self, served: Served) -> Result<Served, Failure> {
+        if self.request.has_actions()
+            && self.joins.is_none()
+            && let Some(why) = Seats::cut(&self.request.decoded(), &served.server.decoded())
+        {
+            self.journal.discard(self.record_of(&served));
+            return Err(Failure::PartyWasCut(why));
+        }
+        Ok(served)
+    }
+
+    /// Returns the server if it certainly did not reach the caller.
+    async fn hand_over(
+        &self,
+        served: &Served,
+        race: &mut Race<'_>,
+        responder: &mut Responder<'_, impl Caller>,
+    ) -> Option<Box<Answer>> {
+        let (handle, was_in_doubt) = match &served.by {
+            AllocatedBy::ThisCall(attempt) => (
+                &attempt.handle,
+                attempt.was_found() || !race.is_latest(attempt),
+            ),
+            AllocatedBy::EarlierCall(attempt) => (&attempt.handle, true),
+        };
+        let success = Success {
+            server: served.server.clone(),
+            cluster: served.cluster.header.clone(),
+            replayed: matches!(served.by, AllocatedBy::EarlierCall(_)),
+            handle: handle.clone().filter(|_| served.server.is_findable),
+        };
+        let (answer, summary) = (|| self.answer(served), Summary::of_success(race));
+        let recorded = self
+            .journal
+            .before_handing_over(answer, self.options.deadline);
+        if !responder
+            .hand_over(recorded.await.map(|()| &success), &summary)
+            .await
+        {
+            return Some(answer());
+        }
+        if was_in_doubt {
+            responder.count_recovered(&served.cluster.name);
+        }
+        None
+    }
+
+    /// The server as a key stores it.
+    fn answer(&self, served: &Served) -> Box<Answer> {
+        Box::new(Answer {
+            message: served.server.message().to_vec().into(),
+            cluster: served.cluster.name.clone(),
+            attempt: Some(self.record_of(served)),
+        })
+    }
+
+    fn record_of(&self, Served { server, by, .. }: &Served) -> SentAttempt {
+        let attempt = match by {
+            AllocatedBy::ThisCall(attempt) => attempt.record(self),
+            AllocatedBy::EarlierCall(attempt) => SentAttempt::clone(attempt),
+        };
+        SentAttempt {
+            evidence: Evidence::Server,
+            handle: attempt.handle.filter(|_| server.is_findable),
+            backfilled: (server.shared_match.as_deref().copied()).filter(|_| attempt.backfill),
+            untracked: attempt.untracked || !server.is_findable,
+            ..attempt
+        }
+    }
+}
+
+impl Envelope<'_> {
+    /// The caller may have lost its rights while the call waited: in a queue, behind its key, or
+    /// for a cluster.
+    fn check_rights(&self) -> Result<(), Failure> {
+        self.gateway
+            .admission
+            .recheck(self.principal, self.namespace)
+    }
+}
+
+/// Ends the search if `result` is an error.
+fn or_stop<T>(result: Result<T, Failure>) -> Flow<T> {
+    match result {
+        Ok(value) => ControlFlow::Continue(value),
+        Err(failure) => ControlFlow::Break(Err(failure)),
+    }
+}

@@ -1,0 +1,193 @@
+//! A call's attempts, running side by side. The first to get a server wins.
+//!
+//! Usually only one is running. A slow one is not cancelled when the call hedges with another
+//! cluster, because it may have allocated already, and its late answer is as good as any.
+
+use std::{
+    future::poll_fn,
+    ops::ControlFlow::{Break, Continue},
+    sync::Arc,
+    task::Poll,
+    time::Duration,
+};
+
+use allocgate_api::{Failure, Request, Server};
+use foldhash::HashSet;
+use futures_util::{FutureExt, future::BoxFuture};
+use smallvec::SmallVec;
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    AllocatedBy, Call, Flow, Served,
+    attempt::{Attempt, Budget},
+    or_stop,
+    target::Target,
+};
+use crate::{
+    routing::{Outcome, Turn, Verdict},
+    upstream::Route,
+};
+
+/// How often a request is sent to one cluster again, after contention or a returned request.
+const RESENDS: u32 = 2;
+const CONTENTION_PAUSE_MS: std::ops::Range<u64> = 10..40;
+/// Past this many attempts, a waiting call forgets those that later ones have outdated.
+const REMEMBERED: usize = 32;
+
+type AttemptResult = Result<Option<Server>, Failure>;
+
+pub struct Race<'c> {
+    call: &'c Call<'c>,
+    running: SmallVec<[(Arc<Attempt>, BoxFuture<'c, AttemptResult>); 1]>,
+    /// Running or not, oldest first.
+    pub attempts: SmallVec<[Arc<Attempt>; 1]>,
+    /// This includes the forgotten ones.
+    pub made: usize,
+    /// The clusters that the latest round put off or left out, for the call's report.
+    pub skipped: Vec<(Arc<Route>, Skipped)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Skipped {
+    Deferred,
+    Down,
+    TooSlow,
+}
+
+impl<'c> Race<'c> {
+    pub fn new(call: &'c Call<'c>) -> Self {
+        Self {
+            call,
+            running: SmallVec::new(),
+            attempts: SmallVec::new(),
+            made: 0,
+            skipped: Vec::new(),
+        }
+    }
+
+    /// The attempt makes progress only while [`Self::next_end`] is awaited.
+    pub fn start(
+        &mut self,
+        target: Target,
+        request: &Request,
+        budget: Budget,
+        turn: Option<Turn>,
+        now: Instant,
+    ) -> Arc<Attempt> {
+        let call = self.call;
+        let attempt = Arc::new(Attempt::new(call, self.made, target, now));
+        let (own, frame) = (attempt.clone(), attempt.frame(call, request));
+        let future = async move { own.run(call, frame, budget, turn).await };
+        self.running.push((attempt.clone(), future.boxed()));
+        self.attempts.push(attempt.clone());
+        self.made += 1;
+        attempt
+    }
+
+    /// Runs the attempts, and returns the next that ends without a server, or `None` when the time
+    /// comes. It breaks with the first server, at the deadline, and if the call may not go on.
+    ///
+    /// `until` is called after the attempts have been polled once, so it sees if one has been sent.
+    pub async fn next_end(
+        &mut self,
+        until: impl FnOnce() -> Instant,
+    ) -> Flow<Option<Arc<Attempt>>> {
+        let (call, deadline) = (self.call, self.call.options.deadline);
+        let (attempt, result) = tokio::select! {
+            biased;
+            ended = self.next_result() => ended,
+            () = async { sleep_until(until().min(deadline)).await } => {
+                return match Instant::now() < deadline {
+                    true => Continue(None),
+                    false => Break(Err(Verdict::DeadlinePassed.into())),
+                };
+            }
+        };
+        if let Ok(Some(server)) = result {
+            return Break(Ok(served(attempt, server)));
+        }
+        attempt.give_up(call);
+        or_stop(result)?;
+        if call.rules.fail_on_unknown && matches!(attempt.outcome(), Some(Outcome::Unknown(..))) {
+            return Break(Err(Verdict::UnknownOutcome.into()));
+        }
+        Continue(Some(attempt))
+    }
+
+    /// Never returns if no attempt is running.
+    fn next_result(&mut self) -> impl Future<Output = (Arc<Attempt>, AttemptResult)> {
+        poll_fn(|cx| {
+            for (index, (_, future)) in self.running.iter_mut().enumerate() {
+                if let Poll::Ready(result) = future.poll_unpin(cx) {
+                    return Poll::Ready((self.running.remove(index).0, result));
+                }
+            }
+            Poll::Pending
+        })
+    }
+
+    /// Cancels the running attempts. With `spare_unanswered`, those that were sent and have not
+    /// been answered run on, for [`Self::finish`].
+    pub fn cancel(&mut self, spare_unanswered: bool) {
+        self.running.retain(|(attempt, _)| {
+            let is_spared =
+                spare_unanswered && attempt.sent_at().is_some() && attempt.ended().is_none();
+            if !is_spared {
+                attempt.give_up(self.call);
+            }
+            is_spared
+        });
+    }
+
+    /// Runs the attempts that were spared, until one has a server for the call's key to keep.
+    pub async fn finish(&mut self) -> Option<Served> {
+        let (call, mut late) = (self.call, None);
+        while late.is_none() && !self.running.is_empty() {
+            match self.next_result().await {
+                (attempt, Ok(Some(server))) => late = Some(served(attempt, server)),
+                (attempt, _) => attempt.give_up(call),
+            }
+        }
+        self.cancel(false);
+        late
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Attempt> {
+        self.running.iter().map(|(attempt, _)| &**attempt)
+    }
+
+    pub fn is_latest(&self, attempt: &Attempt) -> bool {
+        attempt.number + 1 == self.made
+    }
+
+    /// Keeps each cluster's latest attempt, so that a long wait takes no more memory than a short one.
+    pub fn forget_outdated(&mut self) {
+        if self.attempts.len() > REMEMBERED {
+            let mut seen = HashSet::default();
+            self.attempts.reverse();
+            self.attempts
+                .retain(|attempt| seen.insert(attempt.target.cluster));
+            self.attempts.reverse();
+        }
+    }
+}
+
+fn served(attempt: Arc<Attempt>, server: Server) -> Served {
+    Served {
+        server,
+        cluster: attempt.target.route.cluster.clone(),
+        by: AllocatedBy::ThisCall(attempt),
+    }
+}
+
+/// The pause before the same request is sent to the same cluster again. `None` if it is not.
+pub fn resend_pause(outcome: &Outcome, resends_so_far: u32) -> Option<Duration> {
+    match outcome {
+        _ if resends_so_far == RESENDS => None,
+        Outcome::Returned(_) => Some(Duration::ZERO),
+        Outcome::Contention { .. } => Some(Duration::from_millis(
+            fastrand::u64(CONTENTION_PAUSE_MS) << resends_so_far,
+        )),
+        _ => None,
+    }
+}

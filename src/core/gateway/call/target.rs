@@ -1,0 +1,145 @@
+//! Where one attempt goes, and which of the request's selectors it carries.
+
+use std::{hash::BuildHasher, ops::Range, sync::Arc};
+
+use allocgate_api::{Failure, Request};
+use foldhash::quality::FixedState;
+use tokio::time::Instant;
+
+use super::Call;
+use crate::{
+    routing::{Choice, Kind, Outcome, Rules, timing::PATIENCE},
+    upstream::{Readiness, Route},
+};
+
+/// The most parts that a request may be split into, since each can cost an attempt at every cluster.
+const MAX_PARTS: usize = 16;
+/// How often a call in a crowd asks again for an open match, before it leaves the cluster.
+const TRIES_IN_A_CROWD: usize = 3;
+
+#[derive(Clone)]
+pub struct Target {
+    pub route: Arc<Route>,
+    /// Equal for routes that share a `clusterName`.
+    pub cluster: usize,
+    /// Under `allocgate-prefer: selectors`, the position of the one selector to ask for.
+    pub preferred: Option<u8>,
+    /// Which of the call's parts to ask for, where they go one by one.
+    part: usize,
+}
+
+/// The runs of selectors that ask for the same state, if the request has both states.
+///
+/// Agones applies one patch whichever selector matched, and its answer does not say which did. A
+/// Ready server must get a new match label and a running match must keep its own, so the two are
+/// asked for in separate attempts.
+pub fn parts_of(request: &Request, rules: &Rules) -> Result<Vec<Range<usize>>, Failure> {
+    if !rules.stamped || !request.is_backfill() {
+        return Ok(Vec::new());
+    }
+    let shares = Vec::from_iter(request.selectors_that_share());
+    let runs = shares.chunk_by(PartialEq::eq).scan(0, |start, run| {
+        *start += run.len();
+        Some(*start - run.len()..*start)
+    });
+    let parts = Vec::from_iter(runs.take(MAX_PARTS + 1));
+    match parts.len() {
+        1 => Ok(Vec::new()),
+        ..=MAX_PARTS => Ok(parts),
+        _ => Err(Failure::BadRequest(format!(
+            "the selectors may form {MAX_PARTS} runs of ALLOCATED or READY at most"
+        ))),
+    }
+}
+
+impl Target {
+    pub fn new(route: Arc<Route>, choice: &Choice) -> Self {
+        Self {
+            route,
+            cluster: choice.cluster,
+            preferred: choice.selector,
+            part: 0,
+        }
+    }
+
+    /// The whole request, on a route that no plan chose.
+    pub fn direct(route: Arc<Route>) -> Self {
+        Self {
+            cluster: Choice::cluster_named(&route.place.cluster),
+            route,
+            preferred: None,
+            part: 0,
+        }
+    }
+
+    /// The positions of the selectors to send. `None` stands for all of them.
+    pub fn selectors(&self, call: &Call<'_>) -> Option<Range<usize>> {
+        if !self.goes_in_parts(call) {
+            return self.preferred.map(usize::from).map(|at| at..at + 1);
+        }
+        // After the last part come the further tries of the first `ALLOCATED` one.
+        let first_shared = || {
+            call.parts
+                .iter()
+                .find(|part| call.request.may_share(Some(part)))
+        };
+        call.parts.get(self.part).or_else(first_shared).cloned()
+    }
+
+    /// Whether a cluster that had no server for this part is to be asked for another.
+    pub fn has_next_part(&self, call: &Call<'_>, now: Instant) -> bool {
+        // While calls like this one are being served, a miss may only mean that one of them hid an
+        // open match, or has begun one since.
+        let is_in_a_crowd = || {
+            let served_at = self.route.cluster.availability.last_served(self.kind(call));
+            served_at.is_some_and(|at| now < at + PATIENCE)
+        };
+        let (next, parts) = (self.part + 1, call.parts.len());
+        self.goes_in_parts(call)
+            && (next < parts || next < parts + TRIES_IN_A_CROWD && is_in_a_crowd())
+    }
+
+    pub fn next_part(&self) -> Self {
+        Self {
+            part: self.part + 1,
+            ..self.clone()
+        }
+    }
+
+    /// A drained cluster gets only the `ALLOCATED` selectors, so its request has one state already.
+    fn goes_in_parts(&self, call: &Call<'_>) -> bool {
+        !call.parts.is_empty() && self.preferred.is_none() && !self.route.drain
+    }
+
+    /// The place is part of it, because one name can stand for two clusters.
+    pub fn kind(&self, call: &Call<'_>) -> Kind {
+        let selectors = (call.request.selectors_hash(), self.preferred);
+        FixedState::default().hash_one((selectors, &self.route.place, self.route.drain))
+    }
+
+    pub fn readiness(&self, call: &Call<'_>, now: Instant) -> Readiness {
+        let availability = &self.route.cluster.availability;
+        // A caller that prefers a selector wants it asked for, however recently that was in vain.
+        self.route.readiness(now, || {
+            self.preferred.is_none()
+                && availability.defers_any()
+                && availability.defers(self.kind(call), now)
+        })
+    }
+
+    /// Lets later calls know what the cluster said.
+    pub fn remember(&self, call: &Call<'_>, outcome: &Outcome, now: Instant) {
+        let availability = &self.route.cluster.availability;
+        // Hashing the selectors is costly, so a plain call's success is noted only where it is news.
+        let is_of_use =
+            || call.options.wait.is_some() || !call.parts.is_empty() || availability.defers_any();
+        match outcome {
+            _ if call.joins.is_some() => {}
+            Outcome::Empty => {
+                availability.note_empty(self.kind(call), now, call.gateway.settings.remember_empty)
+            }
+            Outcome::Allocated(_) if is_of_use() => availability.note_served(self.kind(call), now),
+            _ => {}
+        }
+    }
+}

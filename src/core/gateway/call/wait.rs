@@ -1,0 +1,122 @@
+//! `allocgate-wait`: rounds of failover, with a stand in the clusters' queues between them.
+//!
+//! When an answer is lost during a wait, the attempt makes its lookups as in any call, and then
+//! goes to the journal. The call keeps waiting at the other clusters, and may ask that one again
+//! three seconds after the loss.
+
+use std::ops::ControlFlow::{Break, Continue};
+
+use allocgate_api::Failure;
+use tokio::time::Instant;
+
+use super::{
+    Call, Flow,
+    demand::Demand,
+    earlier::Earlier,
+    failover::Failover,
+    or_stop,
+    race::Race,
+    waiter::{Stage, Waiter},
+};
+use crate::{
+    gateway::{snapshot::Planned, waiters::WaitPermit},
+    routing::Verdict,
+};
+
+pub async fn wait<'c>(
+    call: &'c Call<'c>,
+    race: &mut Race<'c>,
+    earlier: &Earlier<'c>,
+    demand: &mut Demand<'c>,
+    permit: WaitPermit<'_>,
+) -> Flow<Failure> {
+    let mut failover = Failover::new(call, race, earlier, demand, Waiter::new(call));
+    match failover.wait(call, permit).await {
+        Break(Err(failure)) if failure == Verdict::DeadlinePassed.into() => {
+            Continue(failover.verdict_at_the_deadline(call).await?.into())
+        }
+        flow => flow,
+    }
+}
+
+impl<'c> Failover<'_, 'c, Waiter<'c>> {
+    async fn wait(&mut self, call: &Call<'_>, mut permit: WaitPermit<'_>) -> Flow<Failure> {
+        let mut planned = None;
+        loop {
+            or_stop(call.envelope.check_rights())?;
+            if call.options.is_cut_off_by_shutdown(call.gateway) {
+                return Continue(Failure::shutting_down());
+            }
+            planned = self.next_round(planned).await?;
+
+            let now = Instant::now();
+            let is_over = self.waiting.stage >= Stage::LastRound && now >= self.waiting.until;
+            if is_over && self.waiting.has_seen_empty {
+                return Continue(self.failure());
+            }
+            if is_over || !self.has_hope(now) {
+                self.waiting.leave_queues();
+                self.await_slow_attempts().await?;
+                return Continue(self.failure());
+            }
+
+            permit.count_as_queueing();
+            self.demand.waits();
+            let (next_round_at, wake) = (self.waiting.enter_queues(now), self.waiting.wake.clone());
+            if next_round_at > now {
+                tokio::select! {
+                    biased;
+                    flow = self.await_any_end(next_round_at) => drop(flow?),
+                    () = wake.notified() => {}
+                }
+            }
+        }
+    }
+
+    async fn next_round(&mut self, previous: Option<Planned>) -> Flow<Option<Planned>> {
+        let planned = self.plan(previous);
+        // While the call rests from a cluster, it stays among those that have been asked.
+        if !self.waiting.begin_round(planned.as_ref(), Instant::now()) {
+            self.asked.clear();
+            self.race.forget_outdated();
+            if self.waiting.stage < Stage::Ending {
+                self.verdict = Verdict::default();
+            }
+        }
+        if let Some(planned) = &planned {
+            self.round(planned).await?;
+        }
+        Continue(planned)
+    }
+
+    /// A call whose clusters are all down fails at once. One that has seen a cluster work sits out
+    /// an outage, unless every cluster has called its request invalid.
+    fn has_hope(&self, now: Instant) -> bool {
+        let has_a_working_cluster = self.final_verdict().is_worth_waiting()
+            || self.race.running().next().is_some()
+            || self.waiting.has_cluster_to_return_to(now);
+        self.waiting.has_more_to_ask()
+            || has_a_working_cluster && !matches!(self.verdict, Verdict::Invalid(_))
+    }
+
+    /// A call that has waited is told what the clusters last said, and not merely that time is up.
+    async fn verdict_at_the_deadline(&mut self, call: &Call<'_>) -> Flow<Verdict> {
+        let Waiter {
+            has_seen_empty,
+            has_queued,
+            ..
+        } = self.waiting;
+        let may_have_allocated = self
+            .race
+            .running()
+            .any(|attempt| attempt.sent_at().is_some());
+        let is_excused = has_seen_empty && !call.rules.fail_on_unknown;
+        if !(has_seen_empty || has_queued) || may_have_allocated && !is_excused {
+            return Continue(Verdict::DeadlinePassed);
+        }
+        // There is no time to send anything, so this round only collects what the queues know.
+        self.next_round(None).await?;
+        let verdict = Some(self.final_verdict()).filter(Verdict::is_worth_waiting);
+        Continue(verdict.unwrap_or(Verdict::DeadlinePassed))
+    }
+}

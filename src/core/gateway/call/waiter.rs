@@ -1,0 +1,272 @@
+//! One waiting call's place in the queues, and when that lets it ask a cluster.
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{Call, attempt::Attempt, failover::Waiting, target::Target};
+use crate::{
+    gateway::snapshot::Planned,
+    routing::{
+        Choice, Kind, Outcome, Position, Ticket, Turn, Verdict,
+        timing::{ANSWER, BURST_ANSWER, OVERDUE, PATIENCE},
+    },
+};
+
+/// How soon a call that is far back in its queues notices a reload, an outage or a shutdown.
+const RECHECK: Duration = Duration::from_secs(1);
+/// After its turn at one cluster, a call is free for the others for twice the time that the turn
+/// took, up to this. Otherwise the first in a queue could poll an empty cluster for ever, while
+/// those behind it are served by another.
+const REST: Duration = Duration::from_millis(800);
+/// The most clusters behind `spill-after` that the last round makes time for.
+const SPILLS_ALLOWED_FOR: u32 = 3;
+
+/// The stages of a wait, in order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// The call asks without a turn wherever no other calls are waiting.
+    FirstRound,
+    Queueing,
+    /// It asks without a turn wherever nobody has just asked. This round gives the verdict.
+    LastRound,
+    /// It queues again, for the time that the last round has left.
+    Ending,
+}
+
+/// A waiting call's own state: how far along it is, and its tickets for the queues.
+pub struct Waiter<'c> {
+    call: &'c Call<'c>,
+    pub until: Instant,
+    position: Position,
+    /// Notified when the call's turn may have come.
+    pub wake: Arc<Notify>,
+    tickets: HashMap<Kind, Ticket>,
+    pub stage: Stage,
+    pub has_queued: bool,
+    pub has_seen_empty: bool,
+    rests_until: Option<Instant>,
+    /// By cluster: those that lost an answer, and those that called the request invalid.
+    in_doubt: HashMap<usize, InDoubt>,
+    rejections: HashMap<usize, String>,
+    round: Round,
+}
+
+struct InDoubt {
+    until: Instant,
+    answers_lookups: bool,
+}
+
+/// What the latest round has passed over.
+#[derive(Default)]
+struct Round {
+    /// The first tier that can be asked. `spill-after` holds back only those behind it.
+    front_tier: Option<usize>,
+    without_turn: Vec<Kind>,
+    /// When the first of the clusters that are held back can be asked.
+    opens_at: Option<Instant>,
+    /// How many clusters `spill-after` is holding back.
+    spills: u32,
+}
+
+impl<'c> Waiter<'c> {
+    pub fn new(call: &'c Call<'c>) -> Self {
+        let first_came = call.journal.first_came().unwrap_or(call.envelope.arrived);
+        Self {
+            call,
+            until: call.options.wait.expect("the call waits").until,
+            position: (first_came, fastrand::u64(..)),
+            wake: Arc::default(),
+            tickets: HashMap::default(),
+            stage: Stage::FirstRound,
+            has_queued: false,
+            has_seen_empty: false,
+            rests_until: None,
+            in_doubt: HashMap::default(),
+            rejections: HashMap::default(),
+            round: Round::default(),
+        }
+    }
+
+    /// Returns whether the call is still resting from its last turn.
+    pub fn begin_round(&mut self, planned: Option<&Planned>, now: Instant) -> bool {
+        self.stage = match self.stage {
+            Stage::LastRound | Stage::Ending => Stage::Ending,
+            _ if now >= self.last_round_at() => Stage::LastRound,
+            _ if self.has_queued => Stage::Queueing,
+            _ => Stage::FirstRound,
+        };
+        let front = planned.and_then(|planned| {
+            planned.plan.choices().find(|choice| {
+                now >= self.call.envelope.arrived + choice.within_cap_after
+                    && !planned.route(choice).is_down()
+                    && !self.rejections.contains_key(&choice.cluster)
+            })
+        });
+        self.round = Round {
+            front_tier: front.map(|choice| choice.tier),
+            ..Round::default()
+        };
+        self.rests_until.take_if(|at| now >= *at);
+        self.rests_until.is_some()
+    }
+
+    /// At the end of the wait, or early enough for the answers to beat the deadline.
+    fn last_round_at(&self) -> Instant {
+        let (arrived, deadline) = (self.call.envelope.arrived, self.call.options.deadline);
+        let needed = PATIENCE + ANSWER * self.round.spills.min(SPILLS_ALLOWED_FOR);
+        self.until
+            .min(arrived + (deadline - arrived).saturating_sub(needed))
+    }
+
+    /// Stands in the queues where this round had no turn, and returns when the next round is due.
+    pub fn enter_queues(&mut self, now: Instant) -> Instant {
+        self.has_queued = true;
+        let stage_ends = match self.stage < Stage::LastRound {
+            true => self.last_round_at(),
+            false => self.until,
+        };
+        // A rest is for the sake of the other queues, so without any it is skipped.
+        if now >= stage_ends
+            || self.round.without_turn.is_empty() && self.rests_until.take().is_some()
+        {
+            return now;
+        }
+        for (kind, ticket) in &mut self.tickets {
+            match self.round.without_turn.contains(kind) {
+                true => ticket.enter(&self.wake),
+                false => ticket.leave(),
+            }
+        }
+        let turns =
+            (self.round.without_turn.iter()).filter_map(|kind| self.tickets[kind].turn_at(now));
+        let times = turns.chain(self.round.opens_at).chain(self.rests_until);
+        times.fold(stage_ends.min(now + RECHECK), Instant::min)
+    }
+
+    pub fn leave_queues(&mut self) {
+        self.tickets.values_mut().for_each(Ticket::leave);
+    }
+
+    /// Whether the latest round passed over a cluster that the call can ask later.
+    pub fn has_more_to_ask(&self) -> bool {
+        !self.round.without_turn.is_empty() || self.round.opens_at.is_some()
+    }
+
+    /// Whether a cluster that lost an answer is working, and can soon be asked again.
+    pub fn has_cluster_to_return_to(&self, now: Instant) -> bool {
+        (self.in_doubt.values()).any(|doubt| doubt.answers_lookups && now < doubt.until)
+    }
+
+    fn ticket(&mut self, target: &Target) -> &mut Ticket {
+        let (kind, position) = (target.kind(self.call), self.position);
+        let new = || Ticket::new(&target.route.cluster.availability, kind, position);
+        self.tickets.entry(kind).or_insert_with(new)
+    }
+
+    /// A newcomer finds out about an outage for itself, and does not trust an old "no server".
+    fn meets_outage(&self, target: &Target) -> bool {
+        !self.has_seen_empty && target.route.is_down()
+    }
+}
+
+impl Waiting for Waiter<'_> {
+    fn has_seen_empty(&self) -> bool {
+        self.has_seen_empty
+    }
+
+    fn patience(&self) -> Duration {
+        match self.stage {
+            Stage::FirstRound => OVERDUE,
+            Stage::Queueing => PATIENCE,
+            Stage::LastRound | Stage::Ending => BURST_ANSWER,
+        }
+    }
+
+    fn has_waited_for(&mut self, choice: &Choice, now: Instant) -> bool {
+        let is_behind = self
+            .round
+            .front_tier
+            .is_some_and(|front| front < choice.tier);
+        let spill_after = match is_behind && self.stage < Stage::LastRound {
+            true => choice.spill_after,
+            false => Duration::ZERO,
+        };
+        let opens_at = self.call.envelope.arrived + spill_after.max(choice.within_cap_after);
+        if now < opens_at {
+            self.round.opens_at = Some(self.round.opens_at.map_or(opens_at, |at| at.min(opens_at)));
+            self.round.spills += u32::from(!spill_after.is_zero());
+        }
+        now >= opens_at
+    }
+
+    fn barred_from(&self, cluster: usize, now: Instant) -> Option<Verdict> {
+        if self
+            .in_doubt
+            .get(&cluster)
+            .is_some_and(|doubt| now < doubt.until)
+        {
+            return Some(Verdict::Failed);
+        }
+        // A cluster that called the request invalid would do so in every round.
+        self.rejections.get(&cluster).cloned().map(Verdict::Invalid)
+    }
+
+    fn has_turn(&mut self, target: &Target, now: Instant) -> bool {
+        let (stage, meets_outage) = (self.stage, self.meets_outage(target));
+        let ticket = self.ticket(target);
+        if stage > Stage::FirstRound {
+            ticket.count_as_waiting();
+        }
+        let needs_no_turn = match stage {
+            Stage::FirstRound => meets_outage || !ticket.has_backlog(now),
+            Stage::LastRound => meets_outage || !ticket.is_empty_now(now),
+            Stage::Queueing | Stage::Ending => false,
+        };
+        let has_turn = needs_no_turn || ticket.turn_at(now).is_some_and(|at| at <= now);
+        if !has_turn {
+            self.round.without_turn.push(target.kind(self.call));
+        }
+        has_turn
+    }
+
+    fn knows_empty(&mut self, target: &Target, now: Instant) -> bool {
+        let arrived = self.call.envelope.arrived;
+        let is_empty = !self.meets_outage(target) && self.ticket(target).was_empty(arrived, now);
+        self.has_seen_empty |= is_empty;
+        is_empty
+    }
+
+    /// The call leaves every queue while its attempt runs.
+    fn begin_attempt(&mut self, target: &Target, now: Instant) -> Option<Turn> {
+        let is_first_round = self.stage == Stage::FirstRound;
+        let ticket = self.ticket(target);
+        let is_queueing = !is_first_round || ticket.has_backlog(now);
+        let has_turn = is_queueing && ticket.turn_at(now).is_some_and(|at| at <= now);
+        let turn = ticket.begin_attempt(has_turn, now);
+        self.leave_queues();
+        Some(turn)
+    }
+
+    fn note_ended(&mut self, attempt: &Attempt) {
+        let (cluster, end) = (
+            attempt.target.cluster,
+            attempt.ended().expect("it has ended"),
+        );
+        self.rests_until = Some(end.at + REST.min(2 * (end.at - attempt.started)));
+        match &end.outcome {
+            Outcome::Empty => self.has_seen_empty |= !end.has_follow_up,
+            Outcome::Invalid(message) => drop(self.rejections.insert(cluster, message.clone())),
+            Outcome::Unknown(..) => {
+                let tally = attempt.tally();
+                let doubt = InDoubt {
+                    until: end.at + OVERDUE,
+                    answers_lookups: tally.last.is_some() && tally.failure().is_none(),
+                };
+                self.in_doubt.insert(cluster, doubt);
+            }
+            _ => {}
+        }
+    }
+}

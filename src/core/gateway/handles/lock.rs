@@ -1,0 +1,143 @@
+//! One request at a time for each server, because two in one batch hide it from each other.
+//!
+//! The holder of the lock shares what it learns, so those who waited meanwhile need not ask.
+
+use std::sync::{Arc, Weak};
+
+use allocgate_api::{Failure, Stamp};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::{
+    runtime::Handle,
+    sync::OwnedMutexGuard,
+    time::{Instant, sleep, sleep_until},
+};
+
+use crate::{gateway::Success, lookup::schedule::REST};
+
+/// The server as it was seen, or why it was not.
+type Learnt = Result<Success, Failure>;
+
+#[derive(Clone, Default)]
+pub struct ServerLocks(Arc<Mutex<HashMap<Stamp, Weak<Entry>>>>);
+
+/// Leaves the map when the last call that holds or awaits its lock is done.
+struct Entry {
+    all: ServerLocks,
+    stamp: Stamp,
+    latest: Arc<tokio::sync::Mutex<Latest>>,
+}
+
+#[derive(Default)]
+struct Latest {
+    learnt: Option<(Instant, Learnt)>,
+    answered_at: Option<Instant>,
+}
+
+pub struct ServerLock {
+    latest: OwnedMutexGuard<Latest>,
+    entry: Arc<Entry>,
+    came_at: Instant,
+    has_asked: bool,
+}
+
+impl ServerLocks {
+    /// Calls get the lock in the order in which they came.
+    pub async fn lock(&self, stamp: Stamp) -> ServerLock {
+        let (came_at, entry) = (Instant::now(), self.entry(stamp));
+        ServerLock {
+            latest: entry.latest.clone().lock_owned().await,
+            entry,
+            came_at,
+            has_asked: false,
+        }
+    }
+
+    fn entry(&self, stamp: Stamp) -> Arc<Entry> {
+        let mut entries = self.0.lock();
+        let slot = entries.entry(stamp).or_default();
+        slot.upgrade().unwrap_or_else(|| {
+            let entry = Arc::new(Entry {
+                all: self.clone(),
+                stamp,
+                latest: Arc::default(),
+            });
+            *slot = Arc::downgrade(&entry);
+            entry
+        })
+    }
+}
+
+impl ServerLock {
+    /// What another call learnt while this one waited for the lock.
+    pub fn shared(&self) -> Option<&Learnt> {
+        let (at, learnt) = self.latest.learnt.as_ref()?;
+        (*at > self.came_at).then_some(learnt)
+    }
+
+    pub fn share(&mut self, learnt: Learnt) {
+        self.latest.learnt = Some((Instant::now(), learnt));
+    }
+
+    /// Waits until other replicas have had their chance at the server. It fails if the match has
+    /// just been found to have ended.
+    pub async fn before_asking(&mut self) -> Result<(), Failure> {
+        if let Some(Err(Failure::Ended)) = self.shared() {
+            return Err(Failure::Ended);
+        }
+        if let Some(answered_at) = self.latest.answered_at {
+            sleep_until(answered_at + REST).await;
+        }
+        self.has_asked = true;
+        Ok(())
+    }
+}
+
+impl Drop for ServerLock {
+    fn drop(&mut self) {
+        if let (true, Ok(runtime)) = (self.has_asked, Handle::try_current()) {
+            self.latest.answered_at = Some(Instant::now());
+            let entry = self.entry.clone();
+            // The entry must outlast the rest, or the next call would not know to wait.
+            runtime.spawn(async move {
+                sleep(REST).await;
+                drop(entry);
+            });
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let mut entries = self.all.0.lock();
+        if (entries.get(&self.stamp)).is_some_and(|entry| entry.strong_count() == 0) {
+            entries.remove(&self.stamp);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn what_is_learnt_is_only_for_those_who_waited_and_nothing_is_left_behind() {
+        let (locks, stamp) = (ServerLocks::default(), Stamp::new());
+        let mut first = locks.lock(stamp).await;
+        first.before_asking().await.unwrap();
+        assert!(locks.lock(stamp).now_or_never().is_none());
+        let mut waiting = Box::pin(locks.lock(stamp));
+        assert!((&mut waiting).now_or_never().is_none());
+        sleep(Duration::from_millis(1)).await;
+        first.share(Err(Failure::Ended));
+        drop(first);
+        assert_eq!(waiting.await.before_asking().await, Err(Failure::Ended));
+        assert!(locks.lock(stamp).await.shared().is_none());
+        sleep(2 * REST).await;
+        assert!(locks.0.lock().is_empty());
+    }
+}

@@ -1,0 +1,287 @@
+//! Finds and releases a server that was handed over, by its handle or its key.
+//!
+//! - The match label stays for the whole match, and a find or a join selects by it. A release
+//!   selects by the attempt label, which every later call overwrites: so it cannot reach a server
+//!   that another call has had.
+//! - A release is acknowledged only once the server is labelled or recovery has it, and its key
+//!   no longer replays it. Nor does the key of a server that has been called ended.
+
+mod lock;
+mod running_match;
+
+use std::time::Duration;
+
+use allocgate_api::{CODE_NAMES, Failure, Handle};
+use allocgate_config::auth::Principal;
+use allocgate_telemetry::{label_enum, register};
+use http::HeaderMap;
+use prometheus::{IntCounterVec, Opts, Registry};
+use tokio::time::{Instant, timeout_at};
+use tonic::Code;
+
+use self::lock::ServerLocks;
+pub use self::{lock::ServerLock, running_match::Match};
+use super::{
+    Gateway, Success,
+    admission::Permit,
+    options::{self, Options},
+    waiters::NO_ROOM_TO_WAIT,
+};
+use crate::{
+    idempotency::{Held, KeyError, by_deadline, key_id},
+    lookup::{NO_ROUTE, SentAttempt},
+    routing::Evidence,
+};
+
+/// Past this, a release is left to recovery. It is time enough to be sure that a match has ended.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(7);
+
+label_enum! {
+    Operation {
+        Find = "find",
+        Release = "release",
+    }
+}
+
+pub struct Handles {
+    pub locks: ServerLocks,
+    calls: IntCounterVec,
+}
+
+/// A find or a release, as the edge hands it over.
+pub struct Inquiry<'a> {
+    pub arrived: std::time::Instant,
+    pub principal: &'a Principal,
+    pub headers: &'a HeaderMap,
+    /// From the path or the message. Empty: the headers name the server.
+    pub handle: &'a [u8],
+}
+
+enum Subject {
+    Handle(Handle),
+    /// The id of its record.
+    Key(String),
+}
+
+impl Handles {
+    pub fn new(registry: &Registry) -> Self {
+        let calls = Opts::new(
+            "allocgate_handle_calls_total",
+            "Finds and releases answered.",
+        );
+        let calls = register(registry, IntCounterVec::new(calls, &["operation", "code"]));
+        for operation in Operation::ALL {
+            for code in [Code::Ok, Code::NotFound, Code::Unavailable] {
+                calls.with_label_values(&[operation.as_str(), CODE_NAMES[code as usize]]);
+            }
+        }
+        Self {
+            locks: ServerLocks::default(),
+            calls,
+        }
+    }
+}
+
+impl Gateway {
+    /// The future may be dropped at any point.
+    pub async fn find(&self, inquiry: &Inquiry<'_>) -> Result<Success, Failure> {
+        let (subject, deadline, permit) = self.admit_inquiry(inquiry)?;
+        let find = async {
+            match &subject {
+                Subject::Handle(handle) => {
+                    let wanted = Match::by_handle(handle, &self.upstreams);
+                    self.look_for(&wanted, inquiry.principal).await
+                }
+                Subject::Key(id) => self.find_by_key(id, inquiry.principal, &permit).await,
+            }
+        };
+        let late = Failure::Deadline(
+            "the deadline passed before the server was found or known to have ended",
+        );
+        timeout_at(deadline, find).await.unwrap_or(Err(late))
+    }
+
+    pub async fn release(&self, inquiry: &Inquiry<'_>) -> Result<(), Failure> {
+        let (subject, deadline, _permit) = self.admit_inquiry(inquiry)?;
+        let (wanted, key) = match subject {
+            Subject::Handle(handle) => (Match::by_handle(&handle, &self.upstreams), handle.key()),
+            Subject::Key(id) => match by_deadline(deadline, self.keys.cancel(&id)).await? {
+                Held::Nothing => return Err(Failure::KeyHoldsNothing),
+                Held::Attempts => return Ok(()),
+                Held::Server(answer) => {
+                    let attempt = answer.attempt.filter(SentAttempt::can_be_labelled);
+                    (
+                        self.match_of(attempt.as_ref(), inquiry.principal)?,
+                        Some(id),
+                    )
+                }
+            },
+        };
+        let result = self.give_back(&wanted, inquiry, deadline).await;
+        if let (Some(id), Ok(()) | Err(Failure::Ended)) = (key, &result) {
+            let forgotten = self.keys.forget(&id, wanted.stamp).await;
+            forgotten.map_err(|_| Failure::busy("the server is released, but its idempotency key could not be freed; repeat the release"))?;
+        }
+        result
+    }
+
+    pub fn count_inquiry(&self, operation: Operation, failure: Option<&Failure>) {
+        let status = failure.map(|failure| self.settings.statuses.status(failure.clone()));
+        let code = status.map_or(Code::Ok, |status| status.codes.grpc);
+        let labels = [operation.as_str(), CODE_NAMES[code as usize]];
+        self.handles.calls.with_label_values(&labels).inc();
+    }
+
+    fn admit_inquiry(
+        &self,
+        inquiry: &Inquiry<'_>,
+    ) -> Result<(Subject, Instant, Permit<'_>), Failure> {
+        let options = Options::parse(inquiry.headers, inquiry.arrived.into(), self, false)?;
+        let handle = match inquiry.handle {
+            [] => options::handle(inquiry.headers)?,
+            text => Some(Handle::parse(text)?),
+        };
+        let permit = self
+            .admission
+            .admit_to(inquiry.principal, handle.as_ref().map(Handle::namespace))?;
+        let subject = match (handle, options.key) {
+            (Some(handle), _) => Subject::Handle(handle),
+            (None, Some(key)) => {
+                Subject::Key(key_id(&inquiry.principal.key_scope(), key.as_bytes())?)
+            }
+            (None, None) => {
+                return Err(Failure::BadRequest(
+                    "name the server by its handle, or by an idempotency-key header".into(),
+                ));
+            }
+        };
+        Ok((subject, options.deadline, permit))
+    }
+
+    /// The caller may have lost its right to the namespace since it used the key.
+    fn match_of(
+        &self,
+        attempt: Option<&SentAttempt>,
+        principal: &Principal,
+    ) -> Result<Match, Failure> {
+        let attempt = attempt
+            .filter(|attempt| !attempt.untracked)
+            .ok_or(Failure::MayBeShared)?;
+        let namespace = attempt.handle.as_ref().map(Handle::namespace);
+        self.admission.recheck(principal, namespace)?;
+        Ok(Match::by_attempt(attempt, &self.upstreams))
+    }
+
+    async fn find_by_key(
+        &self,
+        id: &str,
+        principal: &Principal,
+        permit: &Permit<'_>,
+    ) -> Result<Success, Failure> {
+        loop {
+            // Waiting behind the key's call counts as waiting, as it does for a duplicate.
+            let mut wait_permit = None;
+            let may_wait = || {
+                wait_permit = wait_permit.take().or_else(|| self.waiters.admit(permit));
+                wait_permit.is_some()
+            };
+            let held = match self.keys.settled(id, may_wait).await {
+                Err(KeyError::StillRunning) => return Err(Failure::busy(NO_ROOM_TO_WAIT)),
+                held => held?,
+            };
+            drop(wait_permit);
+            let answer = match held {
+                Held::Nothing => return Err(Failure::KeyHoldsNothing),
+                Held::Attempts => {
+                    return Err(Failure::busy(
+                        "a call with this idempotency-key may have allocated a server; repeat that call to find out",
+                    ));
+                }
+                Held::Server(answer) => answer,
+            };
+            let wanted = self.match_of(answer.attempt.as_ref(), principal)?;
+            let found = self.look_for(&wanted, principal).await?;
+            // The first call may have hung up, and then its key would label the server.
+            if self.keys.hand_over(id, &answer).await? {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// The caller may lose its rights while the find waits for the server's lock or for the cluster.
+    async fn look_for(&self, wanted: &Match, principal: &Principal) -> Result<Success, Failure> {
+        let found = self.look_under_lock(wanted).await;
+        let namespace = wanted.handle.as_ref().map(Handle::namespace);
+        self.admission.recheck(principal, namespace).and(found)
+    }
+
+    async fn look_under_lock(&self, wanted: &Match) -> Result<Success, Failure> {
+        let mut lock = self.handles.locks.lock(wanted.stamp).await;
+        if let Some(learnt) = lock.shared() {
+            return learnt.clone();
+        }
+        lock.before_asking().await?;
+        let found = wanted.find().await;
+        if matches!(found, Err(Failure::Ended)) {
+            self.keys.note_ended(wanted.stamp).await;
+        }
+        lock.share(found.clone());
+        found
+    }
+
+    async fn give_back(
+        &self,
+        wanted: &Match,
+        inquiry: &Inquiry<'_>,
+        deadline: Instant,
+    ) -> Result<(), Failure> {
+        // Recovery believes a miss on this route, so a certain one is best even while it is down.
+        let route = (wanted.ways.iter())
+            .min_by_key(|way| !way.is_certain)
+            .map(|way| &way.route)
+            .ok_or_else(|| Failure::busy(NO_ROUTE))?;
+        let at_once = async {
+            let mut lock = self.handles.locks.lock(wanted.stamp).await;
+            lock.before_asking().await?;
+            let released = wanted.release().await;
+            if released == Err(Failure::Ended) {
+                self.keys.note_ended(wanted.stamp).await;
+            }
+            if matches!(released, Ok(()) | Err(Failure::Ended)) {
+                lock.share(Err(Failure::Ended));
+            }
+            released
+        };
+        let patience = deadline.min(Instant::from(inquiry.arrived) + RELEASE_PATIENCE);
+        let is_deferred = match timeout_at(patience, at_once).await {
+            Ok(Err(Failure::Busy { .. })) | Err(_) => true,
+            Ok(released) => released.map(|()| false)?,
+        };
+        let request_id = options::request_id_text(&options::request_id(inquiry.headers));
+        let job = || SentAttempt {
+            evidence: Evidence::Server,
+            request_id: request_id.clone(),
+            released: true,
+            ..SentAttempt::new(wanted.stamp, route.place.clone())
+        };
+        if is_deferred && !self.recovery.submit_durably(job()).await {
+            return Err(Failure::busy(
+                "the server's cluster cannot be asked, and the recovery queue is full",
+            ));
+        }
+        let (stamp, cluster, caller) = (
+            wanted.stamp.to_string(),
+            &route.place.cluster,
+            inquiry.principal.name(),
+        );
+        tracing::info!(
+            stamp,
+            cluster,
+            caller,
+            request_id,
+            deferred = is_deferred,
+            "released a server"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! Limits how many calls may be waiting, whether for a server or behind another call with their key.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use allocgate_telemetry::register;
+use prometheus::{IntGauge, Registry};
+
+use super::admission::Permit;
+
+pub const NO_ROOM_TO_WAIT: &str = "an earlier call with this idempotency-key is still running, and too \
+    many calls are waiting already; retry with the same key";
+
+pub struct Waiters {
+    limit: usize,
+    count: AtomicUsize,
+    gauge: IntGauge,
+    queueing: AtomicU64,
+}
+
+/// Counts as one waiting call until it is dropped.
+pub struct WaitPermit<'a> {
+    all: &'a Waiters,
+    is_queueing: bool,
+}
+
+impl Waiters {
+    pub fn new(limit: usize, registry: &Registry) -> Self {
+        let gauge = IntGauge::new(
+            "allocgate_waiting_calls",
+            "Calls that wait under allocgate-wait, or behind another call with their key.",
+        );
+        Self {
+            limit,
+            count: AtomicUsize::new(0),
+            gauge: register(registry, gauge),
+            queueing: AtomicU64::new(0),
+        }
+    }
+
+    /// The calls that have found no server. The others may yet be served at once.
+    pub fn queueing(&self) -> u64 {
+        self.queueing.load(Relaxed)
+    }
+
+    /// `None` when too many calls are waiting already.
+    pub fn admit(&self, permit: &Permit<'_>) -> Option<WaitPermit<'_>> {
+        let limit = permit.part_of(self.limit);
+        let one_more = |count| (count < limit).then_some(count + 1);
+        self.count.fetch_update(Relaxed, Relaxed, one_more).ok()?;
+        self.gauge.inc();
+        Some(WaitPermit {
+            all: self,
+            is_queueing: false,
+        })
+    }
+}
+
+impl WaitPermit<'_> {
+    pub fn count_as_queueing(&mut self) {
+        if !std::mem::replace(&mut self.is_queueing, true) {
+            self.all.queueing.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for WaitPermit<'_> {
+    fn drop(&mut self) {
+        self.all.gauge.dec();
+        self.all.count.fetch_sub(1, Relaxed);
+        self.all
+            .queueing
+            .fetch_sub(self.is_queueing.into(), Relaxed);
+    }
+}

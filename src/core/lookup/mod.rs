@@ -1,0 +1,103 @@
+//! The one way to ask a cluster whether a stamped server is there.
+//!
+//! Agones has no lookup call. So a lookup is an allocation whose selector matches only the
+//! Allocated server with that stamp. A hit is certain, but a miss proves little:
+//!
+//! - It may have overtaken the allocation that it looks for.
+//! - Within one batch, Agones hides a server from every request but the first that asks for it.
+//! - After a policy edit, the cluster's name may lead to another cluster. A miss there counts for
+//!   nothing.
+//!
+//! Contention is no miss at all: Agones picked the server, so it exists. A [`Search`] keeps the
+//! [`Tally`] by these rules, and a [`schedule`] says when to ask again.
+
+pub mod schedule;
+mod sent_attempt;
+mod tally;
+
+use std::{sync::Arc, time::Duration};
+
+use allocgate_api::{Lookup, Server, Stamp};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+pub use self::{
+    sent_attempt::{SentAttempt, wall_clock},
+    tally::{Sighting, Tally},
+};
+use crate::{
+    routing::{Outcome, timing::OVERDUE},
+    upstream::{Purpose, Route, Way},
+};
+
+pub const NO_ROUTE: &str = "no policy leads to the endpoints that this server came from";
+
+/// The lookups for one server.
+pub struct Search {
+    stamp: Stamp,
+    lookup: Lookup,
+    purpose: Purpose,
+    /// They are tried in this order, until one gives an answer that counts.
+    pub ways: Vec<Way>,
+    /// For each lookup.
+    pub time_limit: Duration,
+    /// It outlives the future that is searching, which may be dropped at any time.
+    tally: Mutex<Tally>,
+}
+
+pub struct Found {
+    pub server: Server,
+    pub route: Arc<Route>,
+}
+
+impl Search {
+    pub fn new(stamp: Stamp, lookup: Lookup, purpose: Purpose, ways: Vec<Way>) -> Self {
+        Self {
+            stamp,
+            lookup,
+            purpose,
+            ways,
+            time_limit: OVERDUE,
+            tally: Mutex::default(),
+        }
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally.lock().clone()
+    }
+
+    /// Looks until the server is found, or `schedule` gives no time for another lookup.
+    pub async fn run(&self, schedule: impl Fn(&Tally) -> Option<Instant>) -> Option<Found> {
+        loop {
+            sleep_until(schedule(&self.tally())?).await;
+            if let Some(found) = self.once().await {
+                return Some(found);
+            }
+        }
+    }
+
+    /// Makes one lookup.
+    pub async fn once(&self) -> Option<Found> {
+        self.tally.lock().begin(Instant::now());
+        let mut failure = self.ways.is_empty().then(|| NO_ROUTE.to_owned());
+        let mut answer = None;
+        for Way { route, is_certain } in &self.ways {
+            let frame = self.lookup.frame(&route.place.namespace, self.stamp);
+            match route.look_up(frame, self.purpose, self.time_limit).await {
+                Outcome::Allocated(server) => {
+                    let route = route.clone();
+                    return Some(Found { server, route });
+                }
+                Outcome::Contention { .. } => answer = Some(Sighting::Contention),
+                Outcome::Empty => answer = is_certain.then_some(Sighting::Miss),
+                failed => failure = failure.or_else(|| Some(failed.message().to_owned())),
+            }
+            if answer.is_some() {
+                break;
+            }
+        }
+        let sighting = answer.or(failure.map(Sighting::Failed));
+        (self.tally.lock()).end(sighting.unwrap_or(Sighting::MissElsewhere), Instant::now());
+        None
+    }
+}

@@ -1,0 +1,102 @@
+//! What is kept of an attempt so that any replica can look for its server later.
+
+use std::time::{Duration, SystemTime};
+
+use allocgate_api::{Handle, Lookup, Stamp};
+use serde::{Deserialize, Serialize};
+
+use crate::{routing::Evidence, upstream::Place};
+
+/// An attempt that has allocated a server, or may have. Stored in Redis records.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SentAttempt {
+    pub stamp: Stamp,
+    pub place: Place,
+    /// The request had an ALLOCATED selector, so its server may be running a match.
+    pub backfill: bool,
+    /// No server carries the stamp: tracking was off, or another gateway replaced it.
+    pub untracked: bool,
+    pub sent_at: SystemTime,
+    // The first release does not know the fields below. Without them a search only takes longer,
+    // and a replay has no handle.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub evidence: Evidence,
+    /// How many lookups its call and the retries have made.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lookups: usize,
+    /// Lookups have shown that it has no server, so a retry does not wait for more.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cleared: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub request_id: String,
+    /// The handle of the server that it began a match on, or joined.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub handle: Option<Handle>,
+    /// The stamp that began the match on which a backfill landed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backfilled: Option<Stamp>,
+    /// A caller gave the server back. Its match may have ended long ago, or never have existed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub released: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl SentAttempt {
+    /// A tracked attempt for a Ready server, sent just now, about which nothing is known yet.
+    pub fn new(stamp: Stamp, place: Place) -> Self {
+        Self {
+            stamp,
+            place,
+            backfill: false,
+            untracked: false,
+            sent_at: wall_clock(),
+            evidence: Evidence::Silence,
+            lookups: 0,
+            cleared: false,
+            request_id: String::new(),
+            handle: None,
+            backfilled: None,
+            released: false,
+        }
+    }
+
+    pub fn age(&self) -> Duration {
+        wall_clock()
+            .duration_since(self.sent_at)
+            .unwrap_or_default()
+    }
+
+    pub fn time_left_to_allocate(&self) -> Duration {
+        self.evidence.allocates_within().saturating_sub(self.age())
+    }
+
+    /// The stamp that began its server's match, if that is known.
+    pub fn match_stamp(&self) -> Option<Stamp> {
+        (self.handle.as_ref().map(Handle::stamp)).or(self.backfilled)
+    }
+
+    pub fn can_be_labelled(&self) -> bool {
+        !self.backfill && !self.untracked
+    }
+
+    /// Which labels find its server. `among_backfills` is for a request that also had an ALLOCATED
+    /// selector: calls like it will soon backfill the new match, and overwrite its stamp.
+    pub fn lookup(&self, among_backfills: bool) -> Lookup {
+        match (self.backfill, among_backfills) {
+            (true, _) => Lookup::FindShared,
+            (false, true) => Lookup::FindMatch,
+            (false, false) => Lookup::Find,
+        }
+    }
+}
+
+#[cfg(not(test))]
+pub fn wall_clock() -> SystemTime {
+    SystemTime::now()
+}
+
+#[cfg(test)]
+pub use crate::simulation::wall_clock;

@@ -1,0 +1,91 @@
+//! What the lookups for one server have shown so far, and when that is enough to call it absent.
+
+use tokio::time::Instant;
+
+use super::NO_ROUTE;
+
+/// Each of Agones's batches shows a shared server to one replica. So fewer than this many replicas
+/// can want one server at once, and none of them will take it for ended.
+pub const MISSES_FOR_A_MATCH: usize = 10;
+/// Nobody else asks for a server that was never handed over, but of two lookups at once, one may miss.
+pub const MISSES_FOR_AN_ATTEMPT: usize = 2;
+
+/// How a lookup ended that gave no server.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Sighting {
+    Miss,
+    /// Only routes that may lead to another cluster answered, and they missed.
+    MissElsewhere,
+    /// Agones picked the server, and another write got in first.
+    Contention,
+    Failed(String),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Tally {
+    /// Every lookup that was begun.
+    pub made: usize,
+    pub last_began: Option<Instant>,
+    /// The latest lookup that has ended.
+    pub last: Option<Sighting>,
+    pub failures_in_a_row: usize,
+    /// The misses since the server was last known to exist, in its own cluster and elsewhere.
+    pub misses: usize,
+    pub misses_elsewhere: usize,
+    /// When the first and the latest of those ended.
+    pub missed_between: Option<(Instant, Instant)>,
+    misses_in_a_row: usize,
+    last_miss_began: Option<Instant>,
+}
+
+impl Tally {
+    pub fn begin(&mut self, now: Instant) {
+        self.made += 1;
+        self.last_began = Some(now);
+    }
+
+    pub fn end(&mut self, sighting: Sighting, now: Instant) {
+        let in_a_row = |count: usize, continues: bool| if continues { count + 1 } else { 0 };
+        self.misses_in_a_row = in_a_row(self.misses_in_a_row, sighting == Sighting::Miss);
+        self.failures_in_a_row = in_a_row(
+            self.failures_in_a_row,
+            matches!(sighting, Sighting::Failed(_)),
+        );
+        let missed_between = Some((self.missed_between.map_or(now, |(first, _)| first), now));
+        match sighting {
+            Sighting::Miss => {
+                self.misses += 1;
+                (self.missed_between, self.last_miss_began) = (missed_between, self.last_began);
+            }
+            Sighting::MissElsewhere => {
+                self.misses_elsewhere += 1;
+                self.missed_between = missed_between;
+            }
+            Sighting::Contention => {
+                (self.misses, self.misses_elsewhere, self.missed_between) = (0, 0, None);
+            }
+            Sighting::Failed(_) => {}
+        }
+        self.last = Some(sighting);
+    }
+
+    /// Why the latest lookup got no answer from the server's own cluster, if it did not.
+    pub fn failure(&self) -> Option<&str> {
+        match self.last.as_ref()? {
+            Sighting::Failed(why) => Some(why),
+            Sighting::MissElsewhere => Some(NO_ROUTE),
+            Sighting::Miss | Sighting::Contention => None,
+        }
+    }
+
+    /// Whether an attempt that could allocate until the given time has no server.
+    pub fn clears_attempt(&self, allocates_until: Instant) -> bool {
+        self.misses_in_a_row >= MISSES_FOR_AN_ATTEMPT
+            && self.last_miss_began >= Some(allocates_until)
+    }
+
+    /// Whether a match that was handed over has ended.
+    pub fn shows_match_ended(&self) -> bool {
+        self.misses >= MISSES_FOR_A_MATCH
+    }
+}

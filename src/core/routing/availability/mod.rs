@@ -1,0 +1,174 @@
+//! What one cluster has lately said about each kind of server, and who is waiting for one.
+//!
+//! Agones takes as long to say "no server" as to allocate one, so this replica remembers it. Calls
+//! that do not wait then try other clusters first. Calls that wait form one queue for each kind:
+//!
+//! - While the cluster is empty, only the first call in a queue polls it.
+//! - Each server that a queue gets gives further calls a turn. So a long queue drains in a few
+//!   batches, and a trickle of servers is taken as it comes.
+//! - All the queues of a cluster share one rate of polls.
+
+mod polls;
+mod queue;
+mod ticket;
+
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+pub use self::ticket::{Ticket, Turn};
+use self::{polls::Polls, queue::Queue};
+
+/// How many kinds are remembered besides those that calls are waiting for.
+const MAX_IDLE_KINDS: usize = 256;
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// A deferral lasts this much longer than it was asked to, so that one call probes the cluster
+/// before all of them come back.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// A hash that is equal for attempts that would find the same servers.
+pub type Kind = u64;
+
+/// A call's position in every queue: when it first came, and a tie-breaker.
+pub type Position = (Instant, u64);
+
+/// The queue that polls next, when it is due, and its first call.
+type Poller = (Kind, Instant, Option<Position>);
+
+pub struct Availability {
+    /// While this is false, a call that does not wait takes no lock and hashes no selector.
+    defers_any: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    queues: HashMap<Kind, Queue>,
+    /// The queues for which no call holds a ticket, by when the cluster last answered for them.
+    idle: BTreeSet<(Instant, Kind)>,
+    polls: Polls,
+    served: ServedKinds,
+    deferrals_end: Instant,
+}
+
+/// When the cluster last gave a server of each kind. Two kinds that fall on one slot push each
+/// other out. This is kept apart from the queues, so that kinds which match nothing cannot.
+struct ServedKinds([Option<(Kind, Instant)>; 64]);
+
+impl Availability {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            defers_any: AtomicBool::new(false),
+            state: Mutex::new(State {
+                queues: HashMap::default(),
+                idle: BTreeSet::new(),
+                polls: Polls::new(now),
+                served: ServedKinds([None; 64]),
+                deferrals_end: now,
+            }),
+        }
+    }
+
+    /// The cluster has said "no server". Calls are to go elsewhere first for `defer_for`.
+    pub fn note_empty(&self, kind: Kind, now: Instant, defer_for: Duration) {
+        let mut state = self.state.lock();
+        let deferral = (!defer_for.is_zero())
+            .then(|| now + defer_for.min(PROBE_INTERVAL)..now + defer_for + GRACE);
+        if let Some(deferral) = &deferral {
+            state.deferrals_end = state.deferrals_end.max(deferral.end);
+            self.defers_any.store(true, Relaxed);
+        }
+        state.edit(kind, now, |queue| {
+            (queue.heard_at, queue.empty_at, queue.deferral) = (now, Some(now), deferral);
+        });
+    }
+
+    /// The cluster has given a server.
+    pub fn note_served(&self, kind: Kind, now: Instant) {
+        let mut state = self.state.lock();
+        *state.served.slot(kind) = Some((kind, now));
+        if let Some(queue) = state.queues.get_mut(&kind) {
+            (queue.served_at, queue.deferral) = (Some(now), None);
+        }
+    }
+
+    pub fn last_served(&self, kind: Kind) -> Option<Instant> {
+        self.state.lock().served.last(kind)
+    }
+
+    /// Whether calls for some kind are being sent elsewhere first.
+    pub fn defers_any(&self) -> bool {
+        self.defers_any.load(Relaxed)
+    }
+
+    /// Whether this call should try other clusters first. Once a second the answer is no, and that
+    /// call finds out whether the cluster has refilled.
+    pub fn defers(&self, kind: Kind, now: Instant) -> bool {
+        let mut state = self.state.lock();
+        if now >= state.deferrals_end {
+            self.defers_any.store(false, Relaxed);
+        }
+        let queue = state.queues.get_mut(&kind);
+        let Some(deferral) = queue.and_then(|queue| queue.deferral.as_mut()) else {
+            return false;
+        };
+        let is_probe = now >= deferral.start;
+        if is_probe {
+            deferral.start = now + PROBE_INTERVAL;
+        }
+        !is_probe && now < deferral.end
+    }
+}
+
+impl State {
+    /// Changes a queue, keeps the indexes in step, and wakes the calls whose turn may have come.
+    fn edit(&mut self, kind: Kind, now: Instant, change: impl FnOnce(&mut Queue)) {
+        let poller_before = self.poller();
+        let queue = (self.queues.entry(kind)).or_insert_with(|| Queue::new(now));
+        self.idle.remove(&(queue.heard_at, kind));
+        self.polls.remove(kind, queue);
+        change(queue);
+        self.polls.insert(kind, queue);
+        if queue.has_free_turns() {
+            queue.wake_first();
+        }
+        if queue.tickets == 0 {
+            self.idle.insert((queue.heard_at, kind));
+        }
+        if self.idle.len() > MAX_IDLE_KINDS
+            && let Some((_, oldest)) = self.idle.pop_first()
+        {
+            self.queues.remove(&oldest);
+        }
+        self.polls.pick_favourites(&self.queues, &self.served, now);
+        self.wake_new_poller(poller_before);
+    }
+
+    fn wake_new_poller(&self, before: Option<Poller>) {
+        if let Some((kind, ..)) = self.poller().filter(|after| Some(*after) != before) {
+            self.queues[&kind].wake_first();
+        }
+    }
+
+    fn poller(&self) -> Option<Poller> {
+        let kind = self.polls.next()?;
+        let queue = &self.queues[&kind];
+        Some((kind, queue.poll_due, queue.first()))
+    }
+}
+
+impl ServedKinds {
+    fn slot(&mut self, kind: Kind) -> &mut Option<(Kind, Instant)> {
+        &mut self.0[kind as usize % self.0.len()]
+    }
+
+    fn last(&self, kind: Kind) -> Option<Instant> {
+        let (served, at) = self.0[kind as usize % self.0.len()]?;
+        (served == kind).then_some(at)
+    }
+}

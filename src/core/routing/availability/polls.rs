@@ -1,0 +1,111 @@
+//! Which of a cluster's wait queues polls it next.
+//!
+//! A cluster gets fifty polls a second, and they go to the queue that has been due longest. With
+//! very many queues, each would then be polled too seldom. Nothing tells a selector that will never
+//! match from one whose servers are about to start, so every second poll is kept for the few queues
+//! that are most likely to be real.
+
+use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use tokio::time::Instant;
+
+use super::{Kind, Queue, ServedKinds};
+
+const SPACING: Duration = Duration::from_millis(20);
+const FAVOURITES_LAST: Duration = Duration::from_secs(1);
+/// The favourites are so many queues that were served before or hold several calls,
+const MAX_PROVEN: usize = 32;
+/// and so many of both the oldest and the newest, which came before or after a flood.
+const AT_EACH_END: usize = 8;
+
+pub struct Polls {
+    /// The queues that have a call standing in them, by when their poll is due.
+    due: BTreeSet<(Instant, Kind)>,
+    /// The favourites among those.
+    favourites_due: BTreeSet<(Instant, Kind)>,
+    favourites: HashSet<Kind>,
+    pick_again_at: Instant,
+    is_favourites_turn: bool,
+    not_before: Instant,
+}
+
+impl Polls {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            due: BTreeSet::new(),
+            favourites_due: BTreeSet::new(),
+            favourites: HashSet::default(),
+            pick_again_at: now,
+            is_favourites_turn: false,
+            not_before: now,
+        }
+    }
+
+    pub fn insert(&mut self, kind: Kind, queue: &Queue) {
+        if queue.first().is_some() {
+            self.due.insert((queue.poll_due, kind));
+            if self.favourites.contains(&kind) {
+                self.favourites_due.insert((queue.poll_due, kind));
+            }
+        }
+    }
+
+    pub fn remove(&mut self, kind: Kind, queue: &Queue) {
+        self.due.remove(&(queue.poll_due, kind));
+        self.favourites_due.remove(&(queue.poll_due, kind));
+    }
+
+    pub fn next(&self) -> Option<Kind> {
+        self.first_rank().map(|(.., kind)| kind)
+    }
+
+    /// When this queue may poll. `None` if another goes first.
+    pub fn time_for(&self, kind: Kind, queue: &Queue) -> Option<Instant> {
+        let rank = self.rank(&(queue.poll_due, kind));
+        let is_next = self.first_rank().is_none_or(|first| rank <= first);
+        is_next.then_some(rank.0)
+    }
+
+    pub fn note_poll(&mut self, now: Instant) {
+        self.not_before = now + SPACING;
+        self.is_favourites_turn = !self.is_favourites_turn;
+    }
+
+    /// Does its work once a second at most, because it looks at every queue.
+    pub fn pick_favourites(
+        &mut self,
+        queues: &HashMap<Kind, Queue>,
+        served: &ServedKinds,
+        now: Instant,
+    ) {
+        if now < self.pick_again_at || self.due.is_empty() {
+            return;
+        }
+        self.pick_again_at = now + FAVOURITES_LAST;
+        let mut wanted = Vec::from_iter(queues.iter().filter(|(_, queue)| queue.waiting > 0));
+        wanted.sort_unstable_by_key(|(kind, queue)| (queue.formed_at, **kind));
+        let ends = (wanted.iter().take(AT_EACH_END)).chain(wanted.iter().rev().take(AT_EACH_END));
+        self.favourites = ends.map(|(kind, _)| **kind).collect();
+
+        let proof =
+            |(kind, queue): &(&Kind, &Queue)| (served.last(**kind).is_some(), queue.waiting);
+        wanted.retain(|each| proof(each) > (false, 1));
+        wanted.sort_by_key(|each| Reverse(proof(each)));
+        (self.favourites).extend(wanted.iter().take(MAX_PROVEN).map(|(kind, _)| **kind));
+
+        let due = self.due.iter().copied();
+        self.favourites_due = (due.filter(|(_, kind)| self.favourites.contains(kind))).collect();
+    }
+
+    fn first_rank(&self) -> Option<(Instant, bool, Instant, Kind)> {
+        let firsts = [self.due.first(), self.favourites_due.first()];
+        firsts.into_iter().flatten().map(|due| self.rank(due)).min()
+    }
+
+    /// The lowest rank polls first. It begins with the time at which that poll may go.
+    fn rank(&self, &(due, kind): &(Instant, Kind)) -> (Instant, bool, Instant, Kind) {
+        let goes_ahead = self.is_favourites_turn && self.favourites.contains(&kind);
+        (due.max(self.not_before), !goes_ahead, due, kind)
+    }
+}

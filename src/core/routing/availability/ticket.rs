@@ -1,0 +1,170 @@
+//! A waiting call's side of one queue. Dropping a ticket or a turn gives it back, so a call that
+//! ends in any way holds nobody up.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::Notify, time::Instant};
+
+use super::{Availability, Kind, Position, Queue, State};
+use crate::routing::{
+    Outcome,
+    timing::{OVERDUE, PATIENCE},
+};
+
+pub struct Ticket {
+    hold: Hold,
+    position: Position,
+    is_waiting: bool,
+    is_standing: bool,
+}
+
+/// One running attempt of a waiting call. The queue learns from how it ends.
+pub struct Turn {
+    hold: Hold,
+    began: Instant,
+    outcome: Option<Outcome>,
+}
+
+/// Keeps a queue from being forgotten.
+struct Hold {
+    availability: Arc<Availability>,
+    kind: Kind,
+}
+
+impl Ticket {
+    pub fn new(availability: &Arc<Availability>, kind: Kind, position: Position) -> Self {
+        Self {
+            hold: Hold::new(availability, kind),
+            position,
+            is_waiting: false,
+            is_standing: false,
+        }
+    }
+
+    /// Whether the cluster has lately had too few servers for calls that are still waiting.
+    pub fn has_backlog(&self, now: Instant) -> bool {
+        self.hold.read(|_, queue| {
+            let is_draining = queue.first().is_some() && within(queue.served_at, OVERDUE, now);
+            queue.waiting > 0 && within(queue.empty_at, OVERDUE, now) || is_draining
+        })
+    }
+
+    /// Whether the cluster has just said "no server", or that is its last word since `arrived`.
+    pub fn was_empty(&self, arrived: Instant, now: Instant) -> bool {
+        self.hold.read(|_, queue| {
+            let is_last_word = queue.empty_at >= queue.served_at.max(Some(arrived));
+            is_last_word || within(queue.empty_at, OVERDUE, now)
+        })
+    }
+
+    /// Whether "no server" is the cluster's last word, and so recent that asking is pointless.
+    pub fn is_empty_now(&self, now: Instant) -> bool {
+        self.hold.read(|_, queue| {
+            queue.empty_at >= queue.served_at && within(queue.empty_at, PATIENCE, now)
+        })
+    }
+
+    /// When this call may ask. `None` if others are ahead; it is woken once they are not.
+    pub fn turn_at(&self, now: Instant) -> Option<Instant> {
+        self.hold.read(|state, queue| match queue.first() {
+            Some(first) if first < self.position => None,
+            _ if queue.has_free_turns() => Some(now),
+            _ => state.polls.time_for(self.hold.kind, queue),
+        })
+    }
+
+    /// From now on, newcomers see that this call is waiting, even while it is at another cluster.
+    pub fn count_as_waiting(&mut self) {
+        if !std::mem::replace(&mut self.is_waiting, true) {
+            self.hold.edit(|queue, now| {
+                if queue.waiting == 0 {
+                    queue.formed_at = now;
+                }
+                queue.waiting += 1;
+            });
+        }
+    }
+
+    /// Stands in the queue. `wake` is notified when the call's turn may have come.
+    pub fn enter(&mut self, wake: &Arc<Notify>) {
+        self.count_as_waiting();
+        if !std::mem::replace(&mut self.is_standing, true) {
+            (self.hold).edit(|queue, _| queue.enter(self.position, wake.clone()));
+        }
+    }
+
+    pub fn leave(&mut self) {
+        if std::mem::take(&mut self.is_standing) {
+            self.hold.edit(|queue, now| queue.leave(self.position, now));
+        }
+    }
+
+    /// Without `has_turn`, the attempt goes out of turn, and takes nothing from the other calls.
+    pub fn begin_attempt(&self, has_turn: bool, now: Instant) -> Turn {
+        let hold = Hold::new(&self.hold.availability, self.hold.kind);
+        let mut state = hold.availability.state.lock();
+        let is_poll = has_turn && !state.queues[&hold.kind].has_free_turns();
+        let poller_before = state.poller();
+        if is_poll {
+            state.polls.note_poll(now);
+        }
+        state.edit(hold.kind, now, |queue| queue.begin_attempt(has_turn, now));
+        state.wake_new_poller(poller_before);
+        drop(state);
+        Turn {
+            hold,
+            began: now,
+            outcome: None,
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.leave();
+        if self.is_waiting {
+            self.hold.edit(|queue, _| queue.waiting -= 1);
+        }
+    }
+}
+
+impl Turn {
+    pub fn end(mut self, outcome: &Outcome) {
+        self.outcome = Some(outcome.clone());
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        (self.hold).edit(|queue, now| queue.end_attempt(self.began, self.outcome.as_ref(), now));
+    }
+}
+
+impl Hold {
+    fn new(availability: &Arc<Availability>, kind: Kind) -> Self {
+        let availability = availability.clone();
+        let hold = Self { availability, kind };
+        hold.edit(|queue, _| queue.tickets += 1);
+        hold
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&State, &Queue) -> T) -> T {
+        let state = self.availability.state.lock();
+        read(&state, &state.queues[&self.kind])
+    }
+
+    fn edit(&self, change: impl FnOnce(&mut Queue, Instant)) {
+        let now = Instant::now();
+        (self.availability.state.lock()).edit(self.kind, now, |queue| change(queue, now));
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.edit(|queue, _| queue.tickets -= 1);
+    }
+}
+
+fn within(at: Option<Instant>, time: Duration, now: Instant) -> bool {
+    at.is_some_and(|at| now < at + time)
+}

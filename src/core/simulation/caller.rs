@@ -1,0 +1,280 @@
+//! A matchmaker: it calls with real headers and messages, retries, and comes back to its server.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use allocgate_api::{Failure, Handle, Server, pb};
+use allocgate_config::auth::{ClientCertificate, Principal};
+use allocgate_telemetry::Protocol;
+use http::HeaderMap;
+use prost::Message;
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::{ms, scenario::World};
+use crate::gateway::{self, Gateway, Incoming, Inquiry, Reply};
+
+/// Times are in milliseconds.
+#[derive(Debug, Clone, Default)]
+pub struct Caller {
+    pub at: u64,
+    pub deadline: u64,
+    pub wait: Option<u64>,
+    /// Only its first call is cut short.
+    pub leaves_after: Option<u64>,
+    /// With a number here it has a key, and calls so many times more until it has a server.
+    pub retries: Option<u32>,
+    /// The key, if it is shared with other callers.
+    pub key: Option<usize>,
+    /// Callers of one kind share their queues. Every kind matches the same servers.
+    pub kind: u64,
+    pub matches_nothing: bool,
+    /// It asks for a running match first.
+    pub backfills: bool,
+    pub headers: Vec<(&'static str, String)>,
+    /// What it does with its server, each after a pause.
+    pub then: Vec<(u64, Then)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Then {
+    Find,
+    /// With a party of this size.
+    Join(usize),
+    Release,
+}
+
+#[derive(Debug, Clone)]
+pub struct Call {
+    pub caller: Caller,
+    /// The position of its caller in the scenario.
+    pub by: usize,
+    /// `None` for the allocation itself.
+    pub then: Option<Then>,
+    pub arrived: u64,
+    /// When it was answered or its caller left, and the server's name or the message.
+    pub reply: Option<(u64, Result<String, String>)>,
+    pub handle: Option<Handle>,
+}
+
+impl Call {
+    pub fn server(&self) -> Option<&String> {
+        self.reply.as_ref()?.1.as_ref().ok()
+    }
+
+    pub fn replied_at(&self) -> u64 {
+        self.reply.as_ref().unwrap().0
+    }
+
+    pub fn failed_with(&self, failure: Failure) -> bool {
+        let message = World::message(failure);
+        self.reply.as_ref().is_some_and(|(_, result)| {
+            result
+                .as_ref()
+                .is_err_and(|text| text.starts_with(&message))
+        })
+    }
+
+    /// The players of a join. `index` is the call's position in the run.
+    pub fn party(&self, index: usize) -> Vec<String> {
+        let Some(Then::Join(size)) = self.then else {
+            return Vec::new();
+        };
+        Vec::from_iter((0..size).map(|seat| format!("player-{index}-{seat}")))
+    }
+}
+
+impl Caller {
+    pub fn key(&self, by: usize) -> Option<usize> {
+        self.key.or(self.retries.map(|_| 1_000_000 + by))
+    }
+
+    pub async fn play(self, by: usize, world: Arc<World>) {
+        sleep(ms(self.at)).await;
+        let mut handle = None;
+        for retry in 0..=self.retries.unwrap_or(0) {
+            let leaves_after = self.leaves_after.filter(|_| retry == 0);
+            let call = self.allocate(by, &world, None, leaves_after).await;
+            if call.server().is_some() {
+                handle = call.handle;
+                break;
+            }
+            sleep(ms(50)).await;
+        }
+        let Some(handle) = handle else { return };
+        for &(pause, then) in &self.then {
+            sleep(ms(pause)).await;
+            match then {
+                Then::Join(_) => drop(self.allocate(by, &world, Some((then, &handle)), None).await),
+                Then::Find | Then::Release => self.inquire(by, &world, then, &handle).await,
+            }
+        }
+    }
+
+    /// Returns when the caller has its answer. The gateway's side of the call may run on.
+    async fn allocate(
+        &self,
+        by: usize,
+        world: &Arc<World>,
+        join: Option<(Then, &Handle)>,
+        leaves_after: Option<u64>,
+    ) -> Call {
+        let index = world.begin(self, by, join.map(|(then, _)| then));
+        let (mut headers, mut request) = (self.headers(index), self.request());
+        if let Some((_, handle)) = join {
+            headers.insert("allocgate-allocation", handle.as_str().parse().unwrap());
+            let add_values = world.calls.lock()[index].party(index);
+            let action = pb::ListAction {
+                add_values,
+                ..Default::default()
+            };
+            request.lists.insert("players".into(), action);
+        } else if let Some(key) = self.key(by) {
+            headers.insert("idempotency-key", key.into());
+        }
+        let (answered, answer) = tokio::sync::oneshot::channel();
+        let mut connection = Connection {
+            world: world.clone(),
+            index,
+            leaves: leaves_after.map(|after| Box::pin(sleep(ms(after)))),
+            answered: Some(answered),
+        };
+        let gateway = world.any_replica();
+        world.tasks.spawn(async move {
+            let incoming = Incoming {
+                protocol: Protocol::Grpc,
+                arrived: Instant::now().into_std(),
+                principal: &anyone(&gateway).await,
+                headers: &headers,
+                message: Ok(request.encode_to_vec().into()),
+            };
+            gateway.serve(incoming, &mut connection).await;
+        });
+        answer.await.expect("the call ended without an answer");
+        world.calls.lock()[index].clone()
+    }
+
+    async fn inquire(&self, by: usize, world: &World, then: Then, handle: &Handle) {
+        let (index, gateway) = (world.begin(self, by, Some(then)), world.any_replica());
+        let inquiry = Inquiry {
+            arrived: Instant::now().into_std(),
+            principal: &anyone(&gateway).await,
+            headers: &self.headers(index),
+            handle: handle.as_str().as_bytes(),
+        };
+        let result = match then {
+            Then::Find => gateway
+                .find(&inquiry)
+                .await
+                .map(|found| found.server.name().to_owned()),
+            _ => gateway.release(&inquiry).await.map(|()| String::new()),
+        };
+        world.end(index, result.map_err(World::message));
+    }
+
+    fn headers(&self, index: usize) -> HeaderMap {
+        // The gateway keeps 5% of a timeout, and 100 ms at most, for the answer's way back.
+        let timeout = (self.deadline * 20_000 / 19).min(self.deadline * 1000 + 100_000);
+        let timeout = match timeout % 1000 {
+            0 => format!("{}m", timeout / 1000),
+            _ => format!("{timeout}u"),
+        };
+        let own = [
+            ("grpc-timeout", timeout),
+            ("x-request-id", index.to_string()),
+        ];
+        let wait = self
+            .wait
+            .map(|wait| ("allocgate-wait", format!("{wait}ms")));
+        let all = own
+            .into_iter()
+            .chain(wait)
+            .chain(self.headers.iter().cloned());
+        HeaderMap::from_iter(
+            all.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())),
+        )
+    }
+
+    fn request(&self) -> pb::AllocationRequest {
+        let game = match self.matches_nothing {
+            true => format!("unknown-{}", self.kind),
+            false => "arena".into(),
+        };
+        let ready = pb::GameServerSelector {
+            match_labels: [("game".into(), game)].into(),
+            match_expressions: vec![pb::LabelMatchExpressions {
+                key: "kind".into(),
+                operator: pb::label_match_expressions::Operator::NotIn.into(),
+                values: vec![self.kind.to_string()],
+            }],
+            ..Default::default()
+        };
+        let running = pb::GameServerSelector {
+            game_server_state: pb::game_server_selector::GameServerState::Allocated.into(),
+            ..ready.clone()
+        };
+        pb::AllocationRequest {
+            game_server_selectors: self
+                .backfills
+                .then_some(running)
+                .into_iter()
+                .chain([ready])
+                .collect(),
+            ..Default::default()
+        }
+    }
+}
+
+async fn anyone(gateway: &Gateway) -> Principal {
+    let (address, certificate) = (([127, 0, 0, 1], 1).into(), ClientCertificate::new(None));
+    gateway
+        .identify(address, &certificate, &HeaderMap::new())
+        .await
+}
+
+/// The caller's end of one call.
+struct Connection {
+    world: Arc<World>,
+    index: usize,
+    leaves: Option<Pin<Box<Sleep>>>,
+    /// `None` once the caller has its answer, or has left.
+    answered: Option<tokio::sync::oneshot::Sender<()>>,
+}
+
+impl Connection {
+    fn end(&mut self, result: Result<String, String>) {
+        self.world.end(self.index, result);
+        let _ = self.answered.take().expect("answered twice").send(());
+    }
+}
+
+impl gateway::Caller for Connection {
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let gone = self
+            .leaves
+            .as_mut()
+            .map_or(Poll::Pending, |leaves| leaves.as_mut().poll(cx));
+        if gone.is_ready() && self.answered.is_some() {
+            self.end(Err(World::message(Failure::CallerGone)));
+        }
+        gone
+    }
+
+    fn reply(&mut self, reply: Reply<'_>) -> bool {
+        if self.is_gone() {
+            return false;
+        }
+        let success = reply.result.as_ref().ok();
+        self.world.calls.lock()[self.index].handle =
+            success.and_then(|success| success.handle.clone());
+        let name = |success: &gateway::Success| Server::name(&success.server).to_owned();
+        self.end(reply.result.map(name).map_err(|status| status.message));
+        true
+    }
+
+    async fn written(&mut self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,353 @@
+//! The simulator's model of a cluster, behind the [`Allocator`] trait, with Agones's pace and faults.
+
+use std::{
+    collections::VecDeque,
+    future::pending,
+    sync::{Arc, Weak},
+};
+
+use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, grpc, headers, pb};
+use allocgate_model::{
+    self as model, ClusterSettings, Fleet, GameServer, Refused, Taken, looked_up_stamp,
+};
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::HeaderMap;
+use parking_lot::{Mutex, MutexGuard};
+use prost::Message;
+use tokio::time::{Instant, sleep, sleep_until};
+use tonic::Code;
+
+use super::ms;
+use crate::upstream::{AddressHistory, AddressReport, Allocator, Health, Reply, Stream};
+
+pub const BATCH: u64 = 500;
+const UPDATE_FAILED: &str = "could not update the selected GameServer";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    Hang,
+    /// It allocates, and never answers.
+    LoseAnswer,
+    /// It resets the stream at once, and allocates this much later.
+    Reset(u64),
+    /// It allocates and answers this much later, even if the request is cancelled.
+    Late(u64),
+    Internal,
+    /// Under this status.
+    Contention(Code),
+    Invalid,
+    Refuse,
+    Return,
+    NoConnection,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Speed {
+    /// It answers in batches, at this offset.
+    Batched(u64),
+    /// Each request takes this long, and is a batch of its own.
+    Steady(u64),
+}
+
+/// A request as the cluster saw it. Times are in milliseconds since the start.
+#[derive(Debug, Clone)]
+pub struct Request {
+    /// Its `x-request-id`. Lookups have none.
+    pub call: Option<usize>,
+    pub at: u64,
+    pub answered_at: Option<u64>,
+    pub fault: Option<Fault>,
+    /// The stamp that it carries, or looks for.
+    pub stamp: Option<String>,
+    pub is_lookup: bool,
+    /// It is a lookup that would label the server.
+    pub labels: bool,
+    pub server: Option<String>,
+}
+
+pub struct SimulatedCluster {
+    pub name: String,
+    pub speed: Speed,
+    me: Weak<Self>,
+    start: Instant,
+    state: Mutex<State>,
+}
+
+pub struct State {
+    pub model: model::Cluster,
+    size: usize,
+    pub is_down: bool,
+    pub fault: Option<Fault>,
+    pub next_faults: VecDeque<Fault>,
+    pub lookup_fault: Option<Fault>,
+    pub requests: Vec<Request>,
+    /// How many servers were Ready, after each change.
+    pub ready: Vec<(u64, usize)>,
+    in_flight: usize,
+    pub most_in_flight: usize,
+    /// When the latest batch ran, and the servers that it took.
+    batch: (u64, Taken),
+}
+
+impl SimulatedCluster {
+    /// It has no servers yet.
+    pub fn new(name: &str, speed: Speed) -> Arc<Self> {
+        let settings = ClusterSettings::default();
+        let state = State {
+            model: model::Cluster::new(settings, Vec::new(), Default::default()),
+            size: 0,
+            is_down: false,
+            fault: None,
+            next_faults: VecDeque::new(),
+            lookup_fault: None,
+            requests: Vec::new(),
+            ready: vec![(0, 0)],
+            in_flight: 0,
+            most_in_flight: 0,
+            batch: (0, Taken::new()),
+        };
+        Arc::new_cyclic(|me| Self {
+            name: name.into(),
+            speed,
+            me: me.clone(),
+            start: Instant::now(),
+            state: Mutex::new(state),
+        })
+    }
+
+    /// One replica's connection to it.
+    pub fn allocator(&self) -> Arc<dyn Allocator> {
+        Arc::new(Connection {
+            cluster: self.me.upgrade().unwrap(),
+            address: AddressHistory::new(&format!("{}.example.com:443", self.name)),
+        })
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub fn now(&self) -> u64 {
+        self.start.elapsed().as_millis() as u64
+    }
+
+    /// Each has a list of four `players`, and its name starts with the cluster's.
+    pub fn add_servers(&self, count: usize) {
+        let (mut state, now) = (self.state(), self.now());
+        state.size += count;
+        let fleet = Fleet::new(&self.name, state.size)
+            .label("game", "arena")
+            .list("players", 4);
+        state.model.apply(vec![fleet], ms(now));
+        state.note_ready(now, count as isize);
+    }
+
+    /// Ends every match. The fleet does not replace their servers.
+    pub fn end_matches(&self) {
+        let ended = self.allocated().len();
+        self.state().size -= ended;
+        self.state().model.end_matches(|_| true, ms(self.now()));
+        self.add_servers(0);
+    }
+
+    pub fn allocated(&self) -> Vec<GameServer> {
+        let mut state = self.state();
+        let servers = state.model.servers(ms(self.now()));
+        Vec::from_iter(
+            servers
+                .filter(|server| server.state == model::State::Allocated)
+                .cloned(),
+        )
+    }
+
+    fn receive(&self, fields: &HeaderMap, frame: &Bytes) -> BoxFuture<'static, Reply> {
+        let request = pb::AllocationRequest::decode(&frame[grpc::PREFIX_LEN..]).unwrap();
+        let looks_for = looked_up_stamp(&request);
+        let label = request
+            .metadata
+            .as_ref()
+            .and_then(|patch| patch.labels.get(allocgate_api::ATTEMPT_LABEL));
+        let mut state = self.state();
+        let fault = match looks_for {
+            Some(_) => state.lookup_fault,
+            None => state.next_faults.pop_front().or(state.fault),
+        };
+        state.requests.push(Request {
+            call: fields
+                .get(&headers::REQUEST_ID)
+                .and_then(|id| id.to_str().ok()?.parse().ok()),
+            at: self.now(),
+            answered_at: None,
+            fault,
+            is_lookup: looks_for.is_some(),
+            labels: looks_for.is_some() && label.is_some(),
+            stamp: looks_for.or(label.cloned()),
+            server: None,
+        });
+        state.in_flight += 1;
+        state.most_in_flight = state.most_in_flight.max(state.in_flight);
+        let exchange = Exchange {
+            cluster: self.me.upgrade().unwrap(),
+            index: state.requests.len() - 1,
+        };
+        exchange.answer(request, fault, self.next_batch()).boxed()
+    }
+
+    fn next_batch(&self) -> Instant {
+        let now = self.now();
+        self.start
+            + ms(match self.speed {
+                Speed::Steady(takes) => now + takes,
+                Speed::Batched(offset) => now + BATCH - (now + BATCH - offset) % BATCH,
+            })
+    }
+
+    async fn allocate(
+        self: Arc<Self>,
+        at: Instant,
+        request: pb::AllocationRequest,
+        index: usize,
+    ) -> Reply {
+        sleep_until(at).await;
+        let (state, now) = (&mut *self.state(), self.now());
+        if state.batch.0 != now || matches!(self.speed, Speed::Steady(_)) {
+            state.batch = (now, Taken::new());
+        }
+        match state.model.allocate(&request, &mut state.batch.1, ms(now)) {
+            Ok(server) => {
+                let was_ready = !state.requests[index].is_lookup
+                    && (state.requests.iter())
+                        .all(|other| other.server.as_ref() != Some(&server.game_server_name));
+                state.note_ready(now, -isize::from(was_ready));
+                state.requests[index].server = Some(server.game_server_name.clone());
+                Reply::Message {
+                    message: server.encode_to_vec().into(),
+                    from_gateway: false,
+                }
+            }
+            Err(Refused::NoServer) => status(Code::ResourceExhausted as u32, NO_SERVER_MESSAGE),
+            Err(Refused::Invalid(why)) => status(INVALID_REQUEST_STATUS, &why),
+        }
+    }
+}
+
+impl State {
+    fn note_ready(&mut self, now: u64, change: isize) {
+        let before = self.ready.last().unwrap().1;
+        self.ready.push((now, before.saturating_add_signed(change)));
+    }
+}
+
+/// One request, for as long as the gateway waits for its answer.
+struct Exchange {
+    cluster: Arc<SimulatedCluster>,
+    index: usize,
+}
+
+impl Exchange {
+    /// As from Agones 1.57, a request that is cancelled while it waits for its batch is dropped.
+    /// Only the faults that say so allocate all the same.
+    async fn answer(
+        self,
+        request: pb::AllocationRequest,
+        fault: Option<Fault>,
+        batch: Instant,
+    ) -> Reply {
+        let allocate_after = |delay| {
+            self.cluster
+                .clone()
+                .allocate(batch + ms(delay), request, self.index)
+        };
+        let at_the_batch =
+            |code: u32, message| sleep_until(batch).map(move |()| status(code, message));
+        let (why, is_its_fault) = (String::from("simulated"), true);
+        let reply = match fault {
+            None => allocate_after(0).await,
+            Some(Fault::Late(delay)) => tokio::spawn(allocate_after(delay)).await.unwrap(),
+            Some(Fault::Hang | Fault::NoConnection) => pending().await,
+            Some(Fault::LoseAnswer) => {
+                tokio::spawn(allocate_after(0));
+                pending().await
+            }
+            Some(Fault::Reset(delay)) => {
+                tokio::spawn(allocate_after(delay));
+                sleep(ms(1))
+                    .map(|()| Reply::Lost { why, is_its_fault })
+                    .await
+            }
+            Some(Fault::Return) => {
+                sleep(ms(1))
+                    .map(|()| Reply::Returned { why, is_its_fault })
+                    .await
+            }
+            Some(Fault::Internal) => at_the_batch(Code::Internal as u32, "simulated").await,
+            Some(Fault::Contention(code)) => at_the_batch(code as u32, UPDATE_FAILED).await,
+            Some(Fault::Invalid) => at_the_batch(INVALID_REQUEST_STATUS, "simulated").await,
+            Some(Fault::Refuse) => at_the_batch(Code::PermissionDenied as u32, "simulated").await,
+        };
+        self.cluster.state().requests[self.index].answered_at = Some(self.cluster.now());
+        reply
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.cluster.state().in_flight -= 1;
+    }
+}
+
+fn status(code: u32, message: &str) -> Reply {
+    Reply::Status {
+        code,
+        message: message.into(),
+        from_gateway: false,
+    }
+}
+
+struct Connection {
+    cluster: Arc<SimulatedCluster>,
+    address: Arc<AddressHistory>,
+}
+
+impl Connection {
+    fn stream(&self) -> Option<Stream> {
+        let (cluster, state) = (self.cluster.clone(), self.cluster.state());
+        (state.fault != Some(Fault::NoConnection)).then(|| Stream {
+            address: self.address.clone(),
+            send: Box::new(move |fields, frame| cluster.receive(&fields, &frame)),
+        })
+    }
+}
+
+impl Allocator for Connection {
+    fn endpoints(&self) -> Vec<String> {
+        vec![self.address.endpoint.clone()]
+    }
+
+    fn health(&self, now: Instant) -> Health {
+        match self.cluster.state().is_down {
+            true => Health::Down,
+            false => Health::of(&self.address.breaker, now),
+        }
+    }
+
+    fn is_connected(&self) -> bool {
+        self.stream().is_some()
+    }
+
+    fn report(&self) -> Vec<AddressReport> {
+        Vec::new()
+    }
+
+    fn open_stream(&self, now: Instant) -> Option<Stream> {
+        self.stream().filter(|_| self.address.breaker.admit(now))
+    }
+
+    fn connect(&self) -> BoxFuture<'_, Result<Stream, String>> {
+        match self.stream() {
+            Some(stream) => async { Ok(stream) }.boxed(),
+            None => pending().boxed(),
+        }
+    }
+}

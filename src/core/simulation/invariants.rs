@@ -1,0 +1,381 @@
+//! What holds on every run of the simulation, judged by the clusters' own record.
+
+use std::collections::{BTreeSet, HashMap};
+
+use allocgate_api::{ATTEMPT_LABEL, Failure};
+
+use super::{Call, Change, Fault, Request, Run, Scenario, Speed, Then};
+
+pub fn check(scenario: &Scenario, run: &Run, seed: u64) {
+    let mut made = vec![Vec::new(); run.calls.len()];
+    for (cluster, request) in run.attempts() {
+        made[request.call.unwrap()].push((cluster, request));
+    }
+    for (call, made) in run.calls.iter().zip(&made) {
+        let context = || format!("seed {seed}: {call:?} {made:#?}");
+        let is_in_time = |(at, _): &(u64, _)| *at <= call.arrived + call.caller.deadline;
+        // A release that has been acknowledged or handed to recovery still frees its key.
+        let may_be_late = call.then == Some(Then::Release)
+            && has(scenario, |change| matches!(change, Change::PauseStore(_)));
+        assert!(
+            call.reply
+                .as_ref()
+                .is_some_and(|reply| is_in_time(reply) || may_be_late),
+            "no reply by the deadline: {}",
+            context()
+        );
+        attempts_keep_to_the_rules(scenario, call, made, context);
+        if call.then.is_none()
+            && call.failed_with(Failure::NoServer)
+            && call.caller.headers.is_empty()
+        {
+            no_working_cluster_had_a_server(scenario, run, call, context);
+        }
+    }
+    lookups_are_few(scenario, run, seed);
+    each_server_has_one_owner(scenario, run, seed);
+    each_key_has_one_server(scenario, run, seed);
+    later_calls_are_told_the_truth(scenario, run, seed);
+}
+
+fn has(scenario: &Scenario, is_wanted: impl Fn(Change) -> bool) -> bool {
+    scenario
+        .changes
+        .iter()
+        .any(|(.., change)| is_wanted(*change))
+}
+
+fn loses_the_answer(request: &Request) -> bool {
+    matches!(
+        request.fault,
+        Some(Fault::Hang | Fault::LoseAnswer | Fault::Reset(_) | Fault::Internal)
+    )
+}
+
+fn attempts_keep_to_the_rules(
+    scenario: &Scenario,
+    call: &Call,
+    made: &[(usize, &Request)],
+    context: impl Fn() -> String,
+) {
+    for (nth, (cluster, request)) in made.iter().enumerate() {
+        assert!(
+            request.at <= call.replied_at(),
+            "sent after the reply: {}",
+            context()
+        );
+        if let (1.., Speed::Steady(takes)) = (nth, scenario.speeds[*cluster]) {
+            let deadline = call.arrived + call.caller.deadline;
+            assert!(
+                request.at + takes <= deadline,
+                "sent too late: {}",
+                context()
+            );
+        }
+        let mut later = made[nth + 1..].iter();
+        if loses_the_answer(request) && (scenario.rules.fail_on_unknown || call.then.is_some()) {
+            assert!(later.next().is_none(), "failed over: {}", context());
+        } else if loses_the_answer(request)
+            && let Some((_, again)) = later.find(|(next, _)| next == cluster)
+        {
+            let has_aged_out = call.caller.wait.is_some() && again.at >= request.at + 3000;
+            assert!(has_aged_out, "asked again while in doubt: {}", context());
+        }
+    }
+}
+
+/// Nobody is told "no server" while a working cluster has had one for the whole call or, for a
+/// waiting call, for its last few seconds.
+fn no_working_cluster_had_a_server(
+    scenario: &Scenario,
+    run: &Run,
+    call: &Call,
+    context: impl Fn() -> String,
+) {
+    // A queue's word may be two batches old, and each cluster may keep the call for three.
+    let (replied, round) = (call.replied_at(), 2200 + 1600 * run.clusters.len() as u64);
+    // A duplicate shares the answer of the call that it waited behind.
+    let with_its_key = run
+        .allocations()
+        .filter(|other| call.caller.key.is_some() && other.caller.key == call.caller.key);
+    let arrived = with_its_key
+        .map(|other| other.arrived)
+        .fold(call.arrived, u64::min);
+    let since = call
+        .caller
+        .wait
+        .map_or(arrived, |_| replied.saturating_sub(round));
+    for (index, cluster) in run.clusters.iter().enumerate() {
+        let at_first = cluster.ready.iter().rfind(|(at, _)| *at < since);
+        let later = cluster
+            .ready
+            .iter()
+            .filter(|(at, _)| (since..=replied).contains(at));
+        let had_one = at_first.is_some()
+            && at_first
+                .into_iter()
+                .chain(later)
+                .all(|(_, ready)| *ready > 0);
+
+        let failed_it = |request: &Request| {
+            let by = request.call.map(|other| &run.calls[other]);
+            let is_its_own = by.is_some_and(|other| {
+                other.by == call.by
+                    || other.caller.key.is_some() && other.caller.key == call.caller.key
+            });
+            request.fault.is_some() && is_its_own
+        };
+        let is_excused = call.caller.matches_nothing
+            || cluster.requests.iter().any(failed_it)
+            || was_out_of_use(scenario, index, since, replied)
+            || may_be_shunned(&cluster.requests, since, replied);
+        assert!(
+            !had_one || is_excused,
+            "cluster {index} had a server: {}",
+            context()
+        );
+    }
+}
+
+/// Whether the cluster was drained, down or failing at any time between the two.
+fn was_out_of_use(scenario: &Scenario, cluster: usize, since: u64, until: u64) -> bool {
+    let mut changes = Vec::from_iter(
+        scenario
+            .changes
+            .iter()
+            .filter(|(at, index, _)| *index == cluster && *at <= until),
+    );
+    changes.sort_by_key(|(at, ..)| *at);
+    let mut troubles = [false; 4];
+    for (at, _, change) in changes {
+        if *at >= since && troubles.contains(&true) {
+            return true;
+        }
+        match change {
+            Change::Drain(is_so) => troubles[0] = *is_so,
+            Change::Down(is_so) => troubles[1] = *is_so,
+            Change::Fail(fault) => troubles[2] = fault.is_some(),
+            Change::Repoint(_) => troubles[3] = true,
+            _ => {}
+        }
+    }
+    troubles.contains(&true)
+}
+
+/// A cluster whose breaker has opened on silence is skipped, but for a trial every three seconds.
+fn may_be_shunned(requests: &[Request], since: u64, until: u64) -> bool {
+    let failed =
+        Vec::from_iter(requests.iter().filter(|request| {
+            !request.is_lookup && request.fault.is_some() && request.at <= until
+        }));
+    let is_silent = |request: &&&Request| {
+        matches!(
+            request.fault,
+            Some(Fault::Hang | Fault::LoseAnswer | Fault::Late(_))
+        )
+    };
+    let is_trial = |request: &Request| {
+        request.fault.is_none() && !request.is_lookup && request.at + 3000 >= since
+    };
+    failed.len() >= 3
+        && failed.iter().any(|request| is_silent(&request))
+        && requests.iter().any(|request| {
+            request.at <= until
+                && (is_trial(request) || request.fault.is_some() && request.at + 6000 >= since)
+        })
+}
+
+/// A call leaves the last lookup to recovery, and makes none without tracking.
+fn lookups_are_few(scenario: &Scenario, run: &Run, seed: u64) {
+    for cluster in &run.clusters {
+        let mut lookups = HashMap::<_, Vec<u64>>::new();
+        for lookup in cluster.requests.iter().filter(|request| request.is_lookup) {
+            assert!(scenario.rules.stamped, "seed {seed}: {lookup:?}");
+            lookups
+                .entry(&lookup.stamp)
+                .or_default()
+                .extend((!lookup.labels).then_some(lookup.at));
+        }
+        for attempt in cluster.requests.iter().filter(|request| !request.is_lookup) {
+            let replied = run.calls[attempt.call.unwrap()].replied_at();
+            let all = lookups.get(&attempt.stamp).into_iter().flatten();
+            let most = if attempt.fault == Some(Fault::Internal) {
+                2
+            } else {
+                9
+            };
+            assert!(
+                all.filter(|at| **at < replied).count() <= most,
+                "seed {seed}: {attempt:?}"
+            );
+        }
+    }
+}
+
+/// Each server is handed to one match, or labelled an orphan, and never both unless it was released.
+fn each_server_has_one_owner(scenario: &Scenario, run: &Run, seed: u64) {
+    let mut owners = HashMap::<_, Vec<&Call>>::new();
+    for call in run.allocations() {
+        owners.entry(call.server()).or_default().push(call);
+    }
+    let mut leaked = Vec::new();
+    for server in run.clusters.iter().flat_map(|cluster| &cluster.allocated) {
+        let calls = owners.remove(&Some(&server.name)).unwrap_or_default();
+        let context = || {
+            format!(
+                "seed {seed}: {} {:?} {calls:#?}",
+                server.name, server.labels
+            )
+        };
+        let matches = calls.iter().filter(|call| !call.caller.backfills);
+        let matches =
+            BTreeSet::from_iter(matches.map(|call| call.caller.key(call.by).ok_or(call.by)));
+        assert!(matches.len() <= 1, "two owners: {}", context());
+
+        let is_release_by =
+            |later: &Call, call: &Call| later.by == call.by && later.then == Some(Then::Release);
+        let was_released = calls
+            .iter()
+            .any(|call| run.calls.iter().any(|later| is_release_by(later, call)));
+        assert!(
+            calls.is_empty() || was_released || !server.is_orphaned(),
+            "a live match is labelled: {}",
+            context()
+        );
+        // A backfill may have landed on it, and is then never labelled.
+        let is_shared = server
+            .labels
+            .keys()
+            .any(|label| label.starts_with("allocgate.dev/share-"));
+        if calls.is_empty() && !server.is_orphaned() && !is_shared {
+            leaked.push(server.label(ATTEMPT_LABEL));
+        }
+    }
+    owners.remove(&None);
+    assert!(
+        owners.is_empty() || has(scenario, |change| change == Change::EndMatches),
+        "seed {seed}: no such server: {owners:#?}"
+    );
+
+    let cannot_be_sure = |change| matches!(change, Change::PauseStore(_) | Change::Repoint(_));
+    let may_leak = match scenario.rules.stamped {
+        _ if has(scenario, |change| change == Change::WipeStore) => usize::MAX,
+        true if !has(scenario, cannot_be_sure) => 0,
+        _ => run.abandoned,
+    };
+    let requests = run.clusters.iter().flat_map(|cluster| &cluster.requests);
+    let theirs = requests.filter(|request| leaked.contains(&request.stamp.as_deref()));
+    assert!(
+        leaked.len() <= may_leak,
+        "seed {seed}: leaked: {:?}",
+        Vec::from_iter(theirs)
+    );
+}
+
+fn each_key_has_one_server(scenario: &Scenario, run: &Run, seed: u64) {
+    if has(scenario, |change| {
+        matches!(change, Change::WipeStore | Change::EndMatches)
+    }) {
+        return;
+    }
+    let mut by_key = HashMap::<_, (BTreeSet<_>, BTreeSet<_>, bool)>::new();
+    for call in &run.calls {
+        let (handed, _, was_released) = by_key.entry(call.caller.key(call.by)).or_default();
+        handed.extend(call.server().filter(|_| call.then.is_none()));
+        *was_released |= call.then == Some(Then::Release);
+    }
+    for (_, attempt) in run.attempts() {
+        let call = &run.calls[attempt.call.unwrap()];
+        let (_, allocated, _) = by_key.get_mut(&call.caller.key(call.by)).unwrap();
+        allocated.extend(
+            attempt
+                .server
+                .as_ref()
+                .filter(|_| call.then.is_none() && !call.caller.backfills),
+        );
+    }
+    for (key, (handed, allocated, was_released)) in by_key {
+        let most_allocated = if scenario.rules.fail_on_unknown {
+            1
+        } else {
+            usize::MAX
+        };
+        let is_right = handed.len() <= 1 && allocated.len() <= most_allocated;
+        assert!(
+            is_right || key.is_none() || was_released,
+            "seed {seed}: key {key:?}: {handed:?} of {allocated:?}"
+        );
+    }
+}
+
+/// A find or a join reaches the caller's own server, a party is added whole or not at all, only a
+/// release ends a match, and a release that was acknowledged is carried out.
+fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
+    if has(scenario, |change| {
+        matches!(change, Change::EndMatches | Change::Repoint(_))
+    }) {
+        return;
+    }
+    for (index, call) in run
+        .calls
+        .iter()
+        .enumerate()
+        .filter(|(_, call)| call.then.is_some())
+    {
+        let name = run
+            .allocations()
+            .find_map(|first| first.server().filter(|_| first.by == call.by))
+            .unwrap();
+        let mut servers = run.clusters.iter().flat_map(|cluster| &cluster.allocated);
+        let server = servers.find(|server| server.name == *name).unwrap();
+        let context = || {
+            format!(
+                "seed {seed}: {call:?} {:?} {:?}",
+                server.labels, server.lists
+            )
+        };
+        let is_shared = server
+            .labels
+            .keys()
+            .any(|label| label.starts_with("allocgate.dev/share-"));
+
+        let party = call.party(index);
+        let seated = party
+            .iter()
+            .filter(|player| server.lists["players"].values.contains(player))
+            .count();
+        assert!(
+            seated == 0 || seated == party.len(),
+            "half a party: {}",
+            context()
+        );
+        match (call.then, call.server()) {
+            (Some(Then::Release), Some(_)) => {
+                let may_be_lost = is_shared || has(scenario, |change| change == Change::WipeStore);
+                assert!(
+                    server.is_orphaned() || may_be_lost,
+                    "not released: {}",
+                    context()
+                );
+            }
+            (_, Some(answered)) => {
+                assert!(answered == name && seated == party.len(), "{}", context())
+            }
+            _ if call.failed_with(Failure::Ended) => assert!(
+                server.is_orphaned()
+                    || is_shared && scenario.callers.iter().any(|caller| caller.backfills),
+                "not ended: {}",
+                context()
+            ),
+            _ if call.failed_with(Failure::DoesNotFit(String::new())) => {
+                let room = server.lists["players"].available() as usize;
+                assert!(
+                    seated == 0 && room < party.len(),
+                    "it would have fitted: {}",
+                    context()
+                );
+            }
+            _ => {}
+        }
+    }
+}

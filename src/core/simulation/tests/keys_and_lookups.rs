@@ -1,0 +1,328 @@
+//! Keys, joins, finds, releases and recovery, together with the calls around them.
+
+use allocgate_api::Failure;
+use tonic::Code;
+
+use super::{waits, within};
+use crate::{
+    idempotency::KeyError,
+    routing::Verdict,
+    simulation::{Change::*, Fault::*, Speed::*, *},
+};
+
+fn keyed(caller: Caller) -> Caller {
+    Caller {
+        retries: Some(0),
+        ..caller
+    }
+}
+
+fn then(steps: &[(u64, Then)]) -> Caller {
+    Caller {
+        then: steps.to_vec(),
+        ..within(30_000)
+    }
+}
+
+#[test]
+fn keyed_calls_that_wait_are_told_at_once_when_the_store_fails_them() {
+    for change in [WipeStore, PauseStore(6000)] {
+        for fails_at in [5000, 5400, 5900] {
+            let mut world = Scenario::new(&[Batched(0)])
+                .call(150, keyed(waits(60_000)))
+                .call(
+                    1,
+                    Caller {
+                        at: 2000,
+                        ..waits(60_000)
+                    },
+                )
+                .at(fails_at, 0, change)
+                .at(fails_at + 500, 0, Add(200));
+            world.replicas = Some(1);
+            let run = world.run(0);
+            let (behind, keyed) = run.calls.split_last().unwrap();
+            assert!(
+                keyed
+                    .iter()
+                    .all(|call| call.failed_with(KeyError::StoreDown.into()))
+            );
+            assert!(
+                keyed
+                    .iter()
+                    .all(|call| call.replied_at() <= fails_at + 4000),
+                "{change:?}"
+            );
+            assert!(
+                behind.server().is_some() && behind.replied_at() <= fails_at + 4500,
+                "{change:?} {behind:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_short_pause_of_the_store_costs_no_waiting_call_its_server() {
+    let mut world = Scenario::new(&[Batched(0)])
+        .call(50, keyed(waits(60_000)))
+        .at(5000, 0, PauseStore(2000))
+        .at(9000, 0, Add(50));
+    world.replicas = Some(3);
+    assert!(world.run(0).last_served() < 12_000);
+}
+
+#[test]
+fn duplicates_count_as_waiting_and_leave_room_for_other_calls() {
+    for duplicate in [waits(60_000), within(30_000)] {
+        let stuck = |caller| Caller {
+            key: Some(1),
+            matches_nothing: true,
+            ..caller
+        };
+        let mut world = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(10))
+            .call(1, stuck(waits(60_000)))
+            .call(
+                100,
+                stuck(Caller {
+                    at: 1000,
+                    ..duplicate
+                }),
+            )
+            .call(
+                10,
+                Caller {
+                    at: 2000,
+                    ..within(3000)
+                },
+            );
+        world.max_in_flight = 20;
+        assert_eq!(world.run(0).served().len(), 10);
+    }
+}
+
+#[test]
+fn misses_at_another_endpoint_of_the_same_name_clear_no_attempt() {
+    for fail_on_unknown in [true, false] {
+        let call = |at| Caller {
+            at,
+            key: Some(1),
+            ..within(3000)
+        };
+        let mut world = Scenario::new(&[Batched(0), Batched(0)])
+            .at(0, 0, Add(1))
+            .at(0, 1, Add(1))
+            .at(0, 0, FailNext(Reset(0)))
+            .at(0, 0, FailLookups(Some(Hang)))
+            .at(5000, 0, Repoint(1));
+        world.callers.extend([0, 20_000, 30_000, 40_000].map(call));
+        world.policies.truncate(1);
+        world.rules.fail_on_unknown = fail_on_unknown;
+        let run = world.run(0);
+        assert_eq!((run.served(), run.asked(1, 0..u64::MAX)), (vec![], 0));
+        assert_eq!(run.abandoned, 1);
+    }
+}
+
+#[test]
+fn contention_on_a_lookup_shows_that_the_server_exists() {
+    for code in [Code::Unknown, Code::Internal, Code::Aborted] {
+        let run = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(1))
+            .at(0, 0, FailNext(Reset(0)))
+            .at(0, 0, FailLookups(Some(Contention(code))))
+            .at(200_000, 0, FailLookups(None))
+            .call(1, within(3000))
+            .run(0);
+        assert!(matches!(run.labelled()[..], [200_000..203_000]), "{code:?}");
+    }
+}
+
+#[test]
+fn contention_under_the_code_internal_opens_no_breaker() {
+    let run = Scenario::new(&[Steady(50), Steady(50)])
+        .at(0, 0, Add(20))
+        .at(0, 1, Add(20))
+        .at(0, 0, Fail(Some(Contention(Code::Internal))))
+        .at(1000, 0, Fail(None))
+        .call(10, within(3000))
+        .call(
+            10,
+            Caller {
+                at: 1100,
+                ..within(3000)
+            },
+        )
+        .run(0);
+    assert!(
+        run.served()[10..].iter().all(|(_, cluster)| *cluster == 0),
+        "{:?}",
+        run.served()
+    );
+}
+
+#[test]
+fn a_join_that_was_hidden_still_has_its_resends() {
+    // The server's own backfills hide it from the join's first two attempts.
+    let backfill = |at| Caller {
+        at,
+        backfills: true,
+        ..within(3000)
+    };
+    let mut world = Scenario::new(&[Batched(0)])
+        .at(0, 0, Add(1))
+        .call(1, then(&[(600, Then::Join(1))]));
+    world.callers.extend([1001, 1501].map(backfill));
+    let world =
+        world
+            .at(2400, 0, FailNext(Return))
+            .at(2400, 0, FailNext(Contention(Code::Aborted)));
+    let run = world.run(0);
+    let index = run
+        .calls
+        .iter()
+        .position(|call| call.then.is_some())
+        .unwrap();
+    let attempts = run
+        .attempts()
+        .into_iter()
+        .filter(|(_, attempt)| attempt.call == Some(index));
+    assert!(
+        run.calls[index].server().is_some() && attempts.count() == 5,
+        "{:#?}",
+        run.attempts()
+    );
+}
+
+#[test]
+fn a_join_or_a_find_takes_no_longer_for_asking_to_wait() {
+    for step in [Then::Join(1), Then::Find] {
+        let caller = Caller {
+            then: vec![(1000, step)],
+            ..waits(600_000)
+        };
+        let busy = Some(Contention(Code::Aborted));
+        let mut world = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(1))
+            .at(1000, 0, FailLookups(busy))
+            .at(1000, 0, Fail(Some(Hang)))
+            .call(1, caller);
+        world.rules.attempt_timeout = seconds(100);
+        let later = &world.run(0).calls[1];
+        assert_eq!(later.replied_at() - later.arrived, 30_000, "{later:?}");
+    }
+}
+
+#[test]
+fn finds_of_ended_matches_keep_to_max_in_flight_and_leave_room_for_allocations() {
+    let run = Scenario::new(&[Batched(0)])
+        .at(0, 0, Add(1010))
+        .call(1000, then(&[(5000, Then::Find)]))
+        .at(3000, 0, EndMatches)
+        .at(3000, 0, MaxInFlight(Some(20)))
+        .call(
+            10,
+            Caller {
+                at: 10_000,
+                ..within(3000)
+            },
+        )
+        .run(0);
+    let lookups = run.clusters[0]
+        .requests
+        .iter()
+        .filter(|request| request.is_lookup);
+    let mut by_batch = std::collections::HashMap::<_, usize>::new();
+    lookups.for_each(|lookup| *by_batch.entry(lookup.answered_at).or_default() += 1);
+    by_batch.remove(&None);
+    assert_eq!(by_batch.values().max(), Some(&10));
+    assert!(run.last_served() <= 10_500);
+}
+
+#[test]
+fn a_thousand_finds_of_ended_matches_are_all_answered() {
+    let run = Scenario::new(&[Batched(0)])
+        .at(0, 0, Add(1000))
+        .call(1000, then(&[(5000, Then::Find)]))
+        .at(3000, 0, EndMatches)
+        .run(0);
+    assert!(
+        run.calls[1000..]
+            .iter()
+            .all(|find| find.failed_with(Failure::Ended))
+    );
+    assert!(run.clusters[0].most_in_flight <= 512);
+}
+
+#[test]
+fn releases_of_ended_matches_do_not_delay_the_label_of_a_real_orphan() {
+    for (releases, limit) in [(400, None), (400, Some(8)), (10_100, None)] {
+        let hasty = Caller {
+            deadline: 950,
+            ..then(&[(20_000, Then::Release)])
+        };
+        let mut world = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(releases as usize + 1))
+            .call(releases, hasty)
+            .at(15_000, 0, EndMatches)
+            .at(15_000, 0, MaxInFlight(limit))
+            .at(33_000, 0, FailNext(LoseAnswer))
+            .call(
+                1,
+                Caller {
+                    at: 33_000,
+                    leaves_after: Some(100),
+                    ..within(3000)
+                },
+            );
+        world.max_in_flight = 20_000;
+        let labelled = world.run(0).labelled();
+        assert!(
+            matches!(labelled[..], [..=38_000]),
+            "{releases}: {labelled:?}"
+        );
+    }
+}
+
+#[test]
+fn shutdown_labels_every_server_that_keys_in_memory_never_handed_over() {
+    for (servers, limit) in [(400, None), (3000, None), (400, Some(20))] {
+        let gone = Caller {
+            leaves_after: Some(1),
+            ..keyed(within(3000))
+        };
+        let run = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(servers))
+            .call(servers as u64, gone)
+            .at(5000, 0, MaxInFlight(limit))
+            .at(5000, 0, ShutDown)
+            .run(0);
+        assert_eq!((run.labelled().len(), run.abandoned), (servers, 0));
+        assert!(servers > 400 || limit.is_some() || run.shut_down_at <= Some(8000));
+    }
+}
+
+#[test]
+fn a_retry_does_not_call_a_cluster_unreachable_or_empty_for_its_own_doubt() {
+    let run = Scenario::new(&[Batched(0), Batched(0)])
+        .at(0, 0, Add(5))
+        .at(0, 0, FailNext(Hang))
+        .call(
+            1,
+            Caller {
+                retries: Some(9),
+                ..within(3000)
+            },
+        )
+        .run(0);
+    assert!(
+        run.failed_with(Verdict::EarlierCallInDoubt.into()) > 0,
+        "{:?}",
+        run.failures()
+    );
+    assert_eq!(
+        run.failed_with(Failure::NoServer) + run.failed_with(Verdict::Unreachable.into()),
+        0
+    );
+    assert!(run.served()[0].0 > 15_000);
+}

@@ -1,0 +1,20 @@
+mod failover;
+mod keys_and_lookups;
+mod random;
+mod waiting;
+
+use super::Caller;
+
+fn within(deadline: u64) -> Caller {
+    Caller {
+        deadline,
+        ..Caller::default()
+    }
+}
+
+fn waits(wait: u64) -> Caller {
+    Caller {
+        wait: Some(wait),
+        ..within(wait.max(30_000))
+    }
+}

@@ -1,0 +1,335 @@
+//! Calls that wait, at Agones's pace. Each runs with the batches at several offsets.
+
+use allocgate_api::Failure;
+use tonic::Code;
+
+use super::waits;
+use crate::simulation::{Change::*, Fault::*, Speed::*, *};
+
+fn at_every_offset(clusters: usize, test: impl Fn(Scenario)) {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..25 {
+        test(Scenario::new(&Vec::from_iter(
+            (0..clusters).map(|_| Batched(rng.u64(..BATCH))),
+        )));
+    }
+}
+
+#[test]
+fn one_failed_poll_costs_nobody_a_server() {
+    for fault in [Internal, Reset(0), Refuse, Contention(Code::Unknown)] {
+        at_every_offset(2, |world| {
+            let run = world
+                .call(6, waits(12_000))
+                .at(2000, 0, FailNext(fault))
+                .at(4000, 0, Add(6))
+                .run(0);
+            assert!(run.last_served() < 7500, "{fault:?}: {:?}", run.served());
+        });
+    }
+}
+
+#[test]
+fn a_cluster_that_hangs_does_not_keep_the_queue_from_another() {
+    for refill in [2000, 2700, 4000] {
+        at_every_offset(2, |world| {
+            let run = world
+                .call(8, waits(30_000))
+                .at(2000, 0, Fail(Some(Hang)))
+                .at(refill, 1, Add(8))
+                .run(0);
+            assert!(run.last_served() <= refill + 2500, "{:?}", run.served());
+        });
+    }
+}
+
+#[test]
+fn a_long_queue_drains_in_a_few_batches_and_an_empty_cluster_gets_one_poll_a_batch() {
+    for clusters in 1..=3 {
+        at_every_offset(clusters, |world| {
+            let run = world
+                .call(80, waits(30_000))
+                .at(10_000, clusters - 1, Add(80))
+                .run(0);
+            assert!(run.last_served() <= 12_200, "{:?}", run.served());
+            assert!((0..clusters).all(|cluster| run.asked(cluster, 3000..10_000) <= 15));
+        });
+    }
+}
+
+#[test]
+fn a_trickle_is_taken_as_it_comes() {
+    for gap in [50, 100, 700] {
+        at_every_offset(2, |mut world| {
+            world
+                .changes
+                .extend((0..40).map(|nth| (3000 + nth * gap, 1, Add(1))));
+            let run = world.call(40, waits(60_000)).run(0);
+            let mut served = run.served();
+            served.sort();
+            for (nth, (at, _)) in served.iter().enumerate() {
+                assert!(*at <= 3000 + nth as u64 * gap + 1600, "{gap}: {served:?}");
+            }
+            assert!(
+                served.len() == 40 && run.asked(1, 3000..60_000) <= 6 * 40,
+                "{gap}: {}",
+                run.asked(1, 3000..60_000)
+            );
+        });
+    }
+}
+
+#[test]
+fn the_first_in_queue_is_not_starved_at_an_empty_cluster() {
+    at_every_offset(2, |mut world| {
+        world
+            .changes
+            .extend((0..20).map(|nth| (3000 + nth * 1170, 1, Add(1))));
+        let served = world.call(20, waits(60_000)).run(0).served();
+        assert!(served[0].0 < 10_000, "{served:?}");
+    });
+}
+
+#[test]
+fn fast_clusters_serve_strictly_in_order_and_a_retry_keeps_its_place() {
+    let mut world = Scenario::new(&[Steady(2); 3]);
+    world
+        .changes
+        .extend((0..9).map(|nth| (3000 + nth * 700, nth as usize % 3, Add(1))));
+    let first = Caller {
+        leaves_after: Some(1500),
+        retries: Some(1),
+        ..waits(30_000)
+    };
+    let mut served = world
+        .call(1, first)
+        .call(
+            8,
+            Caller {
+                at: 100,
+                ..waits(30_000)
+            },
+        )
+        .run(0)
+        .served();
+    served.rotate_right(1);
+    assert!(served.len() == 9 && served.is_sorted(), "{served:?}");
+}
+
+#[test]
+fn waits_that_reach_their_deadline_end_with_no_server() {
+    for appears in [3000, 3500, 3750] {
+        at_every_offset(3, |world| {
+            let caller = Caller {
+                deadline: 4900,
+                ..waits(30_000)
+            };
+            let run = world.call(12, caller).at(appears, 2, Add(1)).run(0);
+            assert_eq!(
+                run.failed_with(Failure::NoServer),
+                11,
+                "{:?}",
+                run.failures()
+            );
+            assert!(
+                run.attempts()
+                    .iter()
+                    .all(|(_, request)| request.at + BATCH < 4912)
+            );
+        });
+    }
+}
+
+#[test]
+fn a_waiting_call_follows_a_drain_and_its_end() {
+    at_every_offset(2, |world| {
+        let world = world
+            .at(0, 1, Drain(true))
+            .at(0, 1, Add(5))
+            .call(5, waits(30_000));
+        let run = world
+            .at(2000, 0, Drain(true))
+            .at(3000, 0, Add(5))
+            .at(6000, 1, Drain(false))
+            .run(0);
+        assert!(
+            run.last_served() < 8500 && run.served().iter().all(|(_, cluster)| *cluster == 1),
+            "{:?}",
+            run.served()
+        );
+        assert_eq!(run.asked(0, 2001..30_000), 0);
+    });
+}
+
+#[test]
+fn distinct_selectors_share_one_rate_of_polls() {
+    let mut world = Scenario::new(&[Steady(1); 3]);
+    world.callers.extend((0..1000).map(|kind| Caller {
+        kind,
+        ..waits(6000)
+    }));
+    let run = world.run(0);
+    assert!((0..3).all(|cluster| (190..=201).contains(&run.asked(cluster, 1000..5000))));
+    assert_eq!(run.failed_with(Failure::NoServer), 1000);
+}
+
+#[test]
+fn a_call_spills_after_its_time_at_its_end_or_in_an_outage() {
+    at_every_offset(2, |mut world| {
+        world.policies[1].spill_after = Some(ms(10_000));
+        let mut world = world.at(0, 1, Add(10));
+        let mut spills_at = |caller: Caller, change| {
+            world.callers = vec![caller];
+            world.changes.push((4000, 0, change));
+            let run = world.run(0);
+            assert_eq!(run.served().len(), 1, "{:?}", run.failures());
+            run.clusters[1].requests[0].at
+        };
+        assert!((10_000..=10_500).contains(&spills_at(waits(30_000), Add(0))));
+        assert!((5000..=5500).contains(&spills_at(waits(5000), Add(0))));
+        assert!((3300..=3800).contains(&spills_at(
+            Caller {
+                deadline: 5000,
+                ..waits(30_000)
+            },
+            Add(0)
+        )));
+        assert!(
+            spills_at(
+                Caller {
+                    wait: None,
+                    ..waits(0)
+                },
+                Add(0)
+            ) <= 500
+        );
+        assert!((4000..=5000).contains(&spills_at(waits(30_000), Down(true))));
+    });
+}
+
+#[test]
+fn a_latency_cap_relaxes_as_the_call_waits() {
+    let placement = |caps: &str| {
+        let latency = ("allocgate-latency", "0=40,1=90,2=150".into());
+        vec![latency, ("allocgate-max-latency", caps.into())]
+    };
+    for (caps, wait, cluster, at) in [
+        ("50,100@3s,200@6s", 9000, 1, 3000),
+        ("50,100@3s,200@6s", 9000, 2, 6000),
+        ("10,50@2s", 9000, 0, 2000),
+    ] {
+        let caller = Caller {
+            headers: placement(caps),
+            ..waits(wait)
+        };
+        let run = Scenario::new(&[Steady(1); 3])
+            .at(0, cluster, Add(1))
+            .call(1, caller)
+            .run(0);
+        assert_eq!(run.served(), [(at + 1, cluster)], "{caps}");
+    }
+    let caller = Caller {
+        headers: placement("50,100@3s"),
+        ..waits(2000)
+    };
+    let run = Scenario::new(&[Steady(1); 3])
+        .at(0, 1, Add(1))
+        .call(1, caller)
+        .run(0);
+    assert_eq!(run.failed_with(Failure::NoServer), 1);
+}
+
+#[test]
+fn shutdown_ends_long_waits_and_lets_short_ones_finish() {
+    let world = Scenario::new(&[Batched(0)])
+        .call(50, waits(600_000))
+        .call(1, waits(9000));
+    let run = world.at(2000, 0, EndLongWaits).at(5000, 0, Add(60)).run(0);
+    assert_eq!(
+        (
+            run.failed_with(Failure::shutting_down()),
+            run.served().len()
+        ),
+        (50, 1)
+    );
+    let mut long_waits = run.calls.iter().filter(|call| call.server().is_none());
+    assert!(long_waits.all(|call| call.replied_at() <= 3000));
+}
+
+#[test]
+fn a_cluster_that_nobody_waits_for_is_asked_in_its_place() {
+    at_every_offset(2, |world| {
+        let later = Caller {
+            at: 1100,
+            ..waits(5000)
+        };
+        let mut world = world.at(0, 1, Add(99)).at(1000, 0, Add(20));
+        world.remember_empty = ms(0);
+        let run = world.call(1, waits(5000)).call(20, later).run(0);
+        let in_time = |&(at, cluster): &(u64, usize)| cluster == 0 && at < 1120 + BATCH;
+        assert!(run.served()[1..].iter().all(in_time), "{:?}", run.served());
+    });
+}
+
+#[test]
+fn newcomers_do_not_pass_a_call_that_is_away_at_another_cluster() {
+    at_every_offset(3, |world| {
+        let later = Caller {
+            at: 5000,
+            ..waits(20_000)
+        };
+        let run = world.call(1, waits(20_000)).call(50, later).run(0);
+        assert!((0..3).all(|cluster| run.asked(cluster, 5000..7000) <= 5));
+    });
+}
+
+#[test]
+fn a_queue_that_is_seldom_polled_still_remembers_its_no_server() {
+    let mut world = Scenario::new(&[Steady(500); 3]);
+    world.callers.extend((0..3000).map(|kind| Caller {
+        at: kind,
+        kind,
+        ..waits(35_000)
+    }));
+    assert_eq!(world.run(0).failed_with(Failure::NoServer), 3000);
+}
+
+#[test]
+fn selectors_that_match_nothing_do_not_keep_an_ordinary_call_from_its_server() {
+    // It comes before the flood, after it, or amid it if its kind was served before or has several calls.
+    for (at, calls, was_served) in [
+        (1000, 1, false),
+        (9000, 1, false),
+        (4500, 1, true),
+        (4500, 2, false),
+    ] {
+        let mut world = Scenario::new(&[Batched(0)]).call(
+            calls,
+            Caller {
+                at,
+                ..waits(40_000)
+            },
+        );
+        if was_served {
+            world = world.at(0, 0, Add(1)).call(1, waits(5000));
+        }
+        world.callers.extend((1..=1500).map(|kind| Caller {
+            at: 3000 + 2 * kind,
+            kind,
+            matches_nothing: true,
+            ..waits(20_000)
+        }));
+        let run = world.at(12_000, 0, Add(2)).run(0);
+        let served = run.served();
+        assert_eq!(served.len() as u64, calls + u64::from(was_served));
+        assert!(
+            served.iter().all(|(at, _)| *at <= 15_000),
+            "{at}: {served:?}"
+        );
+        assert!(
+            run.asked(0, 10_000..20_000) <= 505,
+            "{}",
+            run.asked(0, 10_000..20_000)
+        );
+    }
+}

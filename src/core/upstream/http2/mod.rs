@@ -1,0 +1,115 @@
+//! The real [`Allocator`]: gRPC over HTTP/2 and mTLS.
+//!
+//! A policy names endpoints, an endpoint resolves to addresses, and an address has links, which are
+//! HTTP/2 connections.
+
+mod address;
+mod body;
+mod endpoint;
+mod exchange;
+mod health;
+mod link;
+mod pool;
+
+use std::sync::Arc;
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select_ok},
+};
+use tokio::time::Instant;
+
+use self::{
+    address::Address,
+    body::{BodyError, read_body},
+    endpoint::Endpoint,
+};
+pub use self::{health::probe, pool::Pool};
+use super::{AddressReport, Allocator, Health, Stream};
+
+/// One policy's endpoints.
+struct Endpoints(Vec<Arc<Endpoint>>);
+
+impl Allocator for Endpoints {
+    fn endpoints(&self) -> Vec<String> {
+        Vec::from_iter(self.0.iter().map(|each| each.dialer.label.clone()))
+    }
+
+    fn health(&self, now: Instant) -> Health {
+        let each = self.0.iter().map(|endpoint| endpoint.health(now));
+        each.min().unwrap_or(Health::Down)
+    }
+
+    fn is_connected(&self) -> bool {
+        self.0.iter().any(|endpoint| endpoint.is_connected())
+    }
+
+    fn report(&self) -> Vec<AddressReport> {
+        Vec::from_iter(self.0.iter().flat_map(|endpoint| endpoint.report()))
+    }
+
+    fn open_stream(&self, now: Instant) -> Option<Stream> {
+        self.stream_on_an_open_link(|address| address.history.breaker.admit(now))
+    }
+
+    fn connect(&self) -> BoxFuture<'_, Result<Stream, String>> {
+        Box::pin(async {
+            let open = self.stream_on_an_open_link(|address| !address.history.breaker.is_open());
+            match open {
+                Some(stream) => Ok(stream),
+                None => self.race_addresses().await,
+            }
+        })
+    }
+}
+
+impl Endpoints {
+    fn stream_on_an_open_link(&self, admits: impl Fn(&Address) -> bool) -> Option<Stream> {
+        self.0.iter().for_each(Endpoint::touch);
+        from_a_random_start(&self.0).find_map(|endpoint| {
+            from_a_random_start(&endpoint.addresses.load())
+                .filter(|address| !address.is_down() && admits(address))
+                .find_map(|address| Some(exchange::stream(address, address.reserve()?)))
+        })
+    }
+
+    /// Connects to all of the best addresses at once, so that a silent one holds nothing up.
+    async fn race_addresses(&self) -> Result<Stream, String> {
+        let by_preference: [fn(&Address) -> bool; 2] = [
+            |address| !address.is_down() && !address.history.breaker.is_open(),
+            |address| !address.is_down(),
+        ];
+        let exists =
+            |wanted: &fn(&Address) -> bool| self.0.iter().any(|each| each.has_address(wanted));
+        let wanted = by_preference.into_iter().find(exists).unwrap_or(|_| true);
+        let to_address = async |address: &Arc<Address>| match address.connect().await {
+            Ok(reserved) => Ok(exchange::stream(address, reserved)),
+            Err(error) => Err(format!("{}: {error}", address.dialer.label)),
+        };
+        let to_endpoint = async |endpoint: &Arc<Endpoint>| {
+            let addresses = endpoint.resolve().await?;
+            let addresses = from_a_random_start(&addresses).filter(|address| wanted(address));
+            first_to_connect(addresses.map(&to_address).collect()).await
+        };
+        first_to_connect(from_a_random_start(&self.0).map(to_endpoint).collect()).await
+    }
+}
+
+/// Spreads load without a counter that every core would have to share.
+fn from_a_random_start<T>(items: &[T]) -> impl Iterator<Item = &T> {
+    let start = if items.len() > 1 {
+        fastrand::usize(..items.len())
+    } else {
+        0
+    };
+    items[start..].iter().chain(&items[..start])
+}
+
+async fn first_to_connect(
+    tries: Vec<impl Future<Output = Result<Stream, String>> + Send>,
+) -> Result<Stream, String> {
+    if tries.is_empty() {
+        return Err("every address is down".into());
+    }
+    Ok(select_ok(tries.into_iter().map(FutureExt::boxed)).await?.0)
+}

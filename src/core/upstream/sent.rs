@@ -1,0 +1,109 @@
+//! An attempt's request on its way, and what the breakers learn from how it ends.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use tokio::{
+    runtime::Handle,
+    time::{Instant, sleep_until},
+};
+
+use super::{AddressHistory, Cluster, Reply, Route, Stream, outcome};
+use crate::routing::{Outcome, timing::OVERDUE};
+
+const NO_ANSWER: &str = "a call got no answer in time";
+
+/// A request that the cluster may act on. Dropping it cancels the request.
+pub struct Sent<'r> {
+    route: &'r Route,
+    address: Arc<AddressHistory>,
+    reply: BoxFuture<'static, Reply>,
+    at: Instant,
+    /// The address's count of answers when this was sent.
+    answers_before: u32,
+    /// A request counts for or against its cluster only once.
+    is_counted: bool,
+}
+
+impl<'r> Sent<'r> {
+    pub fn new(
+        route: &'r Route,
+        stream: Stream,
+        headers: HeaderMap,
+        frame: Bytes,
+        now: Instant,
+    ) -> Self {
+        Self {
+            route,
+            reply: (stream.send)(headers, frame),
+            at: now,
+            answers_before: stream.address.answers.load(Relaxed),
+            address: stream.address,
+            is_counted: false,
+        }
+    }
+
+    /// This can be dropped and called again, until it has returned once.
+    pub async fn outcome(&mut self) -> Outcome {
+        let reply = (&mut self.reply).await;
+        let is_its_fault = match reply {
+            Reply::Returned { is_its_fault, .. } | Reply::Lost { is_its_fault, .. } => is_its_fault,
+            _ => true,
+        };
+        let outcome = outcome::of_reply(reply, self.route.source(&self.address));
+        let cluster = &self.route.cluster;
+        if outcome.is_healthy() {
+            let now = Instant::now();
+            cluster.pace.answered(now, now - self.at);
+            self.address.answers.fetch_add(1, Relaxed);
+        }
+        // An answer that comes after its attempt was overdue shows only that the cluster is slow.
+        if !std::mem::replace(&mut self.is_counted, true) {
+            if outcome.is_healthy() {
+                self.address.breaker.succeeded();
+                cluster.succeeded();
+            } else if is_its_fault {
+                blame(&self.address, cluster, outcome.message(), false);
+            }
+        }
+        outcome
+    }
+
+    /// Counts the silence so far against the address and the cluster.
+    pub fn count_as_overdue(&mut self) {
+        self.is_counted = true;
+        blame(&self.address, &self.route.cluster, NO_ANSWER, true);
+    }
+}
+
+/// A hung cluster must be noticed even when all its callers give up early. So a cancelled request
+/// that had been silent for long still counts once it would have been overdue, unless the address
+/// has answered somebody by then.
+impl Drop for Sent<'_> {
+    fn drop(&mut self) {
+        if self.is_counted {
+            return;
+        }
+        let (now, cluster) = (Instant::now(), self.route.cluster.clone());
+        let (address, at, answers_before) = (self.address.clone(), self.at, self.answers_before);
+        if now - at >= cluster.pace.long_silence(now)
+            && let Ok(runtime) = Handle::try_current()
+        {
+            runtime.spawn(async move {
+                sleep_until(at + OVERDUE).await;
+                if address.answers.load(Relaxed) == answers_before {
+                    blame(&address, &cluster, NO_ANSWER, true);
+                }
+            });
+        }
+    }
+}
+
+fn blame(address: &AddressHistory, cluster: &Cluster, error: &str, is_hanging: bool) {
+    let now = Instant::now();
+    address.breaker.failed(now);
+    cluster.failed(now, is_hanging);
+    cluster.note_error(error);
+}
