@@ -62,8 +62,8 @@ impl Stamp {
 
     /// A stamp for a request that may share a server. Its last digit is `turn`'s, and names its
     /// label in the ring.
-    pub fn in_turn(turn: u8) -> Self {
-        Self(Self::new().0 << 4 | u128::from(turn & 0xf))
+    pub fn with_share_label(label: u8) -> Self {
+        Self(Self::new().0 << 4 | u128::from(label & 0xf))
     }
 
     /// The label's value: 32 hexadecimal digits.

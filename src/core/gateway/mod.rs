@@ -128,7 +128,7 @@ impl Gateway {
             ),
             snapshot: ArcSwap::default(),
             admission: Admission::new(settings.max_in_flight, metrics.registry()),
-            retries: Retries::default(),
+            retries: Retries::new(),
             handles: Handles::new(metrics.registry()),
             shutting_down: AtomicBool::new(false),
             waiters: Waiters::new(settings.max_in_flight.div_ceil(2), metrics.registry()),

@@ -22,10 +22,20 @@ pub struct Options<'h> {
     /// For the end of the error message, if the caller asked to wait longer.
     pub wait_cut: Option<String>,
     pub placement: Option<Box<Placement>>,
-    pub placement_headers: [Option<&'h HeaderValue>; 5],
+    pub placement_headers: PlacementHeaders<'h>,
     /// `allocgate-via` for our attempts, if the call came through another gateway.
     pub via: Option<HeaderValue>,
     pub traced: bool,
+}
+
+/// The headers that narrow or reorder a call's clusters, as they were sent.
+#[derive(Clone, Copy, Default, PartialEq, Hash)]
+pub struct PlacementHeaders<'h> {
+    latency: Option<&'h HeaderValue>,
+    max_latency: Option<&'h HeaderValue>,
+    regions: Option<&'h HeaderValue>,
+    clusters: Option<&'h HeaderValue>,
+    prefer: Option<&'h HeaderValue>,
 }
 
 #[derive(Clone, Copy)]
@@ -44,19 +54,18 @@ impl<'h> Options<'h> {
         can_wait: bool,
     ) -> Result<Self, Failure> {
         let (mut key, mut timeout, mut wait, mut via, mut traced) = (None, None, None, None, false);
-        let mut placement_headers = [None; 5];
-        let [latency, max_latency, regions, clusters, prefer] = &mut placement_headers;
+        let mut placing = PlacementHeaders::default();
         for (name, value) in fields {
             let slot = match name.as_str() {
                 text if text == grpc::TIMEOUT.as_str() => &mut timeout,
                 text if text == headers::IDEMPOTENCY_KEY.as_str() => &mut key,
                 text if text == headers::WAIT.as_str() => &mut wait,
                 text if text == headers::VIA.as_str() => &mut via,
-                text if text == headers::LATENCY.as_str() => &mut *latency,
-                text if text == headers::MAX_LATENCY.as_str() => &mut *max_latency,
-                text if text == headers::REGIONS.as_str() => &mut *regions,
-                text if text == headers::CLUSTERS.as_str() => &mut *clusters,
-                text if text == headers::PREFER.as_str() => &mut *prefer,
+                text if text == headers::LATENCY.as_str() => &mut placing.latency,
+                text if text == headers::MAX_LATENCY.as_str() => &mut placing.max_latency,
+                text if text == headers::REGIONS.as_str() => &mut placing.regions,
+                text if text == headers::CLUSTERS.as_str() => &mut placing.clusters,
+                text if text == headers::PREFER.as_str() => &mut placing.prefer,
                 text => {
                     check_header_name(name)?;
                     traced |= text == headers::TRACEPARENT.as_str();
@@ -89,10 +98,8 @@ impl<'h> Options<'h> {
         } else {
             "grpc-timeout"
         };
-        let has_placement = placement_headers.iter().any(Option::is_some);
-        let placement = has_placement
-            .then(|| placement(placement_headers))
-            .transpose()?;
+        let has_placement = placing != PlacementHeaders::default();
+        let placement = has_placement.then(|| placing.parse()).transpose()?;
         Ok(Self {
             deadline: arrived + limit,
             key,
@@ -102,7 +109,7 @@ impl<'h> Options<'h> {
             }),
             wait_cut: (wait < asked).then(|| format!(" ({cut_by} cut the wait to {wait:?})")),
             placement: placement.map(|placement| Box::new(placement.waiting(wait))),
-            placement_headers,
+            placement_headers: placing,
             via: via
                 .map(|via| next_via(via, gateway.upstreams.via()))
                 .transpose()?
@@ -155,20 +162,19 @@ pub fn check_header_name(name: &HeaderName) -> Result<(), Failure> {
     )))
 }
 
-fn placement(values: [Option<&HeaderValue>; 5]) -> Result<Placement, Failure> {
-    let [latency, max_latency, regions, clusters, prefer] = values;
-    let (clusters, prefer) = (
-        text(&headers::CLUSTERS, clusters)?,
-        text(&headers::PREFER, prefer)?,
-    );
-    let placement = Placement::parse(
-        text(&headers::LATENCY, latency)?,
-        text(&headers::MAX_LATENCY, max_latency)?,
-        text(&headers::REGIONS, regions)?,
-    );
-    placement
-        .and_then(|placement| placement.among(clusters, prefer))
-        .map_err(Failure::BadRequest)
+impl PlacementHeaders<'_> {
+    fn parse(self) -> Result<Placement, Failure> {
+        let clusters = text(&headers::CLUSTERS, self.clusters)?;
+        let prefer = text(&headers::PREFER, self.prefer)?;
+        let placement = Placement::parse(
+            text(&headers::LATENCY, self.latency)?,
+            text(&headers::MAX_LATENCY, self.max_latency)?,
+            text(&headers::REGIONS, self.regions)?,
+        );
+        placement
+            .and_then(|placement| placement.among(clusters, prefer))
+            .map_err(Failure::BadRequest)
+    }
 }
 
 /// `own` is this process's name in `allocgate-via`.

@@ -2,26 +2,24 @@
 //! its place in the queues, and its failure for the duplicates that waited behind it.
 
 use std::{
-    collections::HashMap,
     hash::{BuildHasher, Hash, RandomState},
+    num::NonZeroUsize,
     time::Duration,
 };
 
 use allocgate_api::{ClusterReport, Failure};
+use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// How long after its call a retry still has that call's place.
 const PLACE_KEPT: Duration = Duration::from_secs(30);
-/// Notes are kept in two generations of at most this many.
-const GENERATION: usize = 10_000;
+const MAX_NOTES: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
 const MAX_REPORTS: usize = 10;
 
-#[derive(Default)]
 pub struct Retries {
     hasher: RandomState,
-    /// The newer generation first.
-    notes: Mutex<[HashMap<u64, Note>; 2]>,
+    notes: Mutex<LruCache<u64, Note>>,
 }
 
 #[derive(Clone, Copy)]
@@ -35,11 +33,18 @@ pub struct RetryId {
 struct Note {
     first_came: Instant,
     ended: Instant,
-    /// With the question that it answers.
+    /// The question that the call asked, its failure, and what each cluster said.
     failure: Option<(u64, Failure, Vec<ClusterReport>)>,
 }
 
 impl Retries {
+    pub fn new() -> Self {
+        Self {
+            hasher: RandomState::new(),
+            notes: Mutex::new(LruCache::sparse(MAX_NOTES)),
+        }
+    }
+
     pub fn id(&self, key: impl Hash, question: impl Hash) -> RetryId {
         RetryId {
             key: self.hasher.hash_one(key),
@@ -65,11 +70,7 @@ impl Retries {
             ended: Instant::now(),
             failure: is_the_clusters_answer.then(|| (question, failure.clone(), reports())),
         };
-        let [newer, older] = &mut *self.notes.lock();
-        if newer.len() >= GENERATION {
-            *older = std::mem::take(newer);
-        }
-        newer.insert(key, note);
+        self.notes.lock().put(key, note);
     }
 
     pub fn first_came(&self, id: RetryId) -> Option<Instant> {
@@ -92,6 +93,6 @@ impl Retries {
     }
 
     fn read<T>(&self, key: u64, read: impl FnOnce(&Note) -> Option<T>) -> Option<T> {
-        read(self.notes.lock().iter().find_map(|notes| notes.get(&key))?)
+        read(self.notes.lock().peek(&key)?)
     }
 }

@@ -95,13 +95,15 @@ pub struct ClusterRecord {
     pub allocated: Vec<GameServer>,
 }
 
+/// A gateway, and its connection to every cluster.
+type Replica = (Arc<Gateway>, Vec<Arc<dyn Allocator>>);
+
 /// A scenario that is running.
 pub struct World {
     pub calls: Mutex<Vec<Call>>,
     pub tasks: TaskTracker,
     clusters: Vec<Arc<SimulatedCluster>>,
-    /// Each with its connection to every cluster.
-    replicas: Vec<(Arc<Gateway>, Vec<Arc<dyn Allocator>>)>,
+    replicas: Vec<Replica>,
     store: Arc<Store>,
 }
 
@@ -184,8 +186,8 @@ impl Scenario {
         world.tasks.close();
         world.tasks.wait().await;
 
-        for index in 0..policies.len() {
-            policies[index].max_in_flight = None;
+        for (index, policy) in policies.iter_mut().enumerate() {
+            policy.max_in_flight = None;
             world.change(index, Change::Fail(None)).await;
             world.change(index, Change::FailLookups(None)).await;
         }

@@ -79,7 +79,7 @@ impl Attempt {
         });
         let stamp = match &new_handle {
             Some(handle) => handle.stamp(),
-            None => Stamp::in_turn(target.route.cluster.next_share_label()),
+            None => Stamp::with_share_label(target.route.cluster.next_share_label()),
         };
         Self {
             number,
