@@ -56,7 +56,7 @@ impl Gateway {
         self.admission.set_clients(clients);
     }
 
-    /// For a request that the edge had no room for.
+    /// Counts a request that the edge refused for lack of memory, before it came to admission.
     pub fn count_overload(&self, principal: &Principal) {
         let client = principal.client().map(|(client, _)| &**client);
         self.admission.count(client, Refusal::Overloaded);
@@ -66,7 +66,8 @@ impl Gateway {
         issuers(&self.admission.clients)
     }
 
-    /// Who a request is from, by its head alone. A refusal is counted and logged here.
+    /// Finds out who a request is from, by its certificate and headers, so that a stranger's body
+    /// need not be read. A refusal is counted and logged here.
     pub async fn identify(
         &self,
         address: SocketAddr,
@@ -147,7 +148,7 @@ impl Admission {
             }
         }
         for name in names {
-            // A caller that has proved nothing has no name.
+            // An unauthenticated caller has no name, so no client gets a series for that reason.
             for reason in Refusal::ALL
                 .into_iter()
                 .filter(|reason| *reason != Refusal::Unauthenticated)
@@ -165,7 +166,8 @@ impl Admission {
         self.admit_to(principal, Some(request.namespace()))
     }
 
-    /// Checks the caller's right to the namespace, and takes one call from its rate and one place.
+    /// Checks the caller's right to the namespace, and counts the call against the caller's rate
+    /// and against `--max-in-flight`.
     pub fn admit_to(
         &self,
         principal: &Principal,
@@ -176,7 +178,7 @@ impl Admission {
         if let Some(client) = client {
             self.authorize(client, namespace)?;
         }
-        // The caller was identified before its body came, which can take a while.
+        // The caller was identified before its body came, and may have lost its rights since.
         self.recheck(principal, namespace)?;
         let permit = Permit {
             client: client.cloned(),

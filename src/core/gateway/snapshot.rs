@@ -14,7 +14,8 @@ use crate::{
 
 const LOCAL_CLUSTER: &str = "local";
 const MAX_KEY_BYTES: usize = 1024;
-/// Each can cost an attempt at every cluster.
+/// Under `allocgate-prefer: selectors`, each selector can cost an attempt at every cluster, so
+/// their number is limited.
 const MAX_PREFERRED_SELECTORS: usize = 16;
 const MAX_CACHED_PLANS: usize = 1024;
 const MAX_CACHED_POLICIES: usize = 200_000;
@@ -22,7 +23,7 @@ const MAX_CACHED_POLICIES: usize = 200_000;
 #[derive(Default)]
 pub struct Snapshot {
     pub policies: Arc<PolicySet>,
-    /// Parallel to `policies.all()`.
+    /// One route for each of `policies.all()`, in the same order.
     pub routes: Vec<Arc<Route>>,
     /// `--local-allocator`, and a plan with it as the only choice.
     local: Option<(Arc<Route>, Arc<Plan>)>,
@@ -59,7 +60,7 @@ pub fn local_policy() -> Policy {
 }
 
 impl Snapshot {
-    /// A route after those of the policies is that of `--local-allocator`.
+    /// `routes` has one route for each policy, and then one for `--local-allocator` if that is set.
     pub(super) fn new(policies: Arc<PolicySet>, mut routes: Vec<Arc<Route>>) -> Self {
         let local = routes.split_off(policies.all().len()).pop();
         let local = local.map(|route| (route, Arc::new(Plan::only(LOCAL_CLUSTER))));
@@ -83,7 +84,8 @@ impl Snapshot {
         placement: Option<&Placement>,
     ) -> Result<Planned, Failure> {
         if let Some((route, plan)) = self.local.as_ref().filter(|_| !request.multi_cluster()) {
-            // The caller's namespace goes into logs and recovery records from here on.
+            // No policy has vouched for this namespace, and it will go into logs and recovery
+            // records, so it is checked here.
             if !is_namespace(request.namespace()) {
                 return Err(Failure::BadRequest(
                     "the namespace is not a Kubernetes namespace name".into(),
@@ -150,7 +152,8 @@ impl Snapshot {
         ))
     }
 
-    /// Only selectors that match something are kept, and a full cache starts again.
+    /// Returns the plan for a call without placement headers. Callers choose the policy selectors,
+    /// so the cache is bounded: it keeps only those that match a policy, and is emptied when full.
     fn cached_plan(&self, request: &Request) -> Result<Arc<Plan>, Failure> {
         let namespace = request.namespace().as_bytes();
         let mut key = SmallVec::<[u8; 128]>::new();

@@ -14,7 +14,7 @@ use crate::store::{self, Table, Written};
 #[derive(Debug, PartialEq)]
 pub enum Held {
     Nothing,
-    /// A running call, or attempts that may have allocated.
+    /// A call is running under the key, or it has attempts that may have allocated.
     Attempts,
     Server(Box<Answer>),
 }
@@ -43,7 +43,8 @@ impl Keys {
         }
     }
 
-    /// Makes sure that this answer's server will not be labelled. `false`: the key has changed.
+    /// Makes sure that this answer's server will not be labelled. It returns `false` if the key no
+    /// longer holds that answer, or a call has taken the key meanwhile.
     pub async fn hand_over(&self, id: &str, answer: &Answer) -> Result<bool, KeyError> {
         let holds =
             |record: &Record| record.owner.is_none() && record.answer.as_ref() == Some(answer);
@@ -65,8 +66,9 @@ impl Keys {
         Ok(held(before.await?))
     }
 
-    /// Frees the key if it would replay this server, whose release is seen to. If the store is
-    /// down, that goes on in the background.
+    /// Frees the key if it would replay this server. The server is not given to recovery, because
+    /// the release has already dealt with it. If the store is down, the key is freed in the
+    /// background.
     pub async fn forget(&self, id: &str, released: Stamp) -> Result<(), KeyError> {
         let Err(error) = self.ledger.forget(id, released).await else {
             return Ok(());

@@ -19,21 +19,23 @@ use super::record::{Answer, GivenUp, Record};
 use crate::lookup::SentAttempt;
 use crate::store::{Revision, StoreError, Stored, Written};
 
-/// How long the end of a call is offered to a store that is down.
+/// How long a finished call keeps trying to release its key while the store is down.
 pub const RELEASE_PATIENCE: Duration = Duration::from_secs(300);
 pub const RELEASE_PAUSE: Duration = Duration::from_secs(1);
 const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
 /// This is taken off our own view of the lease, for the store's clock running ahead of ours.
 const CLOCK_MARGIN: Duration = Duration::from_secs(1);
 
-/// Dropped without [`Claim::finish`], it frees the key when its lease ends.
+/// The right of one call to change a key's record. If it is dropped without [`Claim::finish`], the
+/// key stays taken until its lease ends.
 pub struct Claim {
     pub id: String,
     lost: Arc<SetOnce<KeyError>>,
     lease: Arc<Mutex<Lease>>,
     stored: Option<Answer>,
     earlier: Vec<SentAttempt>,
-    /// These are written with the next change.
+    /// What the call has learnt of its attempts since the last write. These updates go with the
+    /// next change, so that they cost no round trip of their own.
     revisions: parking_lot::Mutex<Vec<(Stamp, Option<SentAttempt>)>>,
 }
 
@@ -47,7 +49,8 @@ struct Lease {
     certain_until: Instant,
     state: State,
     lost: Arc<SetOnce<KeyError>>,
-    /// It is stopped with the lease, so that a finished call leaves no sleeping task behind.
+    /// The task that renews the lease. It is aborted when the lease is dropped, so that a finished
+    /// call leaves no sleeping task behind.
     _renewal: AbortOnDropHandle<()>,
 }
 
@@ -55,7 +58,8 @@ struct Lease {
 enum State {
     Held,
     Released,
-    /// The record lives on under another call or none, with every attempt that we sent.
+    /// Our lease ran out, and another call or the sweep took the record over. It still lists every
+    /// attempt that we sent, so we need not account for them.
     Inherited {
         marked_by_us: bool,
     },
@@ -119,7 +123,8 @@ impl Claim {
         result
     }
 
-    /// What the call has learnt of an attempt. `None`: it certainly allocated nothing.
+    /// Updates an attempt in the record with the next write. `None` removes it, and is for an
+    /// attempt that certainly allocated nothing.
     pub fn revise(&self, stamp: Stamp, attempt: Option<SentAttempt>) {
         self.revisions.lock().push((stamp, attempt));
     }
@@ -174,7 +179,8 @@ impl Claim {
             .record
             .revise(std::mem::take(&mut self.revisions.lock()));
         change(&mut lease.record);
-        // A second try gets past a connection that had been closed, and costs a server less.
+        // The first write may fail only because its connection had been closed. Trying once more is
+        // cheaper than failing a call that may already have a server.
         if lease.write(false).await.is_err() {
             lease.write(false).await?;
         }
@@ -199,7 +205,8 @@ async fn renew(
             let is_written = lease.write(false).await.is_ok();
             (lease.state == State::Held).then_some((is_written, lease.certain_until))
         };
-        // The call is told in time, but the renewals go on: the key may still keep a late server.
+        // The call is told before its lease can have run out. The renewals go on all the same,
+        // because the key can still keep a server that arrives late.
         let tell_the_call = async {
             sleep_until(certain_until).await;
             let _ = lost.set(KeyError::StoreDown);
@@ -274,7 +281,8 @@ impl Lease {
                 self.state = State::Inherited { marked_by_us };
                 true
             }
-            // Rolled back, or taken by a newer version: it may hold some of our attempts.
+            // The store was rolled back, or a newer version wrote the record. It may list some of
+            // our attempts, so another call may hand their servers over.
             Some(_) => {
                 self.state = State::Lost;
                 false
@@ -291,7 +299,7 @@ impl Lease {
 
     async fn release(&mut self) -> Result<(), StoreError> {
         if let Err(error) = self.write(true).await {
-            // It may have gone through, and then anyone may have the key.
+            // The failed release may have gone through, and then any call may have the key.
             self.certain_until = Instant::now();
             return Err(error);
         }

@@ -17,7 +17,8 @@ use crate::recovery::Recovery;
 use crate::store::{self, Store, Sweep, Table, Written, format};
 
 pub const MAX_KEY_BYTES: usize = 255;
-/// A duplicate hears at once of an owner in this process, and asks about one on another replica.
+/// A duplicate is woken when an owner in this process lets go of the key. Nothing wakes it for an
+/// owner on another replica, so it also polls the store, at first this often.
 const FIRST_POLL: Duration = Duration::from_millis(20);
 pub(super) const SLOWEST_POLL: Duration = Duration::from_millis(200);
 

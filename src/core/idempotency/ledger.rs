@@ -23,7 +23,8 @@ pub struct Ledger {
     pub forgetting: Arc<Semaphore>,
     ttl: Duration,
     orphan_after: Duration,
-    /// Wakes this process's duplicates. Keys share these; a needless wake costs one read.
+    /// These wake the duplicates in this process when a key loses its owner. Several keys share
+    /// each one, because a needless wake-up costs only one read.
     releases: Vec<Notify>,
     hasher: RandomState,
 }

@@ -65,7 +65,8 @@ pub enum KeyError {
          second server; its operator must grant +info to the gateway's Redis user"
     )]
     PolicyUnseen,
-    /// Also when the call lost its key, or the key's record is of a newer format.
+    /// The store did not answer. A call is told the same if it has lost its key, or if the key's
+    /// record is of a newer format, because the cure is the same retry.
     #[error("the idempotency store is unavailable; retry with the same key")]
     StoreDown,
 }

@@ -1,4 +1,5 @@
-//! What is kept for one key, and which attempts each change gives up for good. No I/O.
+//! What is stored for one key, and which attempts each change gives up for good. Nothing here
+//! touches the store.
 
 use allocgate_api::Stamp;
 use bytes::Bytes;
@@ -23,14 +24,15 @@ pub struct Answer {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// The token of the call that made the record: tells it from a later one for the same key.
+    /// A token that is drawn when the record is made. It tells this record from a later one for the
+    /// same key.
     pub made_by: String,
     /// SHA-256 of the canonical request.
     pub request: String,
     /// The token of the call that holds the key. With an owner, the record falls due when the
     /// lease ends; without, when the key expires.
     pub owner: Option<String>,
-    /// Attempts that may have allocated, oldest first. Never the answer's own.
+    /// The attempts in doubt, oldest first. The attempt that gave `answer` is not among them.
     pub open: Vec<SentAttempt>,
     pub answer: Option<Answer>,
     /// The token of the call that handed the answer over. Only that call can take this back, and
@@ -38,7 +40,8 @@ pub struct Record {
     pub handed_over_by: Option<String>,
     /// Attempts whose hand-over the store may have forgotten. They can be replayed, never labelled.
     pub unsure: Vec<Stamp>,
-    /// The token of a call that lost the key to a release, for that call and its duplicates to read.
+    /// The token of a call whose key a caller has released. It stays in the record for a while, so
+    /// that the call and its duplicates learn that they were cancelled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stopped: Option<String>,
 }
@@ -47,7 +50,7 @@ pub struct Record {
 #[derive(Debug, Default)]
 pub struct GivenUp {
     pub to_label: Vec<SentAttempt>,
-    /// These may have been handed over already.
+    /// These may have been handed over already, so labelling them could end a live match.
     pub to_leak: Vec<SentAttempt>,
 }
 
@@ -90,7 +93,8 @@ impl Record {
         given_up
     }
 
-    /// For when another call may have handed over any of these attempts without our knowing.
+    /// Marks every attempt as one that must never be labelled. This is needed when another call may
+    /// have handed one over without our knowing.
     pub fn distrust(&mut self) {
         let answered = self
             .answer
@@ -142,7 +146,7 @@ impl Record {
         self.give_up(attempts)
     }
 
-    /// What becomes of a record that is overdue.
+    /// Handles an overdue record: it loses its dead owner if it has one, and otherwise expires.
     pub fn lapse(&mut self) -> GivenUp {
         if self.owner.is_some() {
             self.release()

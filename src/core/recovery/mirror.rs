@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep};
 use crate::lookup::SentAttempt;
 use crate::store::{self, Put, Revision, Store, StoreError, Stored, Table, Write, Written, format};
 
-/// A lease grows with the recovery's age: old ones are many, and not urgent.
+/// A lease grows with the recovery's age, between these two. Old recoveries are many and not
+/// urgent, so renewing them less often spares the store.
 const SHORTEST_LEASE: Duration = Duration::from_secs(5);
 const LONGEST_LEASE: Duration = Duration::from_secs(30);
 
@@ -117,17 +118,19 @@ impl SharedCopy<'_> {
         }
     }
 
-    /// Returns whether the store has it.
+    /// Writes the record once, without renewing it. Returns whether the store now has it.
     pub async fn share(&mut self) -> bool {
         self.write(Some(SHORTEST_LEASE)).await.is_ok()
     }
 
-    /// Makes it due at once. Returns whether the store has it.
+    /// Ends our lease, so that another replica takes the recovery over at once. Returns whether the
+    /// store has the record.
     pub async fn leave(&mut self) -> bool {
         self.write(Some(Duration::ZERO)).await.is_ok()
     }
 
-    /// If this fails, some replica repeats the search and finds nothing.
+    /// Deletes the record. A failure is harmless: some replica then repeats the search, and finds
+    /// nothing.
     pub async fn remove(&mut self) {
         let _ = self.write(None).await;
     }

@@ -1,4 +1,5 @@
-//! Keeps calls away from something that keeps failing them, but for one trial now and then.
+//! A circuit breaker. It opens after several failures in a row, and then lets only an occasional
+//! trial through until one succeeds.
 
 use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
@@ -8,13 +9,15 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A trial that fails costs one player a slow call; this still brings a cluster back in 5 s.
+/// Each trial that fails costs one player a slow call, so trials are rare. At this interval, a
+/// cluster that has recovered is still back in use within 5 s.
 const TRIAL_INTERVAL: Duration = Duration::from_secs(3);
 
-/// A standby gets no calls, so nothing would ever close its breaker.
+/// An open breaker stops counting as failing once a trial has been due for this long. A standby
+/// cluster gets no calls, so it would otherwise look failing for ever.
 const EVIDENCE_LASTS: Duration = Duration::from_secs(60);
 
-/// While closed, it takes no lock and writes nothing.
+/// While the breaker is closed and calls succeed, they take no lock and write nothing.
 #[derive(Debug)]
 pub struct Breaker {
     threshold: u32,
@@ -35,7 +38,7 @@ impl Breaker {
         self.failures_in_a_row.load(Relaxed) >= self.threshold
     }
 
-    /// For reports: it is open, and calls have wanted it lately.
+    /// Whether the breaker is open, and its last failure or trial is recent enough to go by.
     pub fn is_failing(&self, now: Instant) -> bool {
         self.is_open()
             && self

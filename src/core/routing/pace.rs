@@ -9,18 +9,20 @@ use tokio::time::Instant;
 
 use super::timing::ANSWER;
 
-/// A cluster that calls skip as too slow gives no new figures, so the old ones must run out.
+/// The mean is forgotten this long after the last answer. Calls skip a cluster that looks too slow,
+/// so nothing else would ever correct its mean.
 const HOLDS_FOR: Duration = Duration::from_secs(60);
-/// The newest answer's part in the mean is one in this many.
+/// The mean is a moving average, in which the newest answer has a weight of 1 / `SMOOTHING`.
 const SMOOTHING: u32 = 4;
 const JITTER: Duration = Duration::from_millis(100);
 
-/// Takes no lock. Of two answers at once, one may be lost.
+/// A cluster's mean answer time. It takes no lock, so one of two updates at once may be lost, which
+/// does no harm to an estimate.
 #[derive(Debug)]
 pub struct Pace {
     origin: Instant,
     mean_micros: AtomicU64,
-    /// Since `origin`; 0 before the first answer.
+    /// When the last answer came, counted from `origin`. It is 0 before the first answer.
     answered_micros: AtomicU64,
 }
 
@@ -59,7 +61,8 @@ impl Pace {
         beyond_usual.clamp(JITTER, ANSWER)
     }
 
-    /// The time in which nearly every answer comes. A lucky run of batches makes the mean look short.
+    /// The time within which nearly every answer comes. It is far above the mean, because requests
+    /// that happen to arrive just before their batches make the mean look short.
     pub fn at_worst(usual: Duration) -> Duration {
         ANSWER.min(4 * usual + JITTER)
     }

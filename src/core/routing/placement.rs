@@ -20,7 +20,8 @@ const MAX_REGIONS: usize = 100;
 const MAX_CAPS: usize = 16;
 const MAX_MILLISECONDS: f64 = 600_000.0;
 
-/// Names compare without regard to letter case. The default asks for nothing.
+/// What one call's placement headers ask for. Names compare without regard to letter case, and the
+/// default leaves the policies' own order as it is.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Placement {
     players: usize,
@@ -40,19 +41,21 @@ struct Measured {
     worst: f64,
 }
 
-/// Lower goes first; regions of equal rank share their tiers.
+/// A region with a lower rank is tried first. Regions of equal rank share their tiers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
     Listed(usize),
     /// Mean latency in microseconds.
     Measured(u64),
-    /// A mean that leaves players out flatters the region, so it only orders these among themselves.
+    /// The mean latency of a region that only some players measured. It may be far worse for the
+    /// others, so these regions come after all that every player measured.
     PartlyMeasured(u64),
     Unmeasured,
 }
 
 impl Placement {
-    /// Takes the three headers' values. The error names the header and the cause.
+    /// Reads the values of `allocgate-latency`, `allocgate-max-latency` and `allocgate-regions`.
+    /// The error names the header and the cause.
     pub fn parse(
         latency: Option<&str>,
         max_latency: Option<&str>,
@@ -127,10 +130,11 @@ impl Placement {
         }
     }
 
-    /// With how long a call must have waited for its cap to allow the region.
+    /// Returns the policy's rank, and how long the call must have waited before its latency cap
+    /// allows the policy's region. The error says why the headers leave the policy out.
     pub(super) fn rank(&self, policy: &Policy) -> Result<(Rank, Duration), LeftOut> {
         if let Some(clusters) = &self.clusters {
-            // The name as it is, or as `allocgate-cluster` spells it.
+            // A caller may copy the name from `allocgate-cluster`, where it is percent-encoded.
             let name = policy.cluster_name.to_lowercase();
             let decoded = |listed| {
                 percent_decode_str(listed)
@@ -198,7 +202,7 @@ fn milliseconds(text: &str) -> Result<f64, String> {
         })
 }
 
-/// `50,100@10s,200@20s`.
+/// Reads latency caps that loosen as the call waits, such as `50,100@10s,200@20s`.
 fn caps(text: &str) -> Result<Vec<(f64, Duration)>, String> {
     let mut caps: Vec<(f64, Duration)> = Vec::new();
     for item in text.split(',') {

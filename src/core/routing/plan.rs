@@ -10,12 +10,12 @@ use allocgate_config::policy::Policy;
 
 use super::Placement;
 
-/// Names in an error message, past which it would only be cut off.
+/// The most names that an error message lists. A longer message would only be cut off.
 const MAX_NAMED: usize = 30;
 
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
-    /// In the order they are tried. None is empty.
+    /// The tiers, in the order in which they are tried. Each has at least one choice.
     pub tiers: Vec<Tier>,
     /// Matching policies that this request cannot use, by index.
     pub left_out: Vec<(usize, LeftOut)>,
@@ -70,7 +70,9 @@ pub enum LeftOut {
 }
 
 impl Plan {
-    /// `selected` indexes `policies`. `backfill`: the request has an ALLOCATED selector.
+    /// `selected` holds the positions in `policies` of those that match the request. `backfill`
+    /// says whether the request has an ALLOCATED selector, without which drained clusters are left
+    /// out.
     pub fn new(
         policies: &[Policy],
         selected: &[usize],
@@ -127,7 +129,7 @@ impl Plan {
         Self { tiers, left_out }
     }
 
-    /// One cluster, whatever the policies say.
+    /// A plan whose only choice is this cluster, whatever the policies say.
     pub fn only(cluster: &str) -> Self {
         let policy = Policy {
             cluster_name: cluster.into(),
@@ -137,8 +139,8 @@ impl Plan {
         Self::new(&[policy], &[0], &Placement::default(), false)
     }
 
-    /// Each tier once for every selector, in their order. `may_ask` leaves out a policy that cannot
-    /// take the selector.
+    /// Repeats each tier once for every selector, so that a whole tier is asked for one selector
+    /// before the next. `may_ask` leaves out a policy that cannot take the selector.
     pub fn by_selector(&self, selectors: u8, may_ask: impl Fn(usize, u8) -> bool) -> Self {
         let passes = self
             .tiers
@@ -165,7 +167,8 @@ impl Plan {
         self.tiers.iter().flat_map(|tier| &tier.choices)
     }
 
-    /// For a plan without tiers: what left each policy out, and which regions or clusters exist.
+    /// Explains a plan that has no tiers: why its policies were left out, and which regions or
+    /// clusters the caller could have named.
     pub fn why_no_cluster(&self, policies: &[Policy]) -> String {
         let mut reasons: BTreeMap<LeftOut, usize> = BTreeMap::new();
         let mut names = BTreeSet::new();

@@ -19,7 +19,8 @@ use tokio::{sync::Notify, time::Instant};
 
 use crate::routing::{Availability, Breaker, Pace};
 
-/// This is more than for an address, so that one bad endpoint drops out before its cluster does.
+/// A cluster's breaker takes more failures to open than an address's, so that one bad endpoint
+/// drops out before its whole cluster does.
 const FAILURES_TO_OPEN: u32 = 5;
 
 pub struct Cluster {
@@ -31,7 +32,8 @@ pub struct Cluster {
     pub pace: Pace,
     share_label: AtomicU8,
     pub(super) breaker: Breaker,
-    /// Its last failure was silence, which makes asking again costly.
+    /// Whether its last failure was a timeout. Asking such a cluster again costs a call seconds,
+    /// while a quick error costs it little.
     hanging: AtomicBool,
     last_error: Mutex<Option<(SystemTime, String)>>,
     in_flight: AtomicU32,
@@ -68,7 +70,7 @@ impl Cluster {
         self.share_label.fetch_add(1, Relaxed)
     }
 
-    /// It has failed so many calls in a row that they go elsewhere.
+    /// Whether the cluster has failed so many calls in a row that new ones go elsewhere.
     pub fn is_shunned(&self) -> bool {
         self.breaker.is_failing(Instant::now())
     }

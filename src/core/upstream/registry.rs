@@ -1,4 +1,5 @@
-//! Turns each version of the policies into routes, keeping the state of all that stays.
+//! Turns each version of the policies into routes. A cluster that stays through a reload keeps its
+//! state, and a route that leaves is kept for a while for lookups.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -32,8 +33,8 @@ pub struct RouteSpec<'a> {
 #[derive(Clone)]
 pub struct Way {
     pub route: Arc<Route>,
-    /// It shares an endpoint with the route that the server came through. Otherwise only the name
-    /// is the same, and a policy edit may have pointed that at another cluster.
+    /// Whether this route shares an endpoint with the one that the server came through. If not,
+    /// only the name is the same, and a policy edit may have pointed that at another cluster.
     pub is_certain: bool,
 }
 
@@ -209,7 +210,8 @@ impl Upstreams {
         best.collect()
     }
 
-    /// Brings `allocgate_cluster_up` up to date and drops expired routes. Also called before a scrape.
+    /// Brings `allocgate_cluster_up` up to date, and drops the retired routes that have expired. It
+    /// runs every minute, and before each scrape.
     pub fn tidy(&self) {
         let State {
             current, retired, ..

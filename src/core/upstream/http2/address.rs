@@ -132,7 +132,8 @@ impl Address {
 
     /// A stream, opening links as needed. Dropping this leaves a dial running for the next call.
     pub async fn connect(self: &Arc<Self>) -> Result<(Slot, SendRequest<Bytes>), String> {
-        // A link can be full or gone by the time we get to it, but not for ever.
+        // Other calls can fill a new link before we get to it, or it can close. So this dials
+        // again, but a limited number of times.
         for _ in 0..MAX_LINKS / MAX_DIALS_AT_ONCE {
             if let Some(reserved) = self.reserve() {
                 return Ok(reserved);

@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use h2::RecvStream;
 
-/// Below this, a body fits its stream's window, and dropping the stream gives the room back.
+/// A chunk below this size needs no flow-control update. It fits its stream's window, and h2 gives
+/// the capacity back to the connection when the stream is dropped.
 const SMALL: usize = 4096;
 
 #[derive(Debug)]

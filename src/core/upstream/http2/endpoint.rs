@@ -41,7 +41,7 @@ static RESOLVE_LOG: LogLimit = LogLimit::new();
 pub enum Keep {
     /// No policy names it any more.
     Retired = 2,
-    /// One of very many: connected from its first call on.
+    /// There are too many endpoints to keep all connected, so this one connects on its first call.
     OnDemand = 300,
     Warm = u32::MAX,
 }
@@ -71,7 +71,8 @@ impl Endpoint {
             host: server_name.clone(),
             port: target.port,
         };
-        // A name that is no authority fails its TLS handshake first, with a message that says so.
+        // The default URI is never used: a name that is not valid in a URI fails its TLS handshake
+        // first, with a message that says so.
         let uri = |path| Uri::try_from(format!("https://{authority}{path}")).unwrap_or_default();
         let dialer = Dialer {
             label: target.to_string(),
@@ -125,7 +126,7 @@ impl Endpoint {
             .any(|address| !address.is_down() && usable(address))
     }
 
-    /// That of its best address.
+    /// An endpoint is as healthy as its best address.
     pub fn health(&self, now: Instant) -> Health {
         let addresses = self.addresses.load();
         let each = addresses.iter().map(|address| match address.is_down() {
@@ -252,7 +253,8 @@ impl Endpoint {
                 sleep_until(started + MIN_CHECK_INTERVAL).await;
             }
         }
-        // What we knew goes stale without checks. Streams in flight keep their links alive.
+        // Without checks the addresses and their health would go stale, so they are forgotten.
+        // Streams in flight keep their own links alive.
         let mut resolved_at = self.resolved_at.lock().await;
         (*resolved_at, *self.resolve_error.lock()) = (None, None);
         self.addresses.store(Arc::default());

@@ -12,7 +12,7 @@ use percent_encoding::percent_decode;
 use super::{Address, BodyError, link::Slot, read_body};
 use crate::upstream::{Reply, Stream};
 
-/// What gRPC clients accept by default.
+/// This is the largest message that gRPC clients accept by default.
 const MAX_ANSWER_BYTES: usize = 4 << 20;
 const MAX_MESSAGE_BYTES: usize = 1000;
 
@@ -87,7 +87,7 @@ impl Exchange {
         let (response, mut body) = sender
             .send_request(request, false)
             .map_err(Fault::Returned)?;
-        // Headers without their message allocate nothing.
+        // A cluster cannot allocate from headers alone, so a failure here is safe to retry.
         body.send_data(frame, true).map_err(Fault::Returned)?;
         Ok(Self(response))
     }
@@ -124,7 +124,8 @@ impl Exchange {
     }
 }
 
-/// h2 shows a peer's GOAWAY only to the streams above its last id.
+/// h2 reports a peer's GOAWAY only to the streams above its last id, which the peer has not
+/// processed. So such a request is safe to send again, as is one that got REFUSED_STREAM.
 fn before_headers(error: h2::Error) -> Fault {
     let refused = error.reason() == Some(h2::Reason::REFUSED_STREAM);
     if error.is_remote() && (error.is_go_away() || refused) {

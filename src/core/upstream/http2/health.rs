@@ -45,7 +45,7 @@ pub async fn check(address: &Arc<Address>) -> Result<(), String> {
     Ok(())
 }
 
-/// Passes if any link does.
+/// Checks all of an address's links at once, and succeeds if any of them is healthy.
 async fn check_links(address: &Arc<Address>) -> Result<(), String> {
     const SILENT: &str = "no answer to a health check within --connect-timeout";
     let links = address.links();
@@ -88,7 +88,8 @@ async fn check_link(link: &Arc<Link>, dialer: &Dialer) -> Result<(), String> {
         Reply::Http(status) if status.is_server_error() => {
             Err(format!("health check: HTTP {status}"))
         }
-        // Older and mesh-fronted allocators have no health service. An answer shows life.
+        // Older allocators, and those behind a mesh, have no health service. So any other answer
+        // counts as healthy.
         _ => Ok(()),
     }
 }

@@ -19,7 +19,8 @@ use tokio::{net::TcpStream, sync::Notify, task::AbortHandle};
 
 const CONNECTION_WINDOW: u32 = 16 << 20;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
-/// An allocator may allow any number. Spreading the rest limits what one lost connection costs.
+/// An allocator may allow any number of streams on one connection. We use at most this many, so
+/// that one lost connection cannot take every call with it.
 const MAX_STREAMS: usize = 1000;
 
 thread_local! {
@@ -47,9 +48,9 @@ pub struct Link {
     /// The thread that does this connection's I/O.
     home: ThreadId,
     streams: AtomicUsize,
-    /// Calls from other threads.
+    /// How many calls other threads have sent over this link.
     pub borrowed: AtomicU32,
-    /// Health checks since the last call.
+    /// How many health checks have passed since the last call.
     pub idle_rounds: AtomicU32,
     /// Set by the first stream to fail with the connection, so that one loss counts once.
     pub blamed: AtomicBool,
@@ -110,7 +111,8 @@ impl Link {
                     .store(connection.max_concurrent_send_streams(), Relaxed);
                 return Poll::Pending;
             }
-            // A link that we retired ourselves is no news, and must not bring the next check forward.
+            // Only an unexpected close brings the next health check forward. A link that we retired
+            // ourselves says nothing about the address.
             if !shared.closed.swap(true, Relaxed) {
                 on_close.notify_one();
             }
@@ -136,12 +138,12 @@ impl Link {
         self.driven.closed.load(Relaxed)
     }
 
-    /// Takes no new streams; those in flight go on.
+    /// Stops the link from taking new streams. Those in flight go on.
     pub fn retire(&self) {
         self.driven.closed.store(true, Relaxed);
     }
 
-    /// Fails the streams in flight too.
+    /// Closes the link at once, which fails the streams in flight.
     pub fn cut(&self) {
         self.retire();
         self.driver.abort();
@@ -149,7 +151,8 @@ impl Link {
 
     /// A stream for a call. `None` if the link is full, closed, or has had a GOAWAY.
     pub fn reserve(self: &Arc<Self>) -> Option<(Slot, SendRequest<Bytes>)> {
-        // One is kept for health checks: a link that has gone silent soon fills up with calls.
+        // One stream is kept for health checks, because a link that has gone silent soon fills up
+        // with calls, and could not be checked then.
         self.reserve_below((self.max_streams().saturating_sub(1)).max(1))
     }
 

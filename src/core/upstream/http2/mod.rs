@@ -95,7 +95,7 @@ impl Endpoints {
     }
 }
 
-/// Spreads load without a counter that every core would have to share.
+/// Starting at random spreads the load, without a counter that every core would have to share.
 fn from_a_random_start<T>(items: &[T]) -> impl Iterator<Item = &T> {
     let start = if items.len() > 1 {
         fastrand::usize(..items.len())
