@@ -21,6 +21,7 @@ mod conformance;
 mod guide;
 mod input;
 mod match_life;
+mod orphans;
 mod reaper;
 mod replicas;
 mod scaling;
