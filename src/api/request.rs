@@ -12,7 +12,7 @@ use prost::Message;
 
 use self::room::Room;
 use super::{
-    ATTEMPT_LABEL, DEFAULT_NAMESPACE, Handle, ORPHANED, ORPHANED_STAMP_ANNOTATION,
+    ATTEMPT_LABEL, DEFAULT_NAMESPACE, Failure, Handle, ORPHANED, ORPHANED_STAMP_ANNOTATION,
     RESERVED_ANNOTATION, Reserved, Stamp, grpc, pb, schema, stamp,
     wire::{self, Malformed},
 };
@@ -174,6 +174,18 @@ impl Request {
         }
     }
 
+    /// Refuses a backfill whose selectors would grow too much by being narrowed to its party.
+    pub fn check_room(&self) -> Result<(), Failure> {
+        match self.room().map(|room| room.max_selectors()) {
+            Some(most) if self.selectors_that_share().filter(|shares| *shares).count() > most => {
+                Err(Failure::BadRequest(format!(
+                    "with these counter and list actions, a request may have {most} ALLOCATED selectors at most"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The room that a backfill must find in a running match.
     fn room(&self) -> Option<Room> {
         let takes_room = self.backfill && self.has_actions && !self.is_join;
@@ -277,6 +289,17 @@ impl Request {
         })
     }
 
+    /// A hash that is equal for requests whose selectors differ only in numbers and hexadecimal ids.
+    pub fn selectors_shape(&self) -> u64 {
+        let text = format!("{:?}", Vec::from_iter(self.decoded_selectors()));
+        let words = text.split(|letter: char| !letter.is_alphanumeric());
+        let words = words.filter(|word| !word.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let letters = words
+            .flat_map(str::chars)
+            .filter(|letter| !letter.is_ascii_digit());
+        foldhash::quality::FixedState::default().hash_one(String::from_iter(letters))
+    }
+
     /// Bytes that are equal for requests that mean the same, whatever their map order, protocol or
     /// spelling. Stored idempotency records hold a hash of them, so they must not change.
     pub fn canonical(&self) -> Vec<u8> {
@@ -340,14 +363,10 @@ impl Request {
         let selectors = (self.selectors().enumerate())
             .filter(|(at, _)| to.selectors.as_ref().is_none_or(|only| only.contains(at)))
             .filter(|(_, selector)| !to.allocated_only || is_allocated(selector));
-        let mut left = room.as_ref().map_or(0, Room::max_selectors);
         for (_, selector) in selectors {
             match room.as_ref().filter(|_| is_allocated(&selector)) {
                 None => put_without_orphans(out, &selector),
-                // A selector that was sent as it is could split the party.
-                Some(_) if left == 0 => {}
                 Some(room) => {
-                    left -= 1;
                     (room.narrow(&selector)).for_each(|narrow| put_without_orphans(out, &narrow));
                 }
             }
@@ -419,6 +438,18 @@ fn put_selector(out: &mut Vec<u8>, put_labels: impl FnOnce(&mut Vec<u8>)) {
 }
 
 impl Lookup {
+    /// Like the frame of [`Self::FindMatch`], with one selector for each of these matches.
+    pub fn frame_for_matches(namespace: &str, stamps: impl Iterator<Item = Stamp>) -> Bytes {
+        grpc::frame_with(160, |out| {
+            wire::put_bytes(out, NAMESPACE, namespace.as_bytes());
+            for stamp in stamps {
+                put_selector(out, |labels| {
+                    stamp::put_match_label(labels, &stamp.digits())
+                });
+            }
+        })
+    }
+
     /// The gRPC frame that asks for the server with this stamp. It carries no counter or
     /// list actions: they would run a second time.
     pub fn frame(self, namespace: &str, stamp: Stamp) -> Bytes {

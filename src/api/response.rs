@@ -17,8 +17,8 @@ const METADATA: u32 = 7;
 pub struct Server {
     frame: Bytes,
     pub tenancy: Tenancy,
-    /// The stamp that began its match, if another call has come since.
-    pub shared_match: Option<Box<Stamp>>,
+    /// The stamp that began its match.
+    pub match_stamp: Option<Stamp>,
     /// `false` if it came through another gateway, which puts its own labels in place of ours.
     pub is_findable: bool,
 }
@@ -46,12 +46,10 @@ impl Server {
             }
             wire::put_bytes(out, SOURCE, source.as_bytes());
         });
-        let shared_match = began_by.filter(|_| tenancy == Tenancy::Shared);
         Ok(named.then_some(Self {
             frame,
             tenancy,
-            shared_match: shared_match
-                .and_then(|label| str::from_utf8(label).ok()?.parse().ok().map(Box::new)),
+            match_stamp: began_by.and_then(Stamp::from_digits),
             is_findable: true,
         }))
     }
@@ -62,7 +60,7 @@ impl Server {
         Self {
             frame,
             tenancy: Tenancy::default(),
-            shared_match: None,
+            match_stamp: None,
             is_findable: true,
         }
     }

@@ -66,6 +66,12 @@ impl Stamp {
         Self(Self::new().0 << 4 | u128::from(label & 0xf))
     }
 
+    pub(super) fn from_digits(digits: &[u8]) -> Option<Self> {
+        let mut bytes = [0; 16];
+        hex::decode_to_slice(digits, &mut bytes).ok()?;
+        Some(bytes.into())
+    }
+
     /// The label's value: 32 hexadecimal digits.
     pub fn digits(self) -> [u8; 32] {
         let mut digits = [0; 32];

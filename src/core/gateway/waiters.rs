@@ -1,14 +1,12 @@
-//! Limits how many calls may be waiting, whether for a server or behind another call with their key.
+//! Limits how many calls may be waiting, whether for a server or behind another call.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use allocgate_api::Failure;
 use allocgate_telemetry::register;
 use prometheus::{IntGauge, Registry};
 
 use super::admission::Permit;
-
-pub const NO_ROOM_TO_WAIT: &str = "an earlier call with this idempotency-key is still running, and too \
-    many calls are waiting already; retry with the same key";
 
 pub struct Waiters {
     limit: usize,
@@ -27,7 +25,7 @@ impl Waiters {
     pub fn new(limit: usize, registry: &Registry) -> Self {
         let gauge = IntGauge::new(
             "allocgate_waiting_calls",
-            "Calls that wait under allocgate-wait, or behind another call with their key.",
+            "Calls that wait under allocgate-wait, or behind another call for the same key or server.",
         );
         Self {
             limit,
@@ -53,6 +51,13 @@ impl Waiters {
             is_queueing: false,
         })
     }
+}
+
+/// For a call that cannot wait behind another.
+pub fn no_room_to_wait() -> Failure {
+    Failure::busy(
+        "an earlier call for the same idempotency-key or server is still running, and too many calls are waiting already; call again",
+    )
 }
 
 impl WaitPermit<'_> {

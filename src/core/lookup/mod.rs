@@ -82,8 +82,10 @@ impl Search {
         let mut failure = self.ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
         for Way { route, is_certain } in &self.ways {
-            let frame = self.lookup.frame(&route.place.namespace, self.stamp);
-            match route.look_up(frame, self.purpose, self.time_limit).await {
+            match route
+                .look_up(self.lookup, self.stamp, self.purpose, self.time_limit)
+                .await
+            {
                 Outcome::Allocated(server) => {
                     let route = route.clone();
                     return Some(Found { server, route });

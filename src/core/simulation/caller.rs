@@ -30,7 +30,8 @@ pub struct Caller {
     pub key: Option<usize>,
     /// Callers of one kind share their queues. Every kind matches the same servers.
     pub kind: u64,
-    pub matches_nothing: bool,
+    /// Its selector names this game. Every server is for `arena`, which is the default.
+    pub game: Option<String>,
     /// It asks for a running match first.
     pub backfills: bool,
     pub headers: Vec<(&'static str, String)>,
@@ -198,10 +199,7 @@ impl Caller {
     }
 
     fn request(&self) -> pb::AllocationRequest {
-        let game = match self.matches_nothing {
-            true => format!("unknown-{}", self.kind),
-            false => "arena".into(),
-        };
+        let game = self.game.clone().unwrap_or("arena".into());
         let ready = pb::GameServerSelector {
             match_labels: [("game".into(), game)].into(),
             match_expressions: vec![pb::LabelMatchExpressions {

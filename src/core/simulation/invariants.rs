@@ -125,7 +125,7 @@ fn no_working_cluster_had_a_server(
             });
             request.fault.is_some() && is_its_own
         };
-        let is_excused = call.caller.matches_nothing
+        let is_excused = call.caller.game.is_some()
             || cluster.requests.iter().any(failed_it)
             || was_out_of_use(scenario, index, since, replied)
             || may_be_shunned(&cluster.requests, since, replied);

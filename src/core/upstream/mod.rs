@@ -9,6 +9,7 @@
 mod allocator;
 mod cluster;
 mod http2;
+mod lookups;
 mod outcome;
 mod registry;
 mod route;
@@ -17,6 +18,7 @@ mod sent;
 pub use allocator::{AddressHistory, AddressReport, Allocator, Health, Reply, Stream};
 pub use cluster::{Cluster, Permit};
 pub use http2::{Pool, probe};
+pub use lookups::Purpose;
 pub use registry::{RouteSpec, Upstreams, Way};
-pub use route::{Place, Purpose, Readiness, Route};
+pub use route::{Place, Readiness, Route};
 pub use sent::Sent;

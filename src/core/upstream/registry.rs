@@ -14,7 +14,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Allocator, Cluster, Place, Route, route::LookupLimits};
+use super::{Allocator, Cluster, Place, Route, lookups::Lookups};
 
 /// How many routes one lookup tries in turn.
 const MAX_ROUTES: usize = 3;
@@ -113,7 +113,7 @@ impl Upstreams {
             max_in_flight: policy.max_in_flight,
             serves: policy.namespace.clone(),
             local: spec.local,
-            lookups: LookupLimits::new(policy.max_in_flight),
+            lookups: Lookups::new(policy.max_in_flight),
             allocator: spec.allocator.clone(),
             via: self.via.clone(),
         });

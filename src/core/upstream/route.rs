@@ -1,21 +1,15 @@
-//! One policy's way into a cluster: whether to try it, and sending one request over it.
+//! One policy's way into a cluster: whether to try it, and getting a stream on it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use allocgate_api::headers;
-use bytes::Bytes;
-use http::{HeaderMap, HeaderValue};
+use http::HeaderValue;
 use serde::{Deserialize, Serialize};
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, timeout, timeout_at},
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    AddressHistory, AddressReport, Allocator, Cluster, Health, Permit, Stream, lookups::Lookups,
 };
-
-use super::{AddressHistory, AddressReport, Allocator, Cluster, Health, Permit, Stream, outcome};
-use crate::routing::{Evidence, Outcome};
-
-/// How many lookups may be in flight where `allocgate.dev/max-in-flight` sets no lower limit.
-const MAX_LOOKUPS: usize = 512;
+use crate::routing::Outcome;
 
 /// Enough to find a cluster again, on any replica and after a reload. Stored in Redis records.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -40,7 +34,7 @@ pub struct Route {
     pub place: Place,
     pub drain: bool,
     pub(super) max_in_flight: Option<u32>,
-    pub(super) lookups: Arc<LookupLimits>,
+    pub(super) lookups: Arc<Lookups>,
     /// The namespace of the callers who may use it. It is empty for `--local-allocator`, which
     /// serves every namespace.
     pub(super) serves: String,
@@ -61,36 +55,6 @@ pub enum Readiness {
     Crowded,
     /// It is asked only if no other cluster answers.
     Down,
-}
-
-/// Whom a lookup is for, which decides what it has to wait behind.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// A running attempt. The lookup goes under that attempt's in-flight permit.
-    RunningAttempt,
-    /// An attempt that has ended, and whose server would leak.
-    EndedAttempt,
-    /// A caller's find, join or release. Callers can ask for any number of these.
-    Caller,
-}
-
-/// Lookups get half of a route's in-flight permits, so that they never crowd attempts out.
-pub(super) struct LookupLimits {
-    all: Semaphore,
-    /// Callers' lookups queue here first. So however many there are, a lookup for an ended attempt
-    /// waits behind one batch of them at most.
-    callers: Semaphore,
-}
-
-impl LookupLimits {
-    pub(super) fn new(max_in_flight: Option<u32>) -> Arc<Self> {
-        let limit =
-            max_in_flight.map_or(MAX_LOOKUPS, |all| (all as usize / 2).clamp(1, MAX_LOOKUPS));
-        Arc::new(Self {
-            all: Semaphore::new(limit),
-            callers: Semaphore::new(limit),
-        })
-    }
 }
 
 impl Route {
@@ -183,34 +147,6 @@ impl Route {
         };
         self.cluster.note_error(&error);
         Err(Outcome::Unreachable(error))
-    }
-
-    /// Sends one lookup. It is no attempt, so no breaker or metric sees it. The time limit starts
-    /// once the lookups ahead of it have gone.
-    pub async fn look_up(&self, frame: Bytes, purpose: Purpose, time_limit: Duration) -> Outcome {
-        let _as_a_caller = match purpose {
-            Purpose::Caller => self.lookups.callers.acquire().await.ok(),
-            _ => None,
-        };
-        let needs_a_permit = purpose != Purpose::RunningAttempt;
-        let _as_a_lookup = match needs_a_permit {
-            true => self.lookups.all.acquire().await.ok(),
-            false => None,
-        };
-        let ask = async {
-            let _permit = match self.max_in_flight {
-                Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
-                _ => None,
-            };
-            let stream = self.allocator.clone()?.connect().await?;
-            let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
-            let reply = (stream.send)(headers, frame).await;
-            Ok(outcome::of_reply(reply, self.source(&stream.address)))
-        };
-        match timeout(time_limit, ask).await {
-            Ok(asked) => asked.unwrap_or_else(Outcome::Unreachable),
-            Err(_) => Outcome::Unknown(Evidence::Silence, "no answer in time".into()),
-        }
     }
 
     /// The `source` field of an answer from this address.

@@ -42,7 +42,7 @@ pub async fn join<'c>(
     or_stop(Seats::check(&call.request.decoded()).map_err(Failure::BadRequest))?;
     let wanted = Match::by_handle(handle, &call.gateway.upstreams);
     let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
-    let lock = async { Ok(call.gateway.handles.locks.lock(handle.stamp()).await) };
+    let lock = call.gateway.lock_server(handle.stamp(), call.permit);
     let mut lock = by_deadline(call, lock).await?;
 
     let flow = send_until_sure(call, &wanted, way, &mut lock, race, earlier).await;

@@ -14,7 +14,7 @@ use crate::{
         Caller, Success,
         admission::Permit,
         options::Options,
-        waiters::{NO_ROOM_TO_WAIT, WaitPermit},
+        waiters::{WaitPermit, no_room_to_wait},
     },
     idempotency::{Answer, Begin},
     routing::timing::ANSWER,
@@ -61,7 +61,7 @@ pub async fn take<'g>(
     let stops_waiting = || {
         if wait_permit.is_none() && own_permit.is_none() {
             own_permit = gateway.waiters.admit(permit);
-            refusal = own_permit.is_none().then(|| Failure::busy(NO_ROOM_TO_WAIT));
+            refusal = own_permit.is_none().then(no_room_to_wait);
         }
         if options.is_cut_off_by_shutdown(gateway) {
             refusal = Some(Failure::shutting_down());

@@ -30,7 +30,7 @@ use std::{
     sync::Arc,
 };
 
-use allocgate_api::{Failure, Handle, Request, Seats, Server};
+use allocgate_api::{Failure, Handle, Request, Seats, Server, Tenancy};
 use allocgate_config::auth::Principal;
 use allocgate_telemetry::{CallTrace, Protocol};
 use http::{HeaderMap, HeaderValue};
@@ -48,6 +48,7 @@ use self::{
 };
 use super::{
     Caller, Gateway, Incoming, Success,
+    admission::Permit,
     options::{self, Options},
     waiters::WaitPermit,
 };
@@ -75,6 +76,7 @@ struct Envelope<'c> {
 struct Call<'c> {
     envelope: &'c Envelope<'c>,
     gateway: &'c Gateway,
+    permit: &'c Permit<'c>,
     rules: &'c Rules,
     request: &'c Request,
     options: &'c Options<'c>,
@@ -159,6 +161,7 @@ async fn admit(
     // A join has its server already, so there is nothing to wait for.
     let mut options = Options::parse(envelope.headers, envelope.arrived, gateway, joins.is_none())?;
     let permit = gateway.admission.admit(envelope.principal, request)?;
+    request.check_room()?;
     let parts = target::parts_of(request, &gateway.settings.rules)?;
     let wait_permit = options.wait.and_then(|_| gateway.waiters.admit(&permit));
     if options.wait.is_some() && wait_permit.is_none() {
@@ -177,6 +180,7 @@ async fn admit(
     let call = Call {
         envelope,
         gateway,
+        permit: &permit,
         rules: &gateway.settings.rules,
         request,
         options: &options,
@@ -322,7 +326,9 @@ impl<'c> Call<'c> {
         SentAttempt {
             evidence: Evidence::Server,
             handle: attempt.handle.filter(|_| server.is_findable),
-            backfilled: (server.shared_match.as_deref().copied()).filter(|_| attempt.backfill),
+            backfilled: server
+                .match_stamp
+                .filter(|_| attempt.backfill && server.tenancy == Tenancy::Shared),
             untracked: attempt.untracked || !server.is_findable,
             ..attempt
         }

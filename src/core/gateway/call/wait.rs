@@ -101,11 +101,7 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
 
     /// A call that has waited is told what the clusters last said, and not merely that time is up.
     async fn verdict_at_the_deadline(&mut self, call: &Call<'_>) -> Flow<Verdict> {
-        let Waiter {
-            has_seen_empty,
-            has_queued,
-            ..
-        } = self.waiting;
+        let (has_seen_empty, has_queued) = (self.waiting.has_seen_empty, self.waiting.has_queued());
         let may_have_allocated = self
             .race
             .running()

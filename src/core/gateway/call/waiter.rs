@@ -44,7 +44,8 @@ pub struct Waiter<'c> {
     pub wake: Arc<Notify>,
     tickets: HashMap<Kind, Ticket>,
     pub stage: Stage,
-    pub has_queued: bool,
+    /// The shape of its selectors, from when the call first has to queue.
+    shape: Option<u64>,
     pub has_seen_empty: bool,
     rests_until: Option<Instant>,
     /// By cluster: those that lost an answer, and those that called the request invalid.
@@ -80,7 +81,7 @@ impl<'c> Waiter<'c> {
             wake: Arc::default(),
             tickets: HashMap::default(),
             stage: Stage::FirstRound,
-            has_queued: false,
+            shape: None,
             has_seen_empty: false,
             rests_until: None,
             in_doubt: HashMap::default(),
@@ -94,7 +95,7 @@ impl<'c> Waiter<'c> {
         self.stage = match self.stage {
             Stage::LastRound | Stage::Ending => Stage::Ending,
             _ if now >= self.last_round_at() => Stage::LastRound,
-            _ if self.has_queued => Stage::Queueing,
+            _ if self.has_queued() => Stage::Queueing,
             _ => Stage::FirstRound,
         };
         let front = planned.and_then(|planned| {
@@ -122,7 +123,9 @@ impl<'c> Waiter<'c> {
 
     /// Stands in the queues where this round had no turn, and returns when the next round is due.
     pub fn enter_queues(&mut self, now: Instant) -> Instant {
-        self.has_queued = true;
+        let shape = *self
+            .shape
+            .get_or_insert_with(|| self.call.request.selectors_shape());
         let stage_ends = match self.stage < Stage::LastRound {
             true => self.last_round_at(),
             false => self.until,
@@ -135,7 +138,10 @@ impl<'c> Waiter<'c> {
         }
         for (kind, ticket) in &mut self.tickets {
             match self.round.without_turn.contains(kind) {
-                true => ticket.enter(&self.wake),
+                true => {
+                    ticket.count_as_waiting(shape);
+                    ticket.enter(&self.wake);
+                }
                 false => ticket.leave(),
             }
         }
@@ -147,6 +153,10 @@ impl<'c> Waiter<'c> {
 
     pub fn leave_queues(&mut self) {
         self.tickets.values_mut().for_each(Ticket::leave);
+    }
+
+    pub fn has_queued(&self) -> bool {
+        self.shape.is_some()
     }
 
     /// Whether the latest round passed over a cluster that the call can ask later.
@@ -215,9 +225,10 @@ impl Waiting for Waiter<'_> {
 
     fn has_turn(&mut self, target: &Target, now: Instant) -> bool {
         let (stage, meets_outage) = (self.stage, self.meets_outage(target));
+        let shape = self.shape;
         let ticket = self.ticket(target);
-        if stage > Stage::FirstRound {
-            ticket.count_as_waiting();
+        if let Some(shape) = shape {
+            ticket.count_as_waiting(shape);
         }
         let needs_no_turn = match stage {
             Stage::FirstRound => meets_outage || !ticket.has_backlog(now),

@@ -13,7 +13,10 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use crate::{gateway::Success, lookup::schedule::REST};
+use crate::{
+    gateway::{Success, waiters::no_room_to_wait},
+    lookup::schedule::REST,
+};
 
 /// The server as it was seen, or why it was not.
 type Learnt = Result<Success, Failure>;
@@ -42,15 +45,27 @@ pub struct ServerLock {
 }
 
 impl ServerLocks {
-    /// Calls get the lock in the order in which they came.
-    pub async fn lock(&self, stamp: Stamp) -> ServerLock {
+    /// Calls get the lock in the order in which they came. One that has to wait for it holds what
+    /// `admit_to_wait` gives for that long, and fails if that gives nothing.
+    pub async fn lock<P>(
+        &self,
+        stamp: Stamp,
+        admit_to_wait: impl FnOnce() -> Option<P>,
+    ) -> Result<ServerLock, Failure> {
         let (came_at, entry) = (Instant::now(), self.entry(stamp));
-        ServerLock {
-            latest: entry.latest.clone().lock_owned().await,
+        let latest = match entry.latest.clone().try_lock_owned() {
+            Ok(latest) => latest,
+            Err(_) => {
+                let _permit = admit_to_wait().ok_or_else(no_room_to_wait)?;
+                entry.latest.clone().lock_owned().await
+            }
+        };
+        Ok(ServerLock {
+            latest,
             entry,
             came_at,
             has_asked: false,
-        }
+        })
     }
 
     fn entry(&self, stamp: Stamp) -> Arc<Entry> {
@@ -127,16 +142,18 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn what_is_learnt_is_only_for_those_who_waited_and_nothing_is_left_behind() {
         let (locks, stamp) = (ServerLocks::default(), Stamp::new());
-        let mut first = locks.lock(stamp).await;
+        let lock = async || locks.lock(stamp, || Some(())).await.unwrap();
+        let mut first = lock().await;
         first.before_asking().await.unwrap();
-        assert!(locks.lock(stamp).now_or_never().is_none());
-        let mut waiting = Box::pin(locks.lock(stamp));
+        assert!(lock().now_or_never().is_none());
+        assert!(locks.lock(stamp, || None::<()>).await.is_err());
+        let mut waiting = Box::pin(lock());
         assert!((&mut waiting).now_or_never().is_none());
         sleep(Duration::from_millis(1)).await;
         first.share(Err(Failure::Ended));
         drop(first);
         assert_eq!(waiting.await.before_asking().await, Err(Failure::Ended));
-        assert!(locks.lock(stamp).await.shared().is_none());
+        assert!(lock().await.shared().is_none());
         sleep(2 * REST).await;
         assert!(locks.0.lock().is_empty());
     }

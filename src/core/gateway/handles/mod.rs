@@ -11,7 +11,7 @@ mod running_match;
 
 use std::time::Duration;
 
-use allocgate_api::{CODE_NAMES, Failure, Handle};
+use allocgate_api::{CODE_NAMES, Failure, Handle, Stamp};
 use allocgate_config::auth::Principal;
 use allocgate_telemetry::{label_enum, register};
 use http::HeaderMap;
@@ -25,7 +25,7 @@ use super::{
     Gateway, Success,
     admission::Permit,
     options::{self, Options},
-    waiters::NO_ROOM_TO_WAIT,
+    waiters::no_room_to_wait,
 };
 use crate::{
     idempotency::{Held, KeyError, by_deadline, key_id},
@@ -44,7 +44,7 @@ label_enum! {
 }
 
 pub struct Handles {
-    pub locks: ServerLocks,
+    locks: ServerLocks,
     calls: IntCounterVec,
 }
 
@@ -90,7 +90,7 @@ impl Gateway {
             match &subject {
                 Subject::Handle(handle) => {
                     let wanted = Match::by_handle(handle, &self.upstreams);
-                    self.look_for(&wanted, inquiry.principal).await
+                    self.look_for(&wanted, inquiry.principal, &permit).await
                 }
                 Subject::Key(id) => self.find_by_key(id, inquiry.principal, &permit).await,
             }
@@ -102,7 +102,7 @@ impl Gateway {
     }
 
     pub async fn release(&self, inquiry: &Inquiry<'_>) -> Result<(), Failure> {
-        let (subject, deadline, _permit) = self.admit_inquiry(inquiry)?;
+        let (subject, deadline, permit) = self.admit_inquiry(inquiry)?;
         let (wanted, key) = match subject {
             Subject::Handle(handle) => (Match::by_handle(&handle, &self.upstreams), handle.key()),
             Subject::Key(id) => match by_deadline(deadline, self.keys.cancel(&id)).await? {
@@ -117,7 +117,7 @@ impl Gateway {
                 }
             },
         };
-        let result = self.give_back(&wanted, inquiry, deadline).await;
+        let result = self.give_back(&wanted, inquiry, &permit, deadline).await;
         if let (Some(id), Ok(()) | Err(Failure::Ended)) = (key, &result) {
             let forgotten = self.keys.forget(&id, wanted.stamp).await;
             forgotten.map_err(|_| Failure::busy("the server is released, but its idempotency key could not be freed; repeat the release"))?;
@@ -186,7 +186,7 @@ impl Gateway {
                 wait_permit.is_some()
             };
             let held = match self.keys.settled(id, may_wait).await {
-                Err(KeyError::StillRunning) => return Err(Failure::busy(NO_ROOM_TO_WAIT)),
+                Err(KeyError::StillRunning) => return Err(no_room_to_wait()),
                 held => held?,
             };
             drop(wait_permit);
@@ -200,7 +200,7 @@ impl Gateway {
                 Held::Server(answer) => answer,
             };
             let wanted = self.match_of(answer.attempt.as_ref(), principal)?;
-            let found = self.look_for(&wanted, principal).await?;
+            let found = self.look_for(&wanted, principal, permit).await?;
             // The first call may have hung up, and then its key would label the server.
             if self.keys.hand_over(id, &answer).await? {
                 return Ok(found);
@@ -209,14 +209,36 @@ impl Gateway {
     }
 
     /// The caller may lose its rights while the find waits for the server's lock or for the cluster.
-    async fn look_for(&self, wanted: &Match, principal: &Principal) -> Result<Success, Failure> {
-        let found = self.look_under_lock(wanted).await;
+    async fn look_for(
+        &self,
+        wanted: &Match,
+        principal: &Principal,
+        permit: &Permit<'_>,
+    ) -> Result<Success, Failure> {
+        let found = self.look_under_lock(wanted, permit).await;
         let namespace = wanted.handle.as_ref().map(Handle::namespace);
         self.admission.recheck(principal, namespace).and(found)
     }
 
-    async fn look_under_lock(&self, wanted: &Match) -> Result<Success, Failure> {
-        let mut lock = self.handles.locks.lock(wanted.stamp).await;
+    /// Waiting behind another call for the same server counts as waiting, so that calls for one
+    /// server cannot fill the gateway.
+    pub(super) async fn lock_server(
+        &self,
+        stamp: Stamp,
+        permit: &Permit<'_>,
+    ) -> Result<ServerLock, Failure> {
+        self.handles
+            .locks
+            .lock(stamp, || self.waiters.admit(permit))
+            .await
+    }
+
+    async fn look_under_lock(
+        &self,
+        wanted: &Match,
+        permit: &Permit<'_>,
+    ) -> Result<Success, Failure> {
+        let mut lock = self.lock_server(wanted.stamp, permit).await?;
         if let Some(learnt) = lock.shared() {
             return learnt.clone();
         }
@@ -233,6 +255,7 @@ impl Gateway {
         &self,
         wanted: &Match,
         inquiry: &Inquiry<'_>,
+        permit: &Permit<'_>,
         deadline: Instant,
     ) -> Result<(), Failure> {
         // Recovery believes a miss on this route, so a certain one is best even while it is down.
@@ -241,7 +264,7 @@ impl Gateway {
             .map(|way| &way.route)
             .ok_or_else(|| Failure::busy(NO_ROUTE))?;
         let at_once = async {
-            let mut lock = self.handles.locks.lock(wanted.stamp).await;
+            let mut lock = self.lock_server(wanted.stamp, permit).await?;
             lock.before_asking().await?;
             let released = wanted.release().await;
             if released == Err(Failure::Ended) {

@@ -1,9 +1,9 @@
 //! Which of a cluster's wait queues polls it next.
 //!
 //! A cluster gets fifty polls a second, and they go to the queue that has been due longest. With
-//! very many queues, each would then be polled too seldom. Nothing tells a selector that will never
-//! match from one whose servers are about to start, so every second poll is kept for the few queues
-//! that are most likely to be real.
+//! very many queues, each would then be polled too seldom. Nothing tells for sure a selector that
+//! will never match from one whose servers are about to start. So every third poll is kept for the
+//! *favourites*: the few queues that are most likely to be real.
 
 use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
@@ -14,10 +14,11 @@ use super::{Kind, Queue, ServedKinds};
 
 const SPACING: Duration = Duration::from_millis(20);
 const FAVOURITES_LAST: Duration = Duration::from_secs(1);
-/// The favourites are so many queues that were served before or hold several calls,
-const MAX_PROVEN: usize = 32;
-/// and so many of both the oldest and the newest, which came before or after a flood.
-const AT_EACH_END: usize = 8;
+const FAVOURITES_GET_ONE_POLL_IN: u64 = 3;
+/// How many queues are favourites for their merits.
+const MOST_PROMISING: usize = 24;
+/// How many of both the oldest and the newest queues are, because they came before or after a flood.
+const AT_EACH_END: usize = 4;
 
 pub struct Polls {
     /// The queues that have a call standing in them, by when their poll is due.
@@ -26,7 +27,7 @@ pub struct Polls {
     favourites_due: BTreeSet<(Instant, Kind)>,
     favourites: HashSet<Kind>,
     pick_again_at: Instant,
-    is_favourites_turn: bool,
+    made: u64,
     not_before: Instant,
 }
 
@@ -37,7 +38,7 @@ impl Polls {
             favourites_due: BTreeSet::new(),
             favourites: HashSet::default(),
             pick_again_at: now,
-            is_favourites_turn: false,
+            made: 0,
             not_before: now,
         }
     }
@@ -69,7 +70,7 @@ impl Polls {
 
     pub fn note_poll(&mut self, now: Instant) {
         self.not_before = now + SPACING;
-        self.is_favourites_turn = !self.is_favourites_turn;
+        self.made += 1;
     }
 
     /// Does its work once a second at most, because it looks at every queue.
@@ -88,11 +89,21 @@ impl Polls {
         let ends = (wanted.iter().take(AT_EACH_END)).chain(wanted.iter().rev().take(AT_EACH_END));
         self.favourites = ends.map(|(kind, _)| **kind).collect();
 
-        let proof =
-            |(kind, queue): &(&Kind, &Queue)| (served.last(**kind).is_some(), queue.waiting);
-        wanted.retain(|each| proof(each) > (false, 1));
-        wanted.sort_by_key(|each| Reverse(proof(each)));
-        (self.favourites).extend(wanted.iter().take(MAX_PROVEN).map(|(kind, _)| **kind));
+        // A flood usually comes from an id in a selector, so its queues all have one shape.
+        let mut of_shape = HashMap::<_, usize>::default();
+        wanted
+            .iter()
+            .for_each(|(_, queue)| *of_shape.entry(queue.shape).or_default() += 1);
+        wanted.sort_by_cached_key(|(kind, queue)| {
+            let is_new = served.last(**kind).is_none();
+            (
+                is_new,
+                of_shape[&queue.shape],
+                Reverse(queue.waiting),
+                Reverse(queue.formed_at),
+            )
+        });
+        (self.favourites).extend(wanted.iter().take(MOST_PROMISING).map(|(kind, _)| **kind));
 
         let due = self.due.iter().copied();
         self.favourites_due = (due.filter(|(_, kind)| self.favourites.contains(kind))).collect();
@@ -105,7 +116,8 @@ impl Polls {
 
     /// The lowest rank polls first. It begins with the time at which that poll may go.
     fn rank(&self, &(due, kind): &(Instant, Kind)) -> (Instant, bool, Instant, Kind) {
-        let goes_ahead = self.is_favourites_turn && self.favourites.contains(&kind);
+        let goes_ahead =
+            self.made.is_multiple_of(FAVOURITES_GET_ONE_POLL_IN) && self.favourites.contains(&kind);
         (due.max(self.not_before), !goes_ahead, due, kind)
     }
 }

@@ -28,6 +28,8 @@ pub struct Queue {
     pub waiting: usize,
     /// When the first of those began to wait.
     pub formed_at: Instant,
+    /// Equal for queues whose selectors differ only in numbers and ids.
+    pub shape: u64,
     /// The queue is not forgotten while a call holds a ticket for it.
     pub tickets: usize,
     /// How many calls may ask without waiting for a poll.
@@ -50,6 +52,7 @@ impl Queue {
             calls: BTreeMap::new(),
             waiting: 0,
             formed_at: now,
+            shape: 0,
             tickets: 0,
             free_turns: 0,
             attempts_running: 0,

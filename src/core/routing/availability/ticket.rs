@@ -74,11 +74,11 @@ impl Ticket {
     }
 
     /// From now on, newcomers see that this call is waiting, even while it is at another cluster.
-    pub fn count_as_waiting(&mut self) {
+    pub fn count_as_waiting(&mut self, shape: u64) {
         if !std::mem::replace(&mut self.is_waiting, true) {
             self.hold.edit(|queue, now| {
                 if queue.waiting == 0 {
-                    queue.formed_at = now;
+                    (queue.formed_at, queue.shape) = (now, shape);
                 }
                 queue.waiting += 1;
             });
@@ -87,7 +87,6 @@ impl Ticket {
 
     /// Stands in the queue. `wake` is notified when the call's turn may have come.
     pub fn enter(&mut self, wake: &Arc<Notify>) {
-        self.count_as_waiting();
         if !std::mem::replace(&mut self.is_standing, true) {
             (self.hold).edit(|queue, _| queue.enter(self.position, wake.clone()));
         }

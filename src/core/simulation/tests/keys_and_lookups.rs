@@ -1,5 +1,7 @@
 //! Keys, joins, finds, releases and recovery, together with the calls around them.
 
+use std::collections::HashMap;
+
 use allocgate_api::Failure;
 use tonic::Code;
 
@@ -76,7 +78,7 @@ fn duplicates_count_as_waiting_and_leave_room_for_other_calls() {
     for duplicate in [waits(60_000), within(30_000)] {
         let stuck = |caller| Caller {
             key: Some(1),
-            matches_nothing: true,
+            game: Some("unknown".into()),
             ..caller
         };
         let mut world = Scenario::new(&[Batched(0)])
@@ -214,44 +216,56 @@ fn a_join_or_a_find_takes_no_longer_for_asking_to_wait() {
 }
 
 #[test]
-fn finds_of_ended_matches_keep_to_max_in_flight_and_leave_room_for_allocations() {
-    let run = Scenario::new(&[Batched(0)])
-        .at(0, 0, Add(1010))
-        .call(1000, then(&[(5000, Then::Find)]))
-        .at(3000, 0, EndMatches)
-        .at(3000, 0, MaxInFlight(Some(20)))
-        .call(
-            10,
-            Caller {
-                at: 10_000,
-                ..within(3000)
-            },
-        )
-        .run(0);
-    let lookups = run.clusters[0]
-        .requests
-        .iter()
-        .filter(|request| request.is_lookup);
-    let mut by_batch = std::collections::HashMap::<_, usize>::new();
-    lookups.for_each(|lookup| *by_batch.entry(lookup.answered_at).or_default() += 1);
-    by_batch.remove(&None);
-    assert_eq!(by_batch.values().max(), Some(&10));
-    assert!(run.last_served() <= 10_500);
+fn finds_of_ended_matches_keep_to_max_in_flight_and_leave_room_for_other_calls() {
+    for (limit, most_lookups) in [(Some(20), 10), (None, 128)] {
+        let run = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(1010))
+            .call(1000, then(&[(5000, Then::Find)]))
+            .at(3000, 0, EndMatches)
+            .at(3000, 0, MaxInFlight(limit))
+            .call(
+                10,
+                Caller {
+                    at: 7000,
+                    ..then(&[(500, Then::Find)])
+                },
+            )
+            .run(0);
+        let mut by_batch = HashMap::<_, usize>::new();
+        for lookup in run.clusters[0]
+            .requests
+            .iter()
+            .filter(|request| request.is_lookup)
+        {
+            *by_batch.entry(lookup.answered_at).or_default() += 1;
+        }
+        assert_eq!(by_batch.values().max(), Some(&most_lookups));
+        assert!(run.last_served() <= 7500);
+        for find in run.calls.iter().filter(|call| call.then.is_some()) {
+            let first = run.allocations().find(|first| first.by == find.by).unwrap();
+            match find.by < 1000 {
+                true => assert!(find.failed_with(Failure::Ended), "{find:?}"),
+                false => assert!(
+                    find.server() == first.server() && find.replied_at() <= find.arrived + 5000,
+                    "{find:?}"
+                ),
+            }
+        }
+    }
 }
 
 #[test]
-fn a_thousand_finds_of_ended_matches_are_all_answered() {
+fn finds_of_live_matches_that_share_lookups_each_get_their_own_server() {
     let run = Scenario::new(&[Batched(0)])
-        .at(0, 0, Add(1000))
-        .call(1000, then(&[(5000, Then::Find)]))
-        .at(3000, 0, EndMatches)
+        .at(0, 0, Add(200))
+        .call(200, then(&[(5000, Then::Find)]))
+        .at(3000, 0, MaxInFlight(Some(20)))
         .run(0);
     assert!(
-        run.calls[1000..]
+        run.calls
             .iter()
-            .all(|find| find.failed_with(Failure::Ended))
+            .all(|call| call.server().is_some() && call.replied_at() <= 16_000)
     );
-    assert!(run.clusters[0].most_in_flight <= 512);
 }
 
 #[test]

@@ -296,12 +296,24 @@ fn a_queue_that_is_seldom_polled_still_remembers_its_no_server() {
 
 #[test]
 fn selectors_that_match_nothing_do_not_keep_an_ordinary_call_from_its_server() {
-    // It comes before the flood, after it, or amid it if its kind was served before or has several calls.
-    for (at, calls, was_served) in [
-        (1000, 1, false),
-        (9000, 1, false),
-        (4500, 1, true),
-        (4500, 2, false),
+    // Numbers and ids give a flood away. Random words do not, and then the call must come before or
+    // after it, have been served before, or have company.
+    let numbers: fn() -> String = || format!("none{}", fastrand::u32(..));
+    let ids: fn() -> String = || {
+        format!(
+            "match-{:04x}-{:012x}",
+            fastrand::u16(..),
+            fastrand::u64(..1 << 48)
+        )
+    };
+    let words: fn() -> String = || String::from_iter((0..12).map(|_| fastrand::lowercase()));
+    for (flood, at, calls, was_served) in [
+        (numbers, 4500, 1, false),
+        (ids, 4500, 1, false),
+        (words, 1000, 1, false),
+        (words, 9000, 1, false),
+        (words, 4500, 1, true),
+        (words, 4500, 2, false),
     ] {
         let mut world = Scenario::new(&[Batched(0)]).call(
             calls,
@@ -313,17 +325,16 @@ fn selectors_that_match_nothing_do_not_keep_an_ordinary_call_from_its_server() {
         if was_served {
             world = world.at(0, 0, Add(1)).call(1, waits(5000));
         }
-        world.callers.extend((1..=1500).map(|kind| Caller {
-            at: 3000 + 2 * kind,
-            kind,
-            matches_nothing: true,
+        world.callers.extend((1..=1500).map(|nth| Caller {
+            at: 3000 + 2 * nth,
+            game: Some(flood()),
             ..waits(20_000)
         }));
         let run = world.at(12_000, 0, Add(2)).run(0);
         let served = run.served();
         assert_eq!(served.len() as u64, calls + u64::from(was_served));
         assert!(
-            served.iter().all(|(at, _)| *at <= 15_000),
+            served.iter().all(|(at, _)| *at <= 16_000),
             "{at}: {served:?}"
         );
         assert!(

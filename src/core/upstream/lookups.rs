@@ -1,0 +1,202 @@
+//! Sends lookups, within limits that keep them from crowding out attempts or each other.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use allocgate_api::{Lookup, Stamp, headers};
+use bytes::Bytes;
+use http::HeaderMap;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::timeout,
+};
+
+use super::{Route, outcome};
+use crate::routing::{Evidence, Outcome};
+
+/// This many in each batch are about what an allocator can serve.
+const MAX_IN_FLIGHT: usize = 128;
+const MAX_FINDS_IN_A_LOOKUP: usize = 100;
+
+/// Whom a lookup is for, which decides what it has to wait behind.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// A running attempt. The lookup goes under that attempt's in-flight permit.
+    RunningAttempt,
+    /// An attempt that has ended, and whose server would leak.
+    EndedAttempt,
+    /// A caller's find, join or release. Callers can ask for any number of these.
+    Caller,
+}
+
+/// One route's lookups. They get half of its `allocgate.dev/max-in-flight` at most.
+pub(super) struct Lookups {
+    limit: usize,
+    all: Semaphore,
+    /// Callers' lookups queue here first. So however many there are, a lookup for an ended attempt
+    /// waits behind one batch of them at most.
+    callers: Semaphore,
+    /// The finds that are queueing for `callers`, by their order of arrival.
+    finds: Mutex<(u64, BTreeMap<u64, QueuedFind>)>,
+}
+
+struct QueuedFind {
+    stamp: Stamp,
+    namespace: String,
+    /// When another find takes this one along, it sends the channel on which the outcome will come.
+    taken_along: oneshot::Sender<oneshot::Receiver<Outcome>>,
+}
+
+impl Lookups {
+    pub(super) fn new(max_in_flight: Option<u32>) -> Arc<Self> {
+        let half = max_in_flight.map_or(usize::MAX, |all| all as usize / 2);
+        let limit = half.clamp(1, MAX_IN_FLIGHT);
+        Arc::new(Self {
+            limit,
+            all: Semaphore::new(limit),
+            callers: Semaphore::new(limit),
+            finds: Mutex::default(),
+        })
+    }
+
+    fn queue(&self, find: QueuedFind) -> u64 {
+        let (last_number, finds) = &mut *self.finds.lock();
+        *last_number += 1;
+        finds.insert(*last_number, find);
+        *last_number
+    }
+
+    /// Takes this find out of the queue, and with it an even share of the others. `None` if another
+    /// find has just taken this one along.
+    fn take_along(&self, own: u64) -> Option<Vec<(Stamp, oneshot::Sender<Outcome>)>> {
+        let (_, finds) = &mut *self.finds.lock();
+        let own = finds.remove(&own)?;
+        let share = (finds.len() / self.limit).min(MAX_FINDS_IN_A_LOOKUP - 1);
+        // Those that have given up are cleared out on the way.
+        let others = finds.extract_if(.., |_, find| {
+            find.namespace == own.namespace || find.taken_along.is_closed()
+        });
+        let still_waiting = others.filter_map(|(_, find)| {
+            let (tell, told) = oneshot::channel();
+            find.taken_along
+                .send(told)
+                .ok()
+                .map(|()| (find.stamp, tell))
+        });
+        Some(still_waiting.take(share).collect())
+    }
+}
+
+impl Route {
+    /// A lookup is no attempt, so no breaker or metric sees it. Its time limit starts once the
+    /// lookups ahead of it have gone.
+    pub async fn look_up(
+        &self,
+        lookup: Lookup,
+        stamp: Stamp,
+        purpose: Purpose,
+        time_limit: Duration,
+    ) -> Outcome {
+        let _as_a_caller = match (purpose, lookup) {
+            (Purpose::Caller, Lookup::FindMatch) => {
+                return self.find_match(stamp, time_limit).await;
+            }
+            (Purpose::Caller, _) => self.lookups.callers.acquire().await.ok(),
+            _ => None,
+        };
+        self.send_lookup(
+            lookup.frame(&self.place.namespace, stamp),
+            purpose,
+            time_limit,
+        )
+        .await
+    }
+
+    /// It takes ten misses to show that a match has ended, so a crowd of such finds could keep the
+    /// route busy for minutes. Finds that have to queue therefore share a lookup, which has one
+    /// selector for each. Agones tries those in order, and gives the first server that it finds.
+    async fn find_match(&self, stamp: Stamp, time_limit: Duration) -> Outcome {
+        loop {
+            let (taken_along, mut is_taken_along) = oneshot::channel();
+            let namespace = self.place.namespace.clone();
+            let number = self.lookups.queue(QueuedFind {
+                stamp,
+                namespace,
+                taken_along,
+            });
+            let outcome = tokio::select! {
+                biased;
+                outcome = &mut is_taken_along => outcome,
+                _permit = self.lookups.callers.acquire() => match self.lookups.take_along(number) {
+                    Some(others) => return self.find_with(stamp, others, time_limit).await,
+                    None => is_taken_along.await,
+                },
+            };
+            // Without an outcome, the shared lookup showed nothing about this match.
+            if let Ok(outcome) = outcome
+                && let Ok(outcome) = outcome.await
+            {
+                return outcome;
+            }
+        }
+    }
+
+    async fn find_with(
+        &self,
+        own: Stamp,
+        others: Vec<(Stamp, oneshot::Sender<Outcome>)>,
+        time_limit: Duration,
+    ) -> Outcome {
+        let stamps = [own]
+            .into_iter()
+            .chain(others.iter().map(|(stamp, _)| *stamp));
+        let frame = Lookup::frame_for_matches(&self.place.namespace, stamps);
+        let outcome = self.send_lookup(frame, Purpose::Caller, time_limit).await;
+        let Outcome::Allocated(server) = &outcome else {
+            for (_, tell) in others {
+                let _ = tell.send(outcome.clone());
+            }
+            return outcome;
+        };
+        if others.is_empty() || server.match_stamp == Some(own) {
+            return outcome;
+        }
+        let Some(hit) = others
+            .iter()
+            .position(|(stamp, _)| server.match_stamp == Some(*stamp))
+        else {
+            return Outcome::Refused("the answer does not say which match it is for".into());
+        };
+        // The selectors before the hit have missed, and those after it were not tried.
+        for (at, (_, tell)) in others.into_iter().take(hit + 1).enumerate() {
+            let _ = tell.send(if at == hit {
+                outcome.clone()
+            } else {
+                Outcome::Empty
+            });
+        }
+        Outcome::Empty
+    }
+
+    async fn send_lookup(&self, frame: Bytes, purpose: Purpose, time_limit: Duration) -> Outcome {
+        let needs_a_permit = purpose != Purpose::RunningAttempt;
+        let _as_a_lookup = match needs_a_permit {
+            true => self.lookups.all.acquire().await.ok(),
+            false => None,
+        };
+        let ask = async {
+            let _permit = match self.max_in_flight {
+                Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
+                _ => None,
+            };
+            let stream = self.allocator.clone()?.connect().await?;
+            let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
+            let reply = (stream.send)(headers, frame).await;
+            Ok(outcome::of_reply(reply, self.source(&stream.address)))
+        };
+        match timeout(time_limit, ask).await {
+            Ok(asked) => asked.unwrap_or_else(Outcome::Unreachable),
+            Err(_) => Outcome::Unknown(Evidence::Silence, "no answer in time".into()),
+        }
+    }
+}
