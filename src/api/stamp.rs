@@ -60,8 +60,8 @@ impl Stamp {
         secret().into()
     }
 
-    /// A stamp for a request that may share a server. Its last digit is `turn`'s, and names its
-    /// label in the ring.
+    /// A stamp for a request that may share a server. Its last digit is that of `label`, and names
+    /// the `allocgate.dev/share-N` label that it takes.
     pub fn with_share_label(label: u8) -> Self {
         Self(Self::new().0 << 4 | u128::from(label & 0xf))
     }

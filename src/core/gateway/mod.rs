@@ -8,7 +8,7 @@ mod handles;
 mod options;
 mod retries;
 mod snapshot;
-mod waiters;
+mod wait_limit;
 
 use std::{
     sync::{
@@ -27,7 +27,7 @@ use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 
-use self::{admission::Admission, handles::Handles, retries::Retries, waiters::Waiters};
+use self::{admission::Admission, handles::Handles, retries::Retries, wait_limit::WaitLimit};
 pub use self::{
     handles::{Inquiry, Operation},
     options::{check_header_name, request_id},
@@ -62,7 +62,7 @@ pub struct Gateway {
     pool: Pool,
     snapshot: ArcSwap<Snapshot>,
     admission: Admission,
-    waiters: Waiters,
+    wait_limit: WaitLimit,
     retries: Retries,
     handles: Handles,
     shutting_down: AtomicBool,
@@ -131,7 +131,7 @@ impl Gateway {
             retries: Retries::new(),
             handles: Handles::new(metrics.registry()),
             shutting_down: AtomicBool::new(false),
-            waiters: Waiters::new(settings.max_in_flight.div_ceil(2), metrics.registry()),
+            wait_limit: WaitLimit::new(settings.max_in_flight.div_ceil(2), metrics.registry()),
             settings,
             metrics,
             upstreams,
@@ -170,7 +170,7 @@ impl Gateway {
 
     /// Calls that have found no server, and wait for one.
     pub fn waiting(&self) -> u64 {
-        self.waiters.queueing()
+        self.wait_limit.queueing()
     }
 
     /// Ends the waits that shutdown does not sit out.

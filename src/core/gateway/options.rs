@@ -15,7 +15,7 @@ pub const MAX_TEXT_BYTES: usize = 128;
 const MAX_MARGIN: Duration = Duration::from_millis(100);
 
 pub struct Options<'h> {
-    /// It comes before the caller's own, by the time that our answer needs to get back.
+    /// The caller's deadline, less the time that our answer needs to get back.
     pub deadline: Instant,
     pub key: Option<&'h HeaderValue>,
     pub wait: Option<WaitFor>,

@@ -5,7 +5,7 @@ use allocgate_api::Stamp;
 use tokio::time::{sleep, timeout};
 
 use super::KeyError;
-use super::claim::{RELEASE_PATIENCE, RELEASE_PAUSE};
+use super::claim::{STORE_PATIENCE, STORE_RETRY_PAUSE};
 use super::keys::{Keys, SLOWEST_POLL};
 use super::ledger::Ledger;
 use super::record::{Answer, GivenUp, Record};
@@ -76,10 +76,10 @@ impl Keys {
         if let Ok(permit) = self.ledger.forgetting.clone().try_acquire_owned() {
             let (ledger, id) = (self.ledger.clone(), id.to_owned());
             // Ends with the first answer from the store, or with its patience.
-            tokio::spawn(timeout(RELEASE_PATIENCE, async move {
+            tokio::spawn(timeout(STORE_PATIENCE, async move {
                 let _permit = permit;
                 while ledger.forget(&id, released).await.is_err() {
-                    sleep(RELEASE_PAUSE).await;
+                    sleep(STORE_RETRY_PAUSE).await;
                 }
             }));
         }

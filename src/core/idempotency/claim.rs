@@ -20,8 +20,8 @@ use crate::lookup::SentAttempt;
 use crate::store::{Revision, StoreError, Stored, Written};
 
 /// How long a finished call keeps trying to release its key while the store is down.
-pub const RELEASE_PATIENCE: Duration = Duration::from_secs(300);
-pub const RELEASE_PAUSE: Duration = Duration::from_secs(1);
+pub const STORE_PATIENCE: Duration = Duration::from_secs(300);
+pub const STORE_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
 /// This is taken off our own view of the lease, for the store's clock running ahead of ours.
 const CLOCK_MARGIN: Duration = Duration::from_secs(1);
@@ -57,7 +57,7 @@ struct Lease {
 #[derive(PartialEq)]
 enum State {
     Held,
-    Released,
+    Finished,
     /// Our lease ran out, and another call or the sweep took the record over. It still lists every
     /// attempt that we sent, so we need not account for them.
     Inherited {
@@ -156,15 +156,15 @@ impl Claim {
         if let Some(answer) = undelivered {
             lease.record.set_answer(answer);
         }
-        if lease.release().await.is_ok() {
+        if lease.let_go().await.is_ok() {
             return;
         }
         // Ends with the first answer from the store, or with its patience.
         tokio::spawn(async move {
             let started = Instant::now();
-            while started.elapsed() < RELEASE_PATIENCE {
-                sleep(RELEASE_PAUSE).await;
-                if lease.release().await.is_ok() {
+            while started.elapsed() < STORE_PATIENCE {
+                sleep(STORE_RETRY_PAUSE).await;
+                if lease.let_go().await.is_ok() {
                     return;
                 }
             }
@@ -232,11 +232,11 @@ async fn renew(
 
 impl Lease {
     /// Stores our copy if the record is still ours; `state` then says whether it was.
-    async fn write(&mut self, release: bool) -> Result<(), StoreError> {
+    async fn write(&mut self, lets_go: bool) -> Result<(), StoreError> {
         while self.state == State::Held {
             let mut record = Cow::Borrowed(&self.record);
-            let given_up = if release {
-                record.to_mut().release()
+            let given_up = if lets_go {
+                record.to_mut().let_go()
             } else {
                 GivenUp::default()
             };
@@ -246,7 +246,7 @@ impl Lease {
                 .write(&self.id, Some(&self.revision), &record, given_up)
                 .await?
             {
-                Written::Done(_) if release => self.state = State::Released,
+                Written::Done(_) if lets_go => self.state = State::Finished,
                 Written::Done(revision) => {
                     self.revision = revision;
                     self.certain_until = asked_at + LEASE - CLOCK_MARGIN;
@@ -297,7 +297,7 @@ impl Lease {
         }
     }
 
-    async fn release(&mut self) -> Result<(), StoreError> {
+    async fn let_go(&mut self) -> Result<(), StoreError> {
         if let Err(error) = self.write(true).await {
             // The failed release may have gone through, and then any call may have the key.
             self.certain_until = Instant::now();

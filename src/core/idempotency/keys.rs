@@ -147,12 +147,12 @@ impl Keys {
                 .is_some_and(|stored| stored.overdue.is_some())
             {
                 let given_up = record.lapse();
-                ledger.write(&id, expected, &record, given_up).await?;
+                by_deadline(deadline, ledger.write(&id, expected, &record, given_up)).await?;
             } else if waited_for.is_some() && record.stopped == waited_for {
                 return Err(KeyError::Released);
             } else if by_deadline(deadline, ledger.holds_ended_match(&record)).await? {
                 let given_up = record.expire();
-                ledger.write(&id, expected, &record, given_up).await?;
+                by_deadline(deadline, ledger.write(&id, expected, &record, given_up)).await?;
             } else if record.request != request && !record.is_free() {
                 return Err(KeyError::OtherRequest);
             } else if record.owner.is_some() {
@@ -169,7 +169,7 @@ impl Keys {
                 record.owner = Some(store::token());
                 let asked_at = Instant::now();
                 let claiming = ledger.write(&id, expected, &record, GivenUp::default());
-                let written = by_deadline(deadline, async { Ok(claiming.await?) }).await?;
+                let written = by_deadline(deadline, claiming).await?;
                 if let Written::Done(revision) = written {
                     return Ok(Begin::Claimed(Claim::new(
                         ledger.clone(),
@@ -202,11 +202,12 @@ pub fn key_id(caller: &str, key: &[u8]) -> Result<String, KeyError> {
 /// A write that is cut short is like one that failed: it may still have happened.
 pub async fn by_deadline<T>(
     deadline: Instant,
-    write: impl Future<Output = Result<T, KeyError>>,
+    write: impl Future<Output = Result<T, impl Into<KeyError>>>,
 ) -> Result<T, KeyError> {
-    timeout_at(deadline, write)
-        .await
-        .unwrap_or(Err(KeyError::StoreDown))
+    let written = timeout_at(deadline, write).await;
+    written.map_or(Err(KeyError::StoreDown), |written| {
+        written.map_err(Into::into)
+    })
 }
 
 async fn sweep(ledger: Arc<Ledger>, up: IntGauge) {

@@ -127,7 +127,7 @@ impl Record {
     }
 
     /// Ends the owner's hold. Once there is an answer, no other attempt is of any use.
-    pub fn release(&mut self) -> GivenUp {
+    pub fn let_go(&mut self) -> GivenUp {
         self.owner = None;
         let keep = if self.answer.is_some() { 0 } else { MAX_OPEN };
         let surplus = self.open.len().saturating_sub(keep);
@@ -149,7 +149,7 @@ impl Record {
     /// Handles an overdue record: it loses its dead owner if it has one, and otherwise expires.
     pub fn lapse(&mut self) -> GivenUp {
         if self.owner.is_some() {
-            self.release()
+            self.let_go()
         } else {
             self.expire()
         }

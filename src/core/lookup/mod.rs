@@ -39,7 +39,7 @@ pub struct Search {
     purpose: Purpose,
     /// They are tried in this order, until one gives an answer that counts.
     pub ways: Vec<Way>,
-    /// For each lookup.
+    /// The time limit for each lookup.
     pub time_limit: Duration,
     /// It outlives the future that is searching, which may be dropped at any time.
     tally: Mutex<Tally>,

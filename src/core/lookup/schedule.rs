@@ -15,7 +15,7 @@ use crate::routing::{
 };
 
 /// How long a replica that has just been answered leaves a shared server to those that missed it.
-pub const REST: Duration = Duration::from_millis(270);
+pub const PAUSE_FOR_OTHER_REPLICAS: Duration = Duration::from_millis(270);
 /// What each miss takes off that rest, so that the replica which has lost most leads the next batch.
 const HEAD_START: Duration = Duration::from_millis(30);
 /// Spreads the misses out where answers come faster than Agones's batches.
@@ -76,7 +76,8 @@ pub fn for_match(tally: &Tally) -> Option<Instant> {
     }
     match (&tally.last, tally.missed_between) {
         (Some(Sighting::Miss | Sighting::MissElsewhere), Some((first, latest))) => {
-            let in_order = latest + REST.saturating_sub(HEAD_START * misses as u32);
+            let in_order =
+                latest + PAUSE_FOR_OTHER_REPLICAS.saturating_sub(HEAD_START * misses as u32);
             Some(in_order.max(first + SPACING * (misses as u32 - 1)))
         }
         _ => Some(
@@ -115,14 +116,19 @@ pub fn at_shutdown(
     now: Instant,
 ) -> impl Fn(&Tally) -> Option<Instant> + use<> {
     let first_at = now + ANSWER.saturating_sub(attempt.age());
-    let allocates_until = now + attempt.time_left_to_allocate();
+    let is_known = attempt.evidence == Evidence::Server;
+    let allocates_until = if is_known {
+        now
+    } else {
+        now + attempt.time_left_to_allocate()
+    };
     move |tally| {
         let began = match tally.last_began {
             None => return Some(first_at),
             Some(began) if began < now => return Some(began + ANSWER),
             Some(began) => began,
         };
-        let is_hopeless = began >= allocates_until && tally.failure().is_some();
+        let is_hopeless = !is_known && began >= allocates_until && tally.failure().is_some();
         (!is_hopeless && !tally.clears_attempt(allocates_until)).then_some(began + ANSWER)
     }
 }
@@ -149,7 +155,10 @@ mod tests {
             for batch in (1..60).map(|number| start + Duration::from_millis(500) * number) {
                 replicas.sort_by_key(|(arrives, _)| *arrives);
                 let (winner, losers) = replicas.split_first_mut().unwrap();
-                *winner = (batch + up_to(50) + REST, Tally::default());
+                *winner = (
+                    batch + up_to(50) + PAUSE_FOR_OTHER_REPLICAS,
+                    Tally::default(),
+                );
                 for (arrives, tally) in losers {
                     *arrives = miss(tally, batch + up_to(15))
                         .unwrap_or_else(|| panic!("seed {seed}: a live server counts as gone"));

@@ -28,13 +28,15 @@ use tokio_util::task::TaskTracker;
 
 use self::mirror::Mirror;
 use self::queue::{Job, Queue, Refused};
-use self::search::End;
+use self::search::Conclusion;
 use crate::lookup::SentAttempt;
 use crate::store::{Put, Store, Stored, Sweep, Table};
 use crate::upstream::Upstreams;
 
 /// At shutdown, recovery stops once it has labelled no server for this long.
 const LAST_EFFORT: Duration = Duration::from_secs(3);
+/// It sits out a longer stall for servers that would certainly leak.
+const LAST_EFFORT_FOR_KNOWN_SERVERS: Duration = Duration::from_secs(10);
 
 /// What this replica is looking for.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -175,12 +177,19 @@ impl Recovery {
         let inner = &self.inner;
         inner.closing.cancel();
         inner.tasks.close();
+        let is_alone = inner.mirror.is_none();
+        let stall = || async {
+            sleep(LAST_EFFORT).await;
+            if is_alone && inner.queue.has_known_servers() {
+                sleep(LAST_EFFORT_FOR_KNOWN_SERVERS - LAST_EFFORT).await;
+            }
+        };
         loop {
             tokio::select! {
                 biased;
                 () = inner.tasks.wait() => break,
-                () = inner.labelled.notified(), if inner.mirror.is_none() => {}
-                () = sleep(LAST_EFFORT) => break,
+                () = inner.labelled.notified(), if is_alone => {}
+                () = stall() => break,
             }
         }
         inner.closed.cancel();
@@ -212,25 +221,25 @@ impl Inner {
         };
         let end = tokio::select! {
             biased;
-            () = self.closed.cancelled() => End::Interrupted,
+            () = self.closed.cancelled() => Conclusion::Interrupted,
             () = taken_over => return,
             end = search::run(&self.upstreams, &attempt, &job, &self.closing) => end,
         };
         if self.closing.is_cancelled()
-            && !matches!(end, End::Labelled(_))
+            && !matches!(end, Conclusion::Labelled(_))
             && let Some(copy) = &mut shared
             && Box::pin(copy.leave()).await
         {
             return;
         }
         match &end {
-            End::Labelled(server) => {
+            Conclusion::Labelled(server) => {
                 self.labelled.notify_one();
                 self.report(&attempt, UnknownResult::Orphaned, server);
             }
-            End::NotFound => self.report(&attempt, UnknownResult::NotFound, ""),
-            End::Unanswered(cause) => self.report(&attempt, UnknownResult::Abandoned, cause),
-            End::Interrupted => {
+            Conclusion::NotFound => self.report(&attempt, UnknownResult::NotFound, ""),
+            Conclusion::Unanswered(cause) => self.report(&attempt, UnknownResult::Abandoned, cause),
+            Conclusion::Interrupted => {
                 self.report(
                     &attempt,
                     UnknownResult::Abandoned,
@@ -261,7 +270,7 @@ impl Inner {
         };
         if !attempt.can_be_labelled() || !self.has_route_for(&attempt) {
             let given_up = self.upstreams.has_routes()
-                && stored.overdue > Some(search::PATIENCE)
+                && stored.overdue > Some(search::MAX_SEARCH_TIME)
                 && mirror.delete(&stored).await;
             if given_up {
                 self.report(

@@ -50,11 +50,15 @@ struct State {
     /// Each with the number of its jobs, and the task that gives out its slots.
     lanes: HashMap<LaneId, (Arc<Lane>, usize, AbortOnDropHandle<()>)>,
     jobs_made: u64,
+    /// How many jobs are for a server that is known to have existed.
+    known_servers: usize,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct LaneId {
     cluster: String,
+    /// A policy edit can point a name at other endpoints, and the old ones may be dead.
+    endpoints: Vec<String>,
     is_for_releases: bool,
 }
 
@@ -85,6 +89,7 @@ pub struct Job {
     lane: Arc<Lane>,
     stamp: Stamp,
     number: u64,
+    is_for_known_server: bool,
 }
 
 impl Queue {
@@ -100,12 +105,14 @@ impl Queue {
     pub fn admit(self: &Arc<Self>, attempt: &SentAttempt) -> Result<Job, Refused> {
         let id = LaneId {
             cluster: attempt.place.cluster.clone(),
+            endpoints: attempt.place.endpoints.clone(),
             is_for_releases: attempt.released,
         };
         let State {
             stamps,
             lanes,
             jobs_made,
+            known_servers,
         } = &mut *self.state.lock();
         if stamps.iter().any(|stamps| stamps.contains(&attempt.stamp)) {
             return Err(Refused::Duplicate);
@@ -131,12 +138,19 @@ impl Queue {
         });
         *jobs += 1;
         *jobs_made += 1;
+        let is_for_known_server = attempt.evidence == Evidence::Server;
+        *known_servers += usize::from(is_for_known_server);
         Ok(Job {
             queue: self.clone(),
             lane: lane.clone(),
             stamp: attempt.stamp,
             number: *jobs_made,
+            is_for_known_server,
         })
+    }
+
+    pub fn has_known_servers(&self) -> bool {
+        self.state.lock().known_servers > 0
     }
 
     pub fn pending(&self) -> Pending {
@@ -223,6 +237,7 @@ impl Drop for Job {
     fn drop(&mut self) {
         let (mut state, id) = (self.queue.state.lock(), &self.lane.id);
         state.stamps[usize::from(id.is_for_releases)].remove(&self.stamp);
+        state.known_servers -= usize::from(self.is_for_known_server);
         self.queue.gauge.dec();
         if let Some((_, jobs, _)) = state.lanes.get_mut(id) {
             *jobs -= 1;

@@ -8,16 +8,16 @@ use tokio_util::sync::CancellationToken;
 
 use super::queue::Job;
 use crate::{
-    lookup::{Search, SentAttempt, schedule},
+    lookup::{Search, SentAttempt, Sighting, schedule},
     routing::timing::OVERDUE,
     upstream::{Purpose, Upstreams},
 };
 
 /// How long a search goes on if its cluster does not answer.
-pub const PATIENCE: Duration = Duration::from_secs(600);
+pub const MAX_SEARCH_TIME: Duration = Duration::from_secs(600);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub enum End {
+pub enum Conclusion {
     /// With the server's name.
     Labelled(String),
     NotFound,
@@ -32,7 +32,7 @@ pub async fn run(
     attempt: &SentAttempt,
     job: &Job,
     closing: &CancellationToken,
-) -> End {
+) -> Conclusion {
     let started = Instant::now();
     let purpose = if attempt.released {
         Purpose::Caller
@@ -53,19 +53,28 @@ pub async fn run(
             false => usual(&tally),
         };
         match next {
-            None if tally.failure().is_some() => return End::Interrupted,
-            None => return End::NotFound,
+            None if tally.failure().is_some() => return Conclusion::Interrupted,
+            None => return Conclusion::NotFound,
             Some(at) if is_closing => sleep_until(at).await,
             Some(at) if timeout_at(at, closing.cancelled()).await.is_ok() => continue,
             Some(_) => {}
         }
 
-        let slot = Box::pin(timeout_at(started + PATIENCE, job.slot(attempt, &tally))).await;
-        let Some(slot) = slot.ok().filter(|_| started.elapsed() < PATIENCE) else {
+        let slot = Box::pin(timeout_at(
+            started + MAX_SEARCH_TIME,
+            job.slot(attempt, &tally),
+        ))
+        .await;
+        let Some(slot) = slot.ok().filter(|_| started.elapsed() < MAX_SEARCH_TIME) else {
             return match tally.failure() {
-                Some(cause) => End::Unanswered(cause.into()),
-                None if tally.clears_attempt(started) => End::NotFound,
-                None => End::Unanswered("too many lookups were waiting for the cluster".into()),
+                Some(cause) => Conclusion::Unanswered(cause.into()),
+                None if tally.clears_attempt(started) => Conclusion::NotFound,
+                None if tally.last == Some(Sighting::Contention) => Conclusion::Unanswered(
+                    "other writes to the server kept getting in first".into(),
+                ),
+                None => {
+                    Conclusion::Unanswered("too many lookups were waiting for the cluster".into())
+                }
             };
         };
         // The policies may have changed since the last lookup.
@@ -80,7 +89,7 @@ pub async fn run(
             None => lookup.await,
         };
         if let Some(found) = found {
-            return End::Labelled(found.server.name().into());
+            return Conclusion::Labelled(found.server.name().into());
         }
     }
 }

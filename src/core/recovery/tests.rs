@@ -3,7 +3,7 @@
 use tokio::time::Instant;
 
 use super::queue::{MAX_AT_ONCE, MAX_PER_LANE, SPACING};
-use super::search::PATIENCE;
+use super::search::MAX_SEARCH_TIME;
 use super::*;
 use crate::routing::Evidence;
 use crate::simulation::{Bench, Fault, ms, seconds, unanswered};
@@ -83,7 +83,7 @@ async fn giving_up_tells_a_missing_server_from_a_silent_cluster() {
     for cluster in ["eu", "dead", "dead"] {
         bench.recovery.submit(unanswered(cluster));
     }
-    sleep(PATIENCE - seconds(1)).await;
+    sleep(MAX_SEARCH_TIME - seconds(1)).await;
     assert_eq!(bench.recovery.pending().total, 2);
     sleep(seconds(60)).await;
     assert_eq!(bench.counted(UnknownResult::NotFound), 1);
@@ -100,7 +100,7 @@ async fn a_backfill_attempt_is_counted_and_never_looked_for() {
     };
     bench.recovery.submit(backfill.clone());
     bench.recovery.submit_recorded(backfill);
-    sleep(PATIENCE).await;
+    sleep(MAX_SEARCH_TIME).await;
     assert_eq!(bench.counted(UnknownResult::Exempt), 2);
     assert!(bench.lookups().is_empty());
 }
@@ -115,7 +115,7 @@ async fn a_dead_cluster_fills_only_its_own_share() {
     bench.recovery.submit(bench.allocated());
     sleep(seconds(1)).await;
     assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
-    sleep(PATIENCE + seconds(60)).await;
+    sleep(MAX_SEARCH_TIME + seconds(60)).await;
     assert_eq!(bench.counted(UnknownResult::Abandoned), MAX_PER_LANE + 7);
 }
 
@@ -134,7 +134,7 @@ async fn an_attempt_that_allocated_nothing_costs_few_lookups() {
             lookups,
             ..unanswered("eu")
         });
-        sleep(PATIENCE).await;
+        sleep(MAX_SEARCH_TIME).await;
         assert_eq!(lookups + bench.lookups().len(), most);
         assert_eq!(bench.counted(UnknownResult::NotFound), 1);
     }
@@ -210,7 +210,7 @@ async fn a_replica_without_a_route_leaves_the_job_until_it_is_hopeless() {
     let store = shared_store();
     let (bench, job) = (Bench::new(Some(&store)), unanswered("elsewhere"));
     leave_attempt_behind(&store, &job).await;
-    sleep(PATIENCE - seconds(1)).await;
+    sleep(MAX_SEARCH_TIME - seconds(1)).await;
     assert!(is_shared(&store, &job).await);
     sleep(seconds(3)).await;
     assert!(!is_shared(&store, &job).await);
@@ -223,7 +223,7 @@ async fn a_replica_gives_nothing_up_before_its_policies_have_loaded() {
     let store = shared_store();
     let bench = Bench::without_policies(Some(&store));
     leave_attempt_behind(&store, &bench.allocated()).await;
-    sleep(PATIENCE * 2).await;
+    sleep(MAX_SEARCH_TIME * 2).await;
     bench.load_policies(&[&bench.eu]);
     sleep(seconds(3)).await;
     assert_eq!(bench.counted(UnknownResult::Orphaned), 1);

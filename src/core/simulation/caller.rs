@@ -35,6 +35,12 @@ pub struct Caller {
     /// It asks for a running match first.
     pub backfills: bool,
     pub headers: Vec<(&'static str, String)>,
+    /// It adds so many players.
+    pub party: usize,
+    /// It does not read its first answer.
+    pub stalls: bool,
+    /// It finds and releases by its key, and gives each join a key and a second try.
+    pub uses_keys_later: bool,
     /// What it does with its server, each after a pause.
     pub then: Vec<(u64, Then)>,
 }
@@ -54,6 +60,8 @@ pub struct Call {
     pub by: usize,
     /// `None` for the allocation itself.
     pub then: Option<Then>,
+    /// The players that it adds.
+    pub party: Vec<String>,
     pub arrived: u64,
     /// When it was answered or its caller left, and the server's name or the message.
     pub reply: Option<(u64, Result<String, String>)>,
@@ -77,14 +85,6 @@ impl Call {
                 .is_err_and(|text| text.starts_with(&message))
         })
     }
-
-    /// The players of a join. `index` is the call's position in the run.
-    pub fn party(&self, index: usize) -> Vec<String> {
-        let Some(Then::Join(size)) = self.then else {
-            return Vec::new();
-        };
-        Vec::from_iter((0..size).map(|seat| format!("player-{index}-{seat}")))
-    }
 }
 
 impl Caller {
@@ -96,8 +96,7 @@ impl Caller {
         sleep(ms(self.at)).await;
         let mut handle = None;
         for retry in 0..=self.retries.unwrap_or(0) {
-            let leaves_after = self.leaves_after.filter(|_| retry == 0);
-            let call = self.allocate(by, &world, None, leaves_after).await;
+            let call = self.allocate(by, &world, None, retry == 0).await;
             if call.server().is_some() {
                 handle = call.handle;
                 break;
@@ -105,41 +104,64 @@ impl Caller {
             sleep(ms(50)).await;
         }
         let Some(handle) = handle else { return };
-        for &(pause, then) in &self.then {
+        for (step, &(pause, then)) in self.then.iter().enumerate() {
             sleep(ms(pause)).await;
-            match then {
-                Then::Join(_) => drop(self.allocate(by, &world, Some((then, &handle)), None).await),
-                Then::Find | Then::Release => self.inquire(by, &world, then, &handle).await,
+            let Then::Join(_) = then else {
+                self.inquire(by, &world, then, &handle).await;
+                continue;
+            };
+            let join = || self.allocate(by, &world, Some((step, &handle)), false);
+            if join().await.server().is_none() && self.uses_keys_later {
+                join().await;
             }
         }
     }
 
-    /// Returns when the caller has its answer. The gateway's side of the call may run on.
+    /// Returns when the caller has its answer. The gateway's side of the call may run on. A join is
+    /// named by its position in `then`.
     async fn allocate(
         &self,
         by: usize,
         world: &Arc<World>,
-        join: Option<(Then, &Handle)>,
-        leaves_after: Option<u64>,
+        join: Option<(usize, &Handle)>,
+        is_first: bool,
     ) -> Call {
-        let index = world.begin(self, by, join.map(|(then, _)| then));
+        let (step, then) = (
+            join.map(|(step, _)| step),
+            join.map(|(step, _)| self.then[step].1),
+        );
+        let index = world.begin(self, by, then);
         let (mut headers, mut request) = (self.headers(index), self.request());
-        if let Some((_, handle)) = join {
+        let mut key = self.key(by).map(|key| key.to_string());
+        if let Some((step, handle)) = join {
             headers.insert("allocgate-allocation", handle.as_str().parse().unwrap());
-            let add_values = world.calls.lock()[index].party(index);
+            key = self.uses_keys_later.then(|| format!("join-{by}-{step}"));
+        }
+        if let Some(key) = key {
+            headers.insert("idempotency-key", key.parse().unwrap());
+        }
+        let size = if let Some(Then::Join(size)) = then {
+            size
+        } else {
+            self.party
+        };
+        let owner = self.key(by).unwrap_or(2_000_000 + by);
+        let add_values = Vec::from_iter((0..size).map(|seat| format!("{owner}-{step:?}-{seat}")));
+        if size > 0 {
+            world.calls.lock()[index].party = add_values.clone();
             let action = pb::ListAction {
                 add_values,
                 ..Default::default()
             };
             request.lists.insert("players".into(), action);
-        } else if let Some(key) = self.key(by) {
-            headers.insert("idempotency-key", key.into());
         }
+        let leaves_after = self.leaves_after.filter(|_| is_first);
         let (answered, answer) = tokio::sync::oneshot::channel();
         let mut connection = Connection {
             world: world.clone(),
             index,
             leaves: leaves_after.map(|after| Box::pin(sleep(ms(after)))),
+            stalls: self.stalls && is_first,
             answered: Some(answered),
         };
         let gateway = world.any_replica();
@@ -159,11 +181,16 @@ impl Caller {
 
     async fn inquire(&self, by: usize, world: &World, then: Then, handle: &Handle) {
         let (index, gateway) = (world.begin(self, by, Some(then)), world.any_replica());
+        let (mut headers, mut handle) = (self.headers(index), handle.as_str().as_bytes());
+        if let Some(key) = self.key(by).filter(|_| self.uses_keys_later) {
+            headers.insert("idempotency-key", key.into());
+            handle = &[];
+        }
         let inquiry = Inquiry {
             arrived: Instant::now().into_std(),
             principal: &anyone(&gateway).await,
-            headers: &self.headers(index),
-            handle: handle.as_str().as_bytes(),
+            headers: &headers,
+            handle,
         };
         let result = match then {
             Then::Find => gateway
@@ -237,6 +264,7 @@ struct Connection {
     world: Arc<World>,
     index: usize,
     leaves: Option<Pin<Box<Sleep>>>,
+    stalls: bool,
     /// `None` once the caller has its answer, or has left.
     answered: Option<tokio::sync::oneshot::Sender<()>>,
 }
@@ -264,6 +292,10 @@ impl gateway::Caller for Connection {
         if self.is_gone() {
             return false;
         }
+        if self.stalls && reply.result.is_ok() {
+            self.end(Err(World::message(Failure::CallerGone)));
+            return true;
+        }
         let success = reply.result.as_ref().ok();
         self.world.calls.lock()[self.index].handle =
             success.and_then(|success| success.handle.clone());
@@ -273,6 +305,6 @@ impl gateway::Caller for Connection {
     }
 
     async fn written(&mut self) -> bool {
-        true
+        !self.stalls
     }
 }

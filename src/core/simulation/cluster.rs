@@ -19,9 +19,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Code;
 
 use super::ms;
-use crate::upstream::{AddressHistory, AddressReport, Allocator, Health, Reply, Stream};
+use crate::upstream::{AddressHistory, AddressReport, Allocator, Health, RawReply, Stream};
 
 pub const BATCH: u64 = 500;
+/// The capacity of each server's list `players`.
+pub const SEATS: usize = 4;
 const UPDATE_FAILED: &str = "could not update the selected GameServer";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -84,8 +86,7 @@ pub struct State {
     pub requests: Vec<Request>,
     /// How many servers were Ready, after each change.
     pub ready: Vec<(u64, usize)>,
-    in_flight: usize,
-    pub most_in_flight: usize,
+    pub shunned_at: Vec<u64>,
     /// When the latest batch ran, and the servers that it took.
     batch: (u64, Taken),
 }
@@ -103,8 +104,7 @@ impl SimulatedCluster {
             lookup_fault: None,
             requests: Vec::new(),
             ready: vec![(0, 0)],
-            in_flight: 0,
-            most_in_flight: 0,
+            shunned_at: Vec::new(),
             batch: (0, Taken::new()),
         };
         Arc::new_cyclic(|me| Self {
@@ -132,13 +132,13 @@ impl SimulatedCluster {
         self.start.elapsed().as_millis() as u64
     }
 
-    /// Each has a list of four `players`, and its name starts with the cluster's.
+    /// Each one's name starts with the cluster's.
     pub fn add_servers(&self, count: usize) {
         let (mut state, now) = (self.state(), self.now());
         state.size += count;
         let fleet = Fleet::new(&self.name, state.size)
             .label("game", "arena")
-            .list("players", 4);
+            .list("players", SEATS as i64);
         state.model.apply(vec![fleet], ms(now));
         state.note_ready(now, count as isize);
     }
@@ -161,7 +161,7 @@ impl SimulatedCluster {
         )
     }
 
-    fn receive(&self, fields: &HeaderMap, frame: &Bytes) -> BoxFuture<'static, Reply> {
+    fn receive(&self, fields: &HeaderMap, frame: &Bytes) -> BoxFuture<'static, RawReply> {
         let request = pb::AllocationRequest::decode(&frame[grpc::PREFIX_LEN..]).unwrap();
         let looks_for = looked_up_stamp(&request);
         let label = request
@@ -185,8 +185,6 @@ impl SimulatedCluster {
             stamp: looks_for.or(label.cloned()),
             server: None,
         });
-        state.in_flight += 1;
-        state.most_in_flight = state.most_in_flight.max(state.in_flight);
         let exchange = Exchange {
             cluster: self.me.upgrade().unwrap(),
             index: state.requests.len() - 1,
@@ -208,7 +206,7 @@ impl SimulatedCluster {
         at: Instant,
         request: pb::AllocationRequest,
         index: usize,
-    ) -> Reply {
+    ) -> RawReply {
         sleep_until(at).await;
         let (state, now) = (&mut *self.state(), self.now());
         if state.batch.0 != now || matches!(self.speed, Speed::Steady(_)) {
@@ -221,7 +219,7 @@ impl SimulatedCluster {
                         .all(|other| other.server.as_ref() != Some(&server.game_server_name));
                 state.note_ready(now, -isize::from(was_ready));
                 state.requests[index].server = Some(server.game_server_name.clone());
-                Reply::Message {
+                RawReply::Message {
                     message: server.encode_to_vec().into(),
                     from_gateway: false,
                 }
@@ -253,7 +251,7 @@ impl Exchange {
         request: pb::AllocationRequest,
         fault: Option<Fault>,
         batch: Instant,
-    ) -> Reply {
+    ) -> RawReply {
         let allocate_after = |delay| {
             self.cluster
                 .clone()
@@ -273,12 +271,12 @@ impl Exchange {
             Some(Fault::Reset(delay)) => {
                 tokio::spawn(allocate_after(delay));
                 sleep(ms(1))
-                    .map(|()| Reply::Lost { why, is_its_fault })
+                    .map(|()| RawReply::Lost { why, is_its_fault })
                     .await
             }
             Some(Fault::Return) => {
                 sleep(ms(1))
-                    .map(|()| Reply::Returned { why, is_its_fault })
+                    .map(|()| RawReply::Returned { why, is_its_fault })
                     .await
             }
             Some(Fault::Internal) => at_the_batch(Code::Internal as u32, "simulated").await,
@@ -291,14 +289,8 @@ impl Exchange {
     }
 }
 
-impl Drop for Exchange {
-    fn drop(&mut self) {
-        self.cluster.state().in_flight -= 1;
-    }
-}
-
-fn status(code: u32, message: &str) -> Reply {
-    Reply::Status {
+fn status(code: u32, message: &str) -> RawReply {
+    RawReply::Status {
         code,
         message: message.into(),
         from_gateway: false,

@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use allocgate_api::{ATTEMPT_LABEL, Failure};
+use allocgate_api::Failure;
 
-use super::{Call, Change, Fault, Request, Run, Scenario, Speed, Then};
+use super::{
+    Call, Change, Fault, Request, Run, Scenario, Speed, Then, cluster::SEATS,
+    scenario::WATCH_INTERVAL,
+};
 
 pub fn check(scenario: &Scenario, run: &Run, seed: u64) {
     let mut made = vec![Vec::new(); run.calls.len()];
@@ -128,7 +131,9 @@ fn no_working_cluster_had_a_server(
         let is_excused = call.caller.game.is_some()
             || cluster.requests.iter().any(failed_it)
             || was_out_of_use(scenario, index, since, replied)
-            || may_be_shunned(&cluster.requests, since, replied);
+            || cluster.shunned_at.iter().any(|at| {
+                (since.saturating_sub(WATCH_INTERVAL)..=replied + WATCH_INTERVAL).contains(at)
+            });
         assert!(
             !had_one || is_excused,
             "cluster {index} had a server: {}",
@@ -155,34 +160,11 @@ fn was_out_of_use(scenario: &Scenario, cluster: usize, since: u64, until: u64) -
             Change::Drain(is_so) => troubles[0] = *is_so,
             Change::Down(is_so) => troubles[1] = *is_so,
             Change::Fail(fault) => troubles[2] = fault.is_some(),
-            Change::Repoint(_) => troubles[3] = true,
+            Change::Repoint(_) | Change::EndMatches => troubles[3] = true,
             _ => {}
         }
     }
     troubles.contains(&true)
-}
-
-/// A cluster whose breaker has opened on silence is skipped, but for a trial every three seconds.
-fn may_be_shunned(requests: &[Request], since: u64, until: u64) -> bool {
-    let failed =
-        Vec::from_iter(requests.iter().filter(|request| {
-            !request.is_lookup && request.fault.is_some() && request.at <= until
-        }));
-    let is_silent = |request: &&&Request| {
-        matches!(
-            request.fault,
-            Some(Fault::Hang | Fault::LoseAnswer | Fault::Late(_))
-        )
-    };
-    let is_trial = |request: &Request| {
-        request.fault.is_none() && !request.is_lookup && request.at + 3000 >= since
-    };
-    failed.len() >= 3
-        && failed.iter().any(|request| is_silent(&request))
-        && requests.iter().any(|request| {
-            request.at <= until
-                && (is_trial(request) || request.fault.is_some() && request.at + 6000 >= since)
-        })
 }
 
 /// A call leaves the last lookup to recovery, and makes none without tracking.
@@ -242,13 +224,23 @@ fn each_server_has_one_owner(scenario: &Scenario, run: &Run, seed: u64) {
             "a live match is labelled: {}",
             context()
         );
+        let holds_its_party = |call: &&Call| {
+            call.party
+                .iter()
+                .all(|player| server.lists["players"].values.contains(player))
+        };
+        assert!(
+            calls.iter().all(holds_its_party),
+            "half a party: {}",
+            context()
+        );
         // A backfill may have landed on it, and is then never labelled.
         let is_shared = server
             .labels
             .keys()
             .any(|label| label.starts_with("allocgate.dev/share-"));
         if calls.is_empty() && !server.is_orphaned() && !is_shared {
-            leaked.push(server.label(ATTEMPT_LABEL));
+            leaked.push(&server.name);
         }
     }
     owners.remove(&None);
@@ -257,18 +249,32 @@ fn each_server_has_one_owner(scenario: &Scenario, run: &Run, seed: u64) {
         "seed {seed}: no such server: {owners:#?}"
     );
 
-    let cannot_be_sure = |change| matches!(change, Change::PauseStore(_) | Change::Repoint(_));
-    let may_leak = match scenario.rules.stamped {
-        _ if has(scenario, |change| change == Change::WipeStore) => usize::MAX,
-        true if !has(scenario, cannot_be_sure) => 0,
-        _ => run.abandoned,
-    };
-    let requests = run.clusters.iter().flat_map(|cluster| &cluster.requests);
-    let theirs = requests.filter(|request| leaked.contains(&request.stamp.as_deref()));
+    let (was_wiped, mut counted) = (has(scenario, |change| change == Change::WipeStore), 0);
+    for (index, attempt) in run.attempts() {
+        if !attempt
+            .server
+            .as_ref()
+            .is_some_and(|server| leaked.contains(&server))
+        {
+            continue;
+        }
+        let call = &run.calls[attempt.call.unwrap()];
+        let is_keyed = call.caller.key(call.by).is_some();
+        let has_no_route = scenario.retention.is_zero()
+            && scenario.changes.iter().any(|(_, policy, change)| matches!(change, Change::Repoint(to) if *policy == index || *to == index));
+        let store_failed = is_keyed
+            && (was_wiped || has(scenario, |change| matches!(change, Change::PauseStore(_))));
+        assert!(
+            !scenario.rules.stamped || has_no_route || store_failed,
+            "seed {seed}: leaked: {attempt:?}"
+        );
+        // Only a store that has lost its data can lose a server without a word.
+        counted += usize::from(!was_wiped);
+    }
     assert!(
-        leaked.len() <= may_leak,
-        "seed {seed}: leaked: {:?}",
-        Vec::from_iter(theirs)
+        counted <= run.abandoned,
+        "seed {seed}: {counted} leaked, and {} were counted",
+        run.abandoned
     );
 }
 
@@ -287,12 +293,9 @@ fn each_key_has_one_server(scenario: &Scenario, run: &Run, seed: u64) {
     for (_, attempt) in run.attempts() {
         let call = &run.calls[attempt.call.unwrap()];
         let (_, allocated, _) = by_key.get_mut(&call.caller.key(call.by)).unwrap();
-        allocated.extend(
-            attempt
-                .server
-                .as_ref()
-                .filter(|_| call.then.is_none() && !call.caller.backfills),
-        );
+        allocated.extend(attempt.server.as_ref().filter(|_| {
+            call.then.is_none() && !call.caller.backfills && call.party.len() <= SEATS
+        }));
     }
     for (key, (handed, allocated, was_released)) in by_key {
         let most_allocated = if scenario.rules.fail_on_unknown {
@@ -316,12 +319,7 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
     }) {
         return;
     }
-    for (index, call) in run
-        .calls
-        .iter()
-        .enumerate()
-        .filter(|(_, call)| call.then.is_some())
-    {
+    for call in run.calls.iter().filter(|call| call.then.is_some()) {
         let name = run
             .allocations()
             .find_map(|first| first.server().filter(|_| first.by == call.by))
@@ -339,7 +337,7 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
             .keys()
             .any(|label| label.starts_with("allocgate.dev/share-"));
 
-        let party = call.party(index);
+        let party = &call.party;
         let seated = party
             .iter()
             .filter(|player| server.lists["players"].values.contains(player))

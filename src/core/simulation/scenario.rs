@@ -36,6 +36,7 @@ pub const RULES: Rules = Rules {
     fail_on_unknown: false,
     stamped: true,
 };
+pub const WATCH_INTERVAL: u64 = 100;
 const ORPHAN_AFTER: Duration = Duration::from_secs(60);
 
 static STATUSES: LazyLock<StatusTable> = LazyLock::new(|| {
@@ -51,7 +52,7 @@ pub enum Change {
     EndMatches,
     Drain(bool),
     MaxInFlight(Option<u32>),
-    /// The cluster's policy now leads to this other cluster, as if the replicas had restarted.
+    /// The cluster's policy now leads to this other cluster.
     Repoint(usize),
     /// Health checks say so. It may answer requests all the same.
     Down(bool),
@@ -69,6 +70,8 @@ pub struct Scenario {
     pub rules: Rules,
     pub max_in_flight: usize,
     pub remember_empty: Duration,
+    /// How long a replica keeps a route that has left the policies. Zero is as if it had restarted.
+    pub retention: Duration,
     /// `None` is one replica with its keys in memory. Any number of them share a store.
     pub replicas: Option<usize>,
     /// Policy `n` leads to cluster `n`.
@@ -90,7 +93,8 @@ pub struct Run {
 pub struct ClusterRecord {
     pub requests: Vec<Request>,
     pub ready: Vec<(u64, usize)>,
-    pub most_in_flight: usize,
+    /// When some replica was skipping it, because its breaker had opened on silence.
+    pub shunned_at: Vec<u64>,
     /// Once keys have expired and recovery has finished.
     pub allocated: Vec<GameServer>,
 }
@@ -118,6 +122,7 @@ impl Scenario {
             rules: RULES,
             max_in_flight: 10_000,
             remember_empty: seconds(1),
+            retention: Duration::ZERO,
             replicas: None,
             policies: Vec::from_iter((0..speeds.len()).map(tier)),
             speeds: speeds.to_vec(),
@@ -164,6 +169,7 @@ impl Scenario {
         let callers = Vec::from_iter(
             callers.map(|(by, caller)| tokio::spawn(caller.play(by, world.clone()))),
         );
+        let watching = tokio::spawn(world.clone().watch_breakers());
         let mut shut_down_at = None;
         for (at, index, change) in changes {
             if at > 0 {
@@ -183,6 +189,7 @@ impl Scenario {
             world.publish(&policies, &leads_to);
         }
         join_all(callers).await.into_iter().for_each(Result::unwrap);
+        watching.abort();
         world.tasks.close();
         world.tasks.wait().await;
 
@@ -235,7 +242,6 @@ impl World {
             };
             let specs = Vec::from_iter(policies.iter().zip(leads_to).map(spec));
             gateway.publish(Arc::new(PolicySet::new(policies.to_vec())), &specs);
-            // Routes are not retained here, so this drops those that have just been replaced.
             gateway.upstreams.tidy();
             // The replica has been running for a while, so it knows how fast each cluster is.
             for (route, to) in gateway
@@ -250,6 +256,19 @@ impl World {
                     Speed::Batched(_) => 300,
                 };
                 route.cluster.pace.answered(Instant::now(), ms(usual));
+            }
+        }
+    }
+
+    async fn watch_breakers(self: Arc<Self>) {
+        loop {
+            sleep(ms(WATCH_INTERVAL)).await;
+            for snapshot in self.gateways().map(Gateway::snapshot) {
+                for (route, cluster) in snapshot.routes.iter().zip(&self.clusters) {
+                    if route.cluster.is_hanging() && route.is_down() {
+                        cluster.state().shunned_at.push(self.now());
+                    }
+                }
             }
         }
     }
@@ -282,7 +301,7 @@ impl World {
             ClusterRecord {
                 requests: state.requests.clone(),
                 ready: state.ready.clone(),
-                most_in_flight: state.most_in_flight,
+                shunned_at: state.shunned_at.clone(),
                 allocated,
             }
         };
@@ -316,6 +335,7 @@ impl World {
             caller: caller.clone(),
             by,
             then,
+            party: Vec::new(),
             arrived: self.now(),
             reply: None,
             handle: None,
@@ -335,7 +355,7 @@ impl World {
 
 fn replica(scenario: &Scenario, store: &Arc<Store>) -> Arc<Gateway> {
     let metrics = Metrics::new();
-    let upstreams = Upstreams::new(Duration::ZERO, metrics.clone());
+    let upstreams = Upstreams::new(scenario.retention, metrics.clone());
     let shared = store.is_shared().then(|| store.clone());
     let recovery = Arc::new(Recovery::start(upstreams.clone(), metrics.clone(), shared));
     let key_settings = idempotency::Settings {

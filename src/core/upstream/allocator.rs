@@ -23,7 +23,7 @@ pub trait Allocator: Send + Sync {
     /// Each endpoint as `host:port`.
     fn endpoints(&self) -> Vec<String>;
 
-    /// That of its best address.
+    /// The health of its best address.
     fn health(&self, now: Instant) -> Health;
 
     /// False while its first connection is still being made.
@@ -60,7 +60,7 @@ pub struct Stream {
 
 /// Takes the headers and the gRPC frame. Dropping its future resets the stream, which may or may
 /// not stop the request.
-pub type SendRequest = Box<dyn FnOnce(HeaderMap, Bytes) -> BoxFuture<'static, Reply> + Send>;
+pub type SendRequest = Box<dyn FnOnce(HeaderMap, Bytes) -> BoxFuture<'static, RawReply> + Send>;
 
 /// What attempts have shown about one address.
 pub struct AddressHistory {
@@ -72,7 +72,7 @@ pub struct AddressHistory {
 }
 
 /// How a request ended, in the terms of the transport.
-pub enum Reply {
+pub enum RawReply {
     /// The status was OK.
     Message { message: Bytes, from_gateway: bool },
     Status {

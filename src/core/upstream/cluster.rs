@@ -41,7 +41,7 @@ pub struct Cluster {
 }
 
 /// The right to one request under `allocgate.dev/max-in-flight`.
-pub struct Permit(Arc<Cluster>);
+pub struct InFlightPermit(Arc<Cluster>);
 
 impl Cluster {
     pub(super) fn new(name: &str, metrics: Arc<ClusterMetrics>) -> Arc<Self> {
@@ -109,13 +109,13 @@ impl Cluster {
         self.in_flight.load(Acquire) < limit
     }
 
-    pub(super) fn try_permit(self: &Arc<Self>, limit: u32) -> Option<Permit> {
+    pub(super) fn try_permit(self: &Arc<Self>, limit: u32) -> Option<InFlightPermit> {
         let more = |in_flight| (in_flight < limit).then_some(in_flight + 1);
         self.in_flight.fetch_update(AcqRel, Acquire, more).ok()?;
-        Some(Permit(self.clone()))
+        Some(InFlightPermit(self.clone()))
     }
 
-    pub(super) async fn permit(self: &Arc<Self>, limit: u32) -> Permit {
+    pub(super) async fn permit(self: &Arc<Self>, limit: u32) -> InFlightPermit {
         loop {
             let mut freed = std::pin::pin!(self.permit_freed.notified());
             freed.as_mut().enable();
@@ -127,7 +127,7 @@ impl Cluster {
     }
 }
 
-impl Drop for Permit {
+impl Drop for InFlightPermit {
     fn drop(&mut self) {
         self.0.in_flight.fetch_sub(1, AcqRel);
         self.0.permit_freed.notify_one();

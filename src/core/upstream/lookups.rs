@@ -11,7 +11,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Route, outcome};
+use super::{Place, Route, outcome};
 use crate::routing::{Evidence, Outcome};
 
 /// This many in each batch are about what an allocator can serve.
@@ -29,20 +29,21 @@ pub enum Purpose {
     Caller,
 }
 
-/// One route's lookups. They get half of its `allocgate.dev/max-in-flight` at most.
+/// One cluster's lookups. They get half of its `allocgate.dev/max-in-flight` at most.
 pub(super) struct Lookups {
     limit: usize,
     all: Semaphore,
     /// Callers' lookups queue here first. So however many there are, a lookup for an ended attempt
     /// waits behind one batch of them at most.
     callers: Semaphore,
-    /// The finds that are queueing for `callers`, by their order of arrival.
-    finds: Mutex<(u64, BTreeMap<u64, QueuedFind>)>,
+    /// The finds that are queueing for `callers`, under random numbers. A lookup gives one server at
+    /// most, so finds of live matches that came together must not all be put in one.
+    finds: Mutex<BTreeMap<u64, QueuedFind>>,
 }
 
 struct QueuedFind {
     stamp: Stamp,
-    namespace: String,
+    place: Place,
     /// When another find takes this one along, it sends the channel on which the outcome will come.
     taken_along: oneshot::Sender<oneshot::Receiver<Outcome>>,
 }
@@ -59,22 +60,15 @@ impl Lookups {
         })
     }
 
-    fn queue(&self, find: QueuedFind) -> u64 {
-        let (last_number, finds) = &mut *self.finds.lock();
-        *last_number += 1;
-        finds.insert(*last_number, find);
-        *last_number
-    }
-
     /// Takes this find out of the queue, and with it an even share of the others. `None` if another
     /// find has just taken this one along.
     fn take_along(&self, own: u64) -> Option<Vec<(Stamp, oneshot::Sender<Outcome>)>> {
-        let (_, finds) = &mut *self.finds.lock();
+        let mut finds = self.finds.lock();
         let own = finds.remove(&own)?;
         let share = (finds.len() / self.limit).min(MAX_FINDS_IN_A_LOOKUP - 1);
         // Those that have given up are cleared out on the way.
         let others = finds.extract_if(.., |_, find| {
-            find.namespace == own.namespace || find.taken_along.is_closed()
+            find.place == own.place || find.taken_along.is_closed()
         });
         let still_waiting = others.filter_map(|(_, find)| {
             let (tell, told) = oneshot::channel();
@@ -113,17 +107,20 @@ impl Route {
     }
 
     /// It takes ten misses to show that a match has ended, so a crowd of such finds could keep the
-    /// route busy for minutes. Finds that have to queue therefore share a lookup, which has one
+    /// cluster busy for minutes. Finds that have to queue therefore share a lookup, which has one
     /// selector for each. Agones tries those in order, and gives the first server that it finds.
     async fn find_match(&self, stamp: Stamp, time_limit: Duration) -> Outcome {
         loop {
             let (taken_along, mut is_taken_along) = oneshot::channel();
-            let namespace = self.place.namespace.clone();
-            let number = self.lookups.queue(QueuedFind {
-                stamp,
-                namespace,
-                taken_along,
-            });
+            let (number, place) = (fastrand::u64(..), self.place.clone());
+            (self.lookups.finds.lock()).insert(
+                number,
+                QueuedFind {
+                    stamp,
+                    place,
+                    taken_along,
+                },
+            );
             let outcome = tokio::select! {
                 biased;
                 outcome = &mut is_taken_along => outcome,

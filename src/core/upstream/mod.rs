@@ -15,8 +15,8 @@ mod registry;
 mod route;
 mod sent;
 
-pub use allocator::{AddressHistory, AddressReport, Allocator, Health, Reply, Stream};
-pub use cluster::{Cluster, Permit};
+pub use allocator::{AddressHistory, AddressReport, Allocator, Health, RawReply, Stream};
+pub use cluster::{Cluster, InFlightPermit};
 pub use http2::{Pool, probe};
 pub use lookups::Purpose;
 pub use registry::{RouteSpec, Upstreams, Way};

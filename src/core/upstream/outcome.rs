@@ -3,7 +3,7 @@
 use allocgate_api::{CODE_NAMES, INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, Server};
 use tonic::Code;
 
-use super::Reply;
+use super::RawReply;
 use crate::routing::{Evidence, Outcome};
 
 /// How Agones reports five lost races in a row, from 1.54 and before it. The status is Unknown, or
@@ -13,9 +13,9 @@ const UPDATE_CONFLICT: &str = "the object has been modified";
 /// Go's note of a stray format argument, which Agones leaves on its validation messages.
 const FORMAT_DEBRIS: &str = "%!(EXTRA ";
 
-pub(super) fn of_reply(reply: Reply, source: &str) -> Outcome {
+pub(super) fn of_reply(reply: RawReply, source: &str) -> Outcome {
     match reply {
-        Reply::Message {
+        RawReply::Message {
             message,
             from_gateway,
         } => match Server::from_cluster(&message, source) {
@@ -26,17 +26,17 @@ pub(super) fn of_reply(reply: Reply, source: &str) -> Outcome {
             Ok(None) => Outcome::Empty,
             Err(error) => Outcome::Unknown(Evidence::Silence, format!("malformed answer: {error}")),
         },
-        Reply::Status {
+        RawReply::Status {
             code,
             message,
             from_gateway,
         } => of_status(code, message, from_gateway),
-        Reply::Http(status) if status.is_client_error() => {
+        RawReply::Http(status) if status.is_client_error() => {
             Outcome::Refused(format!("HTTP {status}"))
         }
-        Reply::Http(status) => Outcome::Unknown(Evidence::Silence, format!("HTTP {status}")),
-        Reply::Returned { why, .. } => Outcome::Returned(why),
-        Reply::Lost { why, .. } => Outcome::Unknown(Evidence::Silence, why),
+        RawReply::Http(status) => Outcome::Unknown(Evidence::Silence, format!("HTTP {status}")),
+        RawReply::Returned { why, .. } => Outcome::Returned(why),
+        RawReply::Lost { why, .. } => Outcome::Unknown(Evidence::Silence, why),
     }
 }
 

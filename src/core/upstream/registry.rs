@@ -100,6 +100,17 @@ impl Upstreams {
             || Cluster::new(name, self.metrics.cluster(name)),
             |route| route.cluster.clone(),
         );
+        // The in-flight permits belong to the cluster, so its routes share their lookups' half of them.
+        let siblings = [&*next, previous]
+            .into_iter()
+            .filter_map(|state| state.current.get(name));
+        let same_limit = siblings
+            .flatten()
+            .find(|route| route.max_in_flight == policy.max_in_flight);
+        let lookups = same_limit.map_or_else(
+            || Lookups::new(policy.max_in_flight),
+            |route| route.lookups.clone(),
+        );
         let endpoints = spec.allocator.iter().flat_map(|all| all.endpoints());
         let place = Place {
             cluster: name.clone(),
@@ -113,7 +124,7 @@ impl Upstreams {
             max_in_flight: policy.max_in_flight,
             serves: policy.namespace.clone(),
             local: spec.local,
-            lookups: Lookups::new(policy.max_in_flight),
+            lookups,
             allocator: spec.allocator.clone(),
             via: self.via.clone(),
         });

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    AddressHistory, AddressReport, Allocator, Cluster, Health, Permit, Stream, lookups::Lookups,
+    AddressHistory, AddressReport, Allocator, Cluster, Health, InFlightPermit, Stream,
+    lookups::Lookups,
 };
 use crate::routing::Outcome;
 
@@ -126,7 +127,7 @@ impl Route {
         &self,
         now: Instant,
         by: Instant,
-    ) -> Result<(Stream, Option<Permit>), Outcome> {
+    ) -> Result<(Stream, Option<InFlightPermit>), Outcome> {
         // One policy's missing secret is no fault of the cluster's, so it is not noted there.
         let allocator =
             (self.allocator.as_ref()).map_err(|why| Outcome::Unreachable(why.clone()))?;

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{AddressHistory, Cluster, Reply, Route, Stream, outcome};
+use super::{AddressHistory, Cluster, RawReply, Route, Stream, outcome};
 use crate::routing::{Outcome, timing::OVERDUE};
 
 const NO_ANSWER: &str = "a call got no answer in time";
@@ -19,7 +19,7 @@ const NO_ANSWER: &str = "a call got no answer in time";
 pub struct Sent<'r> {
     route: &'r Route,
     address: Arc<AddressHistory>,
-    reply: BoxFuture<'static, Reply>,
+    reply: BoxFuture<'static, RawReply>,
     at: Instant,
     /// The address's count of answers when this was sent.
     answers_before: u32,
@@ -49,7 +49,9 @@ impl<'r> Sent<'r> {
     pub async fn outcome(&mut self) -> Outcome {
         let reply = (&mut self.reply).await;
         let is_its_fault = match reply {
-            Reply::Returned { is_its_fault, .. } | Reply::Lost { is_its_fault, .. } => is_its_fault,
+            RawReply::Returned { is_its_fault, .. } | RawReply::Lost { is_its_fault, .. } => {
+                is_its_fault
+            }
             _ => true,
         };
         let outcome = outcome::of_reply(reply, self.route.source(&self.address));

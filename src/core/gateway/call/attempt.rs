@@ -40,13 +40,13 @@ pub struct Attempt {
     /// It has an `ALLOCATED` selector, so it may land on a running match.
     may_share: bool,
     sent_at: OnceLock<Instant>,
-    end: OnceLock<End>,
+    end: OnceLock<AttemptEnd>,
     search: OnceLock<Box<Search>>,
     was_found: AtomicBool,
 }
 
 /// How an attempt's request ended. Lookups may go on afterwards.
-pub struct End {
+pub struct AttemptEnd {
     pub outcome: Outcome,
     pub at: Instant,
     /// It found no server, but the call has more to ask of the same cluster.
@@ -127,7 +127,7 @@ impl Attempt {
             .journal
             .before_sending(|| self.record(call), call.options.deadline))
         .await?;
-        call.envelope.check_rights()?;
+        call.check_may_go_on()?;
         let now = Instant::now();
         if now >= budget.send_by {
             self.end(call, Outcome::TooLate, turn);
@@ -251,7 +251,7 @@ impl Attempt {
         let is_empty = matches!(outcome, Outcome::Empty);
         let has_follow_up =
             is_empty && (call.joins.is_some() || self.target.has_next_part(call, at));
-        let end = self.end.get_or_init(|| End {
+        let end = self.end.get_or_init(|| AttemptEnd {
             outcome,
             at,
             has_follow_up,
@@ -330,7 +330,7 @@ impl Attempt {
         self.sent_at.get().copied()
     }
 
-    pub fn ended(&self) -> Option<&End> {
+    pub fn ended(&self) -> Option<&AttemptEnd> {
         self.end.get()
     }
 

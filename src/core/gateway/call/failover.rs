@@ -81,9 +81,9 @@ pub struct Failover<'f, 'c, W> {
     earlier: &'f Earlier<'c>,
     pub demand: &'f mut Demand<'c>,
     pub waiting: W,
-    /// What the clusters that were asked or passed over add up to.
+    /// The verdict so far, from every cluster that was asked or passed over.
     pub verdict: Verdict,
-    /// Why the policies leave this call no cluster, if they do not.
+    /// Set when the policies leave this call no cluster. It says why.
     refusal: Option<Box<Failure>>,
     /// The clusters that have answered. An entry with a selector means that the cluster had no
     /// server for that preferred one, and can still be asked for the others.
@@ -430,7 +430,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             _ => Duration::ZERO,
         };
         let usual = target.route.cluster.pace.usual(now).unwrap_or_else(guess);
-        // One more poll is worth less than a first try, so it must be sure of its answer.
+        // A poll that is answered after the deadline leaks a server, so it needs the worst-case time.
         self.deadline_less(
             if is_a_poll {
                 Pace::at_worst(usual)
@@ -441,7 +441,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         )
     }
 
-    /// It is never before `now`.
+    /// The deadline less `time`, but not before `now`.
     fn deadline_less(&self, time: Duration, now: Instant) -> Instant {
         now + (self.call.options.deadline - now).saturating_sub(time)
     }

@@ -49,7 +49,8 @@ pub async fn join<'c>(
     match &flow {
         Break(Ok(served)) => lock.share(Ok(wanted.found(served.server.clone(), &served.cluster))),
         Break(Err(Failure::Ended)) => {
-            call.gateway.keys.note_ended(handle.stamp()).await;
+            let noting = call.gateway.keys.note_ended(handle.stamp());
+            let _ = timeout_at(call.options.deadline, noting).await;
             lock.share(Err(Failure::Ended));
         }
         _ => {}

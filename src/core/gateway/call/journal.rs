@@ -65,7 +65,7 @@ impl<'g> Journal<'g> {
         }
     }
 
-    /// The attempt has a server that a retry would refuse too.
+    /// Sends a server straight to recovery, because a retry would refuse it too.
     pub fn discard(&self, attempt: SentAttempt) {
         self.allocated_nothing(attempt.stamp);
         self.gateway.recovery.submit(attempt);

@@ -14,7 +14,7 @@ use crate::{
         Caller, Success,
         admission::Permit,
         options::Options,
-        waiters::{WaitPermit, no_room_to_wait},
+        wait_limit::{WaitPermit, no_room_to_wait},
     },
     idempotency::{Answer, Begin},
     routing::timing::ANSWER,
@@ -60,7 +60,7 @@ pub async fn take<'g>(
     let (mut own_permit, mut refusal) = (None, None);
     let stops_waiting = || {
         if wait_permit.is_none() && own_permit.is_none() {
-            own_permit = gateway.waiters.admit(permit);
+            own_permit = gateway.wait_limit.admit(permit);
             refusal = own_permit.is_none().then(no_room_to_wait);
         }
         if options.is_cut_off_by_shutdown(gateway) {

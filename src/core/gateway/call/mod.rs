@@ -1,12 +1,13 @@
 //! One allocation call, from its arrival until every server that it may have allocated has an owner.
 //!
-//! Read it in this order:
+//! This file admits the call, takes its idempotency [`key`], gets a server, and answers. Then read:
 //!
-//! 1. This file admits the call, takes its idempotency [`key`], searches, and answers.
-//! 2. [`failover`] asks one cluster after another. [`wait`] repeats that until a server turns up,
-//!    and [`join`] asks for one known server instead.
-//! 3. [`attempt`] is one request to one cluster, and [`race`] runs a call's attempts side by side.
-//! 4. [`journal`] is told of every server that may exist, and passes it to the key or to recovery.
+//! 1. [`failover`], which asks one cluster after another.
+//! 2. [`attempt`], which is one request to one cluster, and [`race`], which runs a call's attempts
+//!    side by side.
+//! 3. [`journal`], which passes every server that may exist to the key or to recovery.
+//! 4. [`wait`], which repeats the failover until a server turns up, and [`join`], which asks for one
+//!    known server instead.
 //!
 //! The caller is answered once, by its deadline, and nothing is sent for it afterwards. A server
 //! is handed over, kept under its key, or given to recovery: exactly one of the three.
@@ -50,7 +51,7 @@ use super::{
     Caller, Gateway, Incoming, Success,
     admission::Permit,
     options::{self, Options},
-    waiters::WaitPermit,
+    wait_limit::WaitPermit,
 };
 use crate::{
     idempotency::Answer,
@@ -163,7 +164,7 @@ async fn admit(
     let permit = gateway.admission.admit(envelope.principal, request)?;
     request.check_room()?;
     let parts = target::parts_of(request, &gateway.settings.rules)?;
-    let wait_permit = options.wait.and_then(|_| gateway.waiters.admit(&permit));
+    let wait_permit = options.wait.and_then(|_| gateway.wait_limit.admit(&permit));
     if options.wait.is_some() && wait_permit.is_none() {
         options.deny_wait(envelope.arrived + gateway.settings.total_timeout);
     }
@@ -207,7 +208,7 @@ impl<'c> Call<'c> {
             biased;
             () = poll_fn(|cx| responder.poll_gone(cx)) => Err(Failure::CallerGone),
             failure = self.journal.key_lost() => Err(failure),
-            flow = self.search(&mut race, &earlier, &mut demand, wait_permit) => match flow {
+            flow = self.get_server(&mut race, &earlier, &mut demand, wait_permit) => match flow {
                 ControlFlow::Break(result) => result.and_then(|served| self.accept(served)),
                 ControlFlow::Continue(failure) => Err(failure),
             },
@@ -232,7 +233,7 @@ impl<'c> Call<'c> {
 
     /// Breaks with a server, or continues with what to tell a caller who gets none. It may be
     /// dropped at any point, because the attempts belong to `race`.
-    async fn search(
+    async fn get_server(
         &'c self,
         race: &mut Race<'c>,
         earlier: &Earlier<'c>,
@@ -258,6 +259,14 @@ impl<'c> Call<'c> {
             served = earlier.keep_looking() => ControlFlow::Break(Ok(served)),
             flow = ask_clusters => flow,
         }
+    }
+
+    /// This is checked before each attempt, and about once a second during a wait.
+    fn check_may_go_on(&self) -> Result<(), Failure> {
+        if self.options.is_cut_off_by_shutdown(self.gateway) {
+            return Err(Failure::shutting_down());
+        }
+        self.envelope.check_rights()
     }
 
     /// Agones cuts a party that does not fit, and still answers with the server. Such a server is

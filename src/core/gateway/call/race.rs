@@ -41,7 +41,7 @@ pub struct Race<'c> {
     running: SmallVec<[(Arc<Attempt>, BoxFuture<'c, AttemptResult>); 1]>,
     /// Running or not, oldest first.
     pub attempts: SmallVec<[Arc<Attempt>; 1]>,
-    /// This includes the forgotten ones.
+    /// How many attempts were started, including those that `attempts` has forgotten.
     pub made: usize,
     /// The clusters that the latest round put off or left out, for the call's report.
     pub skipped: Vec<(Arc<Route>, Skipped)>,

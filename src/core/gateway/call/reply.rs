@@ -119,11 +119,10 @@ impl<'a> Summary<'a> {
 
 /// The clusters that the latest round skipped, and did not come back to.
 fn not_asked<'r>(race: &'r Race<'_>) -> impl Iterator<Item = &'r (Arc<Route>, Skipped)> {
-    race.skipped.iter().filter(|(route, _)| {
-        let is_there =
-            |attempt: &Arc<Attempt>| Arc::ptr_eq(&attempt.target.route.cluster, &route.cluster);
-        !race.attempts.iter().any(is_there)
-    })
+    let attempts = race.attempts.iter().filter(|_| !race.skipped.is_empty());
+    let asked =
+        HashSet::from_iter(attempts.map(|attempt| attempt.target.route.cluster.name.as_str()));
+    (race.skipped.iter()).filter(move |(route, _)| !asked.contains(route.cluster.name.as_str()))
 }
 
 fn report_down(route: &Route) -> ClusterReport {
@@ -135,14 +134,14 @@ fn report_down(route: &Route) -> ClusterReport {
 }
 
 /// How a call ended, as far as telemetry cares.
-struct End<'a> {
+struct CallEnd<'a> {
     code: Code,
     ending: Ending,
     error: &'a str,
     success: Option<&'a Success>,
 }
 
-impl<'a> End<'a> {
+impl<'a> CallEnd<'a> {
     const CALLER_GONE: Self = Self {
         code: Code::Cancelled,
         ending: Ending::Failed,
@@ -237,8 +236,8 @@ impl<'c, C: Caller> Responder<'c, C> {
         };
         let is_delivered = self.caller.reply(reply) && self.caller.written().await;
         let end = match is_delivered {
-            true => End::served(success, summary),
-            false => End::CALLER_GONE,
+            true => CallEnd::served(success, summary),
+            false => CallEnd::CALLER_GONE,
         };
         self.record(end, summary);
         is_delivered
@@ -246,7 +245,7 @@ impl<'c, C: Caller> Responder<'c, C> {
 
     pub fn refuse(&mut self, failure: Failure, summary: &Summary<'_>) {
         if failure == Failure::CallerGone {
-            return self.record(End::CALLER_GONE, summary);
+            return self.record(CallEnd::CALLER_GONE, summary);
         }
         let gateway = self.envelope.gateway;
         let status = gateway.settings.statuses.status(failure.clone());
@@ -266,13 +265,20 @@ impl<'c, C: Caller> Responder<'c, C> {
             status.message.extend(summary.wait_cut);
         }
         let message = status.message.clone();
-        let end = End::failed(&failure, status.codes.grpc, &message);
+        let end = CallEnd::failed(&failure, status.codes.grpc, &message);
         let is_delivered = self.caller.reply(Reply {
             result: Err(status),
             attempts: summary.made,
             request_id: &self.envelope.request_id,
         });
-        self.record(if is_delivered { end } else { End::CALLER_GONE }, summary);
+        self.record(
+            if is_delivered {
+                end
+            } else {
+                CallEnd::CALLER_GONE
+            },
+            summary,
+        );
     }
 
     /// For a server that was in doubt, and has been handed over after all.
@@ -280,7 +286,7 @@ impl<'c, C: Caller> Responder<'c, C> {
         (self.envelope.gateway.metrics).unknown_outcome(cluster, UnknownResult::Recovered);
     }
 
-    fn record(&self, end: End<'_>, summary: &Summary<'_>) {
+    fn record(&self, end: CallEnd<'_>, summary: &Summary<'_>) {
         let call = self.envelope;
         let took = call.arrived.elapsed();
         call.gateway.metrics.request(call.protocol, end.code, took);

@@ -111,7 +111,7 @@ impl Target {
         !call.parts.is_empty() && self.preferred.is_none() && !self.route.drain
     }
 
-    /// The place is part of it, because one name can stand for two clusters.
+    /// The key of its queue. It includes the endpoints, because one name can stand for two clusters.
     pub fn kind(&self, call: &Call<'_>) -> Kind {
         let selectors = (call.request.selectors_hash(), self.preferred);
         FixedState::default().hash_one((selectors, &self.route.place, self.route.drain))
@@ -130,7 +130,8 @@ impl Target {
     /// Lets later calls know what the cluster said.
     pub fn remember(&self, call: &Call<'_>, outcome: &Outcome, now: Instant) {
         let availability = &self.route.cluster.availability;
-        // Hashing the selectors is costly, so a plain call's success is noted only where it is news.
+        // Hashing the selectors is costly, so a success is noted only if a queue, a backfill or a
+        // deferral would use it.
         let is_of_use =
             || call.options.wait.is_some() || !call.parts.is_empty() || availability.defers_any();
         match outcome {

@@ -1,4 +1,4 @@
-//! `allocgate-wait`: rounds of failover, with a stand in the clusters' queues between them.
+//! `allocgate-wait`: rounds of failover, with the call queueing for the clusters between them.
 //!
 //! When an answer is lost during a wait, the attempt makes its lookups as in any call, and then
 //! goes to the journal. The call keeps waiting at the other clusters, and may ask that one again
@@ -19,7 +19,7 @@ use super::{
     waiter::{Stage, Waiter},
 };
 use crate::{
-    gateway::{snapshot::Planned, waiters::WaitPermit},
+    gateway::{snapshot::Planned, wait_limit::WaitPermit},
     routing::Verdict,
 };
 
@@ -43,12 +43,15 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
     async fn wait(&mut self, call: &Call<'_>, mut permit: WaitPermit<'_>) -> Flow<Failure> {
         let mut planned = None;
         loop {
-            or_stop(call.envelope.check_rights())?;
-            if call.options.is_cut_off_by_shutdown(call.gateway) {
-                return Continue(Failure::shutting_down());
-            }
+            or_stop(call.check_may_go_on())?;
             planned = self.next_round(planned).await?;
 
+            // Waiting cannot mend a request that every cluster has called invalid.
+            if matches!(self.verdict, Verdict::Invalid(_)) && !self.waiting.has_more_to_ask() {
+                self.waiting.leave_queues();
+                self.await_slow_attempts().await?;
+                return Continue(self.verdict.clone().into());
+            }
             let now = Instant::now();
             let is_over = self.waiting.stage >= Stage::LastRound && now >= self.waiting.until;
             if is_over && self.waiting.has_seen_empty {
@@ -75,7 +78,7 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
 
     async fn next_round(&mut self, previous: Option<Planned>) -> Flow<Option<Planned>> {
         let planned = self.plan(previous);
-        // While the call rests from a cluster, it stays among those that have been asked.
+        // During a rest, `asked` is kept, so that the call does not ask the same cluster again.
         if !self.waiting.begin_round(planned.as_ref(), Instant::now()) {
             self.asked.clear();
             self.race.forget_outdated();
@@ -90,13 +93,12 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
     }
 
     /// A call whose clusters are all down fails at once. One that has seen a cluster work sits out
-    /// an outage, unless every cluster has called its request invalid.
+    /// an outage.
     fn has_hope(&self, now: Instant) -> bool {
-        let has_a_working_cluster = self.final_verdict().is_worth_waiting()
-            || self.race.running().next().is_some()
-            || self.waiting.has_cluster_to_return_to(now);
         self.waiting.has_more_to_ask()
-            || has_a_working_cluster && !matches!(self.verdict, Verdict::Invalid(_))
+            || self.final_verdict().is_worth_waiting()
+            || self.race.running().next().is_some()
+            || self.waiting.has_cluster_to_return_to(now)
     }
 
     /// A call that has waited is told what the clusters last said, and not merely that time is up.

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Call, attempt::Attempt, failover::Waiting, target::Target};
@@ -19,7 +19,7 @@ const RECHECK: Duration = Duration::from_secs(1);
 /// After its turn at one cluster, a call is free for the others for twice the time that the turn
 /// took, up to this. Otherwise the first in a queue could poll an empty cluster for ever, while
 /// those behind it are served by another.
-const REST: Duration = Duration::from_millis(800);
+const MAX_REST: Duration = Duration::from_millis(800);
 /// The most clusters behind `spill-after` that the last round makes time for.
 const SPILLS_ALLOWED_FOR: u32 = 3;
 
@@ -64,7 +64,7 @@ struct InDoubt {
 struct Round {
     /// The first tier that can be asked. `spill-after` holds back only those behind it.
     front_tier: Option<usize>,
-    without_turn: Vec<Kind>,
+    without_turn: HashSet<Kind>,
     /// When the first of the clusters that are held back can be asked.
     opens_at: Option<Instant>,
     /// How many clusters `spill-after` is holding back.
@@ -130,7 +130,7 @@ impl<'c> Waiter<'c> {
             true => self.last_round_at(),
             false => self.until,
         };
-        // A rest is for the sake of the other queues, so without any it is skipped.
+        // A rest only frees the call for other queues, so it is skipped if the call is in none.
         if now >= stage_ends
             || self.round.without_turn.is_empty() && self.rests_until.take().is_some()
         {
@@ -171,11 +171,18 @@ impl<'c> Waiter<'c> {
 
     fn ticket(&mut self, target: &Target) -> &mut Ticket {
         let (kind, position) = (target.kind(self.call), self.position);
-        let new = || Ticket::new(&target.route.cluster.availability, kind, position);
-        self.tickets.entry(kind).or_insert_with(new)
+        let availability = &target.route.cluster.availability;
+        let new = || Ticket::new(availability, kind, position);
+        let ticket = self.tickets.entry(kind).or_insert_with(new);
+        // A cluster that left the policies and came back has new queues.
+        if !ticket.is_from(availability) {
+            *ticket = new();
+        }
+        ticket
     }
 
-    /// A newcomer finds out about an outage for itself, and does not trust an old "no server".
+    /// Whether the cluster is down, and this call has heard no "no server" yet. It then tries the
+    /// cluster itself, and does not go by what the queue heard before the outage.
     fn meets_outage(&self, target: &Target) -> bool {
         !self.has_seen_empty && target.route.is_down()
     }
@@ -237,7 +244,7 @@ impl Waiting for Waiter<'_> {
         };
         let has_turn = needs_no_turn || ticket.turn_at(now).is_some_and(|at| at <= now);
         if !has_turn {
-            self.round.without_turn.push(target.kind(self.call));
+            self.round.without_turn.insert(target.kind(self.call));
         }
         has_turn
     }
@@ -265,7 +272,7 @@ impl Waiting for Waiter<'_> {
             attempt.target.cluster,
             attempt.ended().expect("it has ended"),
         );
-        self.rests_until = Some(end.at + REST.min(2 * (end.at - attempt.started)));
+        self.rests_until = Some(end.at + MAX_REST.min(2 * (end.at - attempt.started)));
         match &end.outcome {
             Outcome::Empty => self.has_seen_empty |= !end.has_follow_up,
             Outcome::Invalid(message) => drop(self.rejections.insert(cluster, message.clone())),

@@ -14,8 +14,8 @@ use tokio::{
 };
 
 use crate::{
-    gateway::{Success, waiters::no_room_to_wait},
-    lookup::schedule::REST,
+    gateway::{Success, wait_limit::no_room_to_wait},
+    lookup::schedule::PAUSE_FOR_OTHER_REPLICAS,
 };
 
 /// The server as it was seen, or why it was not.
@@ -101,7 +101,7 @@ impl ServerLock {
             return Err(Failure::Ended);
         }
         if let Some(answered_at) = self.latest.answered_at {
-            sleep_until(answered_at + REST).await;
+            sleep_until(answered_at + PAUSE_FOR_OTHER_REPLICAS).await;
         }
         self.has_asked = true;
         Ok(())
@@ -115,7 +115,7 @@ impl Drop for ServerLock {
             let entry = self.entry.clone();
             // The entry must outlast the rest, or the next call would not know to wait.
             runtime.spawn(async move {
-                sleep(REST).await;
+                sleep(PAUSE_FOR_OTHER_REPLICAS).await;
                 drop(entry);
             });
         }
@@ -154,7 +154,7 @@ mod tests {
         drop(first);
         assert_eq!(waiting.await.before_asking().await, Err(Failure::Ended));
         assert!(lock().await.shared().is_none());
-        sleep(2 * REST).await;
+        sleep(2 * PAUSE_FOR_OTHER_REPLICAS).await;
         assert!(locks.0.lock().is_empty());
     }
 }

@@ -25,7 +25,7 @@ use super::{
     Gateway, Success,
     admission::Permit,
     options::{self, Options},
-    waiters::no_room_to_wait,
+    wait_limit::no_room_to_wait,
 };
 use crate::{
     idempotency::{Held, KeyError, by_deadline, key_id},
@@ -34,7 +34,7 @@ use crate::{
 };
 
 /// Past this, a release is left to recovery. It is time enough to be sure that a match has ended.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(7);
+const RELEASE_TIME: Duration = Duration::from_secs(7);
 
 label_enum! {
     Operation {
@@ -182,7 +182,7 @@ impl Gateway {
             // Waiting behind the key's call counts as waiting, as it does for a duplicate.
             let mut wait_permit = None;
             let may_wait = || {
-                wait_permit = wait_permit.take().or_else(|| self.waiters.admit(permit));
+                wait_permit = wait_permit.take().or_else(|| self.wait_limit.admit(permit));
                 wait_permit.is_some()
             };
             let held = match self.keys.settled(id, may_wait).await {
@@ -229,7 +229,7 @@ impl Gateway {
     ) -> Result<ServerLock, Failure> {
         self.handles
             .locks
-            .lock(stamp, || self.waiters.admit(permit))
+            .lock(stamp, || self.wait_limit.admit(permit))
             .await
     }
 
@@ -275,7 +275,7 @@ impl Gateway {
             }
             released
         };
-        let patience = deadline.min(Instant::from(inquiry.arrived) + RELEASE_PATIENCE);
+        let patience = deadline.min(Instant::from(inquiry.arrived) + RELEASE_TIME);
         let is_deferred = match timeout_at(patience, at_once).await {
             Ok(Err(Failure::Busy { .. })) | Err(_) => true,
             Ok(released) => released.map(|()| false)?,

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use self::ticket::{Ticket, Turn};
-use self::{polls::Polls, queue::Queue};
+use self::{polls::Polls, queue::WaitQueue};
 
 /// How many kinds are remembered besides those that calls are waiting for.
 const MAX_IDLE_KINDS: usize = 256;
@@ -48,7 +48,7 @@ pub struct Availability {
 }
 
 struct State {
-    queues: HashMap<Kind, Queue>,
+    queues: HashMap<Kind, WaitQueue>,
     /// The queues for which no call holds a ticket, by when the cluster last answered for them.
     idle: BTreeSet<(Instant, Kind)>,
     polls: Polls,
@@ -127,9 +127,9 @@ impl Availability {
 
 impl State {
     /// Changes a queue, keeps the indexes in step, and wakes the calls whose turn may have come.
-    fn edit(&mut self, kind: Kind, now: Instant, change: impl FnOnce(&mut Queue)) {
+    fn edit(&mut self, kind: Kind, now: Instant, change: impl FnOnce(&mut WaitQueue)) {
         let poller_before = self.poller();
-        let queue = (self.queues.entry(kind)).or_insert_with(|| Queue::new(now));
+        let queue = (self.queues.entry(kind)).or_insert_with(|| WaitQueue::new(now));
         self.idle.remove(&(queue.heard_at, kind));
         self.polls.remove(kind, queue);
         change(queue);

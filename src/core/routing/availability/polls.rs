@@ -10,7 +10,7 @@ use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use super::{Kind, Queue, ServedKinds};
+use super::{Kind, ServedKinds, WaitQueue};
 
 const SPACING: Duration = Duration::from_millis(20);
 const FAVOURITES_LAST: Duration = Duration::from_secs(1);
@@ -43,7 +43,7 @@ impl Polls {
         }
     }
 
-    pub fn insert(&mut self, kind: Kind, queue: &Queue) {
+    pub fn insert(&mut self, kind: Kind, queue: &WaitQueue) {
         if queue.first().is_some() {
             self.due.insert((queue.poll_due, kind));
             if self.favourites.contains(&kind) {
@@ -52,7 +52,7 @@ impl Polls {
         }
     }
 
-    pub fn remove(&mut self, kind: Kind, queue: &Queue) {
+    pub fn remove(&mut self, kind: Kind, queue: &WaitQueue) {
         self.due.remove(&(queue.poll_due, kind));
         self.favourites_due.remove(&(queue.poll_due, kind));
     }
@@ -62,7 +62,7 @@ impl Polls {
     }
 
     /// When this queue may poll. `None` if another goes first.
-    pub fn time_for(&self, kind: Kind, queue: &Queue) -> Option<Instant> {
+    pub fn time_for(&self, kind: Kind, queue: &WaitQueue) -> Option<Instant> {
         let rank = self.rank(&(queue.poll_due, kind));
         let is_next = self.first_rank().is_none_or(|first| rank <= first);
         is_next.then_some(rank.0)
@@ -76,7 +76,7 @@ impl Polls {
     /// Does its work once a second at most, because it looks at every queue.
     pub fn pick_favourites(
         &mut self,
-        queues: &HashMap<Kind, Queue>,
+        queues: &HashMap<Kind, WaitQueue>,
         served: &ServedKinds,
         now: Instant,
     ) {

@@ -20,7 +20,7 @@ const TURNS_AFTER_A_POLL: usize = 4;
 const TURNS_IN_A_TRICKLE: usize = 2;
 const TURNS_IN_PLENTY: usize = 40;
 
-pub struct Queue {
+pub struct WaitQueue {
     /// The calls that could take a turn now. One that is busy with an attempt is not among them,
     /// and so holds nobody up.
     calls: BTreeMap<Position, Arc<Notify>>,
@@ -46,7 +46,7 @@ pub struct Queue {
     pub deferral: Option<Range<Instant>>,
 }
 
-impl Queue {
+impl WaitQueue {
     pub fn new(now: Instant) -> Self {
         Self {
             calls: BTreeMap::new(),
@@ -135,7 +135,7 @@ impl Queue {
                 };
                 self.free_turns = MAX_TURNS.min(self.free_turns + more);
             }
-            // The turns that this very batch has earned are kept.
+            // A miss cancels the free turns, unless a server came in the same batch.
             _ if self.served_at.is_none_or(|at| at + POLL_PAUSE < now) => self.free_turns = 0,
             _ => {}
         }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Availability, Kind, Position, Queue, State};
+use super::{Availability, Kind, Position, State, WaitQueue};
 use crate::routing::{
     Outcome,
     timing::{OVERDUE, PATIENCE},
@@ -39,6 +39,10 @@ impl Ticket {
             is_waiting: false,
             is_standing: false,
         }
+    }
+
+    pub fn is_from(&self, availability: &Arc<Availability>) -> bool {
+        Arc::ptr_eq(&self.hold.availability, availability)
     }
 
     /// Whether the cluster has lately had too few servers for calls that are still waiting.
@@ -147,12 +151,12 @@ impl Hold {
         hold
     }
 
-    fn read<T>(&self, read: impl FnOnce(&State, &Queue) -> T) -> T {
+    fn read<T>(&self, read: impl FnOnce(&State, &WaitQueue) -> T) -> T {
         let state = self.availability.state.lock();
         read(&state, &state.queues[&self.kind])
     }
 
-    fn edit(&self, change: impl FnOnce(&mut Queue, Instant)) {
+    fn edit(&self, change: impl FnOnce(&mut WaitQueue, Instant)) {
         let now = Instant::now();
         (self.availability.state.lock()).edit(self.kind, now, |queue| change(queue, now));
     }

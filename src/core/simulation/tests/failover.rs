@@ -117,7 +117,21 @@ fn the_last_crowded_cluster_is_waited_for_while_its_answer_could_still_arrive() 
         ),
         (1, 9400)
     );
-    assert_eq!(crowded().run(0).served(), [(1, 1)]);
+    // The first of two crowded clusters gets half of the time.
+    let both = crowded()
+        .at(0, 1, MaxInFlight(Some(1)))
+        .at(0, 1, FailNext(Late(2000)))
+        .at(0, 1, Add(1));
+    let run = both
+        .call(
+            1,
+            Caller {
+                at: 10,
+                ..within(10_000)
+            },
+        )
+        .run(0);
+    assert_eq!(run.served(), [(2001, 1), (5011, 1)]);
 }
 
 #[test]

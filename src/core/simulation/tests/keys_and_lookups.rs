@@ -340,3 +340,37 @@ fn a_retry_does_not_call_a_cluster_unreachable_or_empty_for_its_own_doubt() {
     );
     assert!(run.served()[0].0 > 15_000);
 }
+
+#[test]
+fn shutdown_sits_out_a_stall_of_the_cluster_for_servers_that_would_leak() {
+    let gone = Caller {
+        leaves_after: Some(1),
+        ..keyed(within(3000))
+    };
+    let run = Scenario::new(&[Batched(0)])
+        .at(0, 0, Add(100))
+        .call(100, gone)
+        .at(5000, 0, FailLookups(Some(Late(5000))))
+        .at(5000, 0, ShutDown)
+        .run(0);
+    assert_eq!((run.labelled().len(), run.abandoned), (100, 0));
+}
+
+#[test]
+fn the_debris_of_a_dead_endpoint_does_not_delay_an_orphan_at_its_successor() {
+    let gone = |at| Caller {
+        at,
+        leaves_after: Some(100),
+        ..within(3000)
+    };
+    let mut world = Scenario::new(&[Batched(0), Batched(0)])
+        .at(0, 0, Fail(Some(Hang)))
+        .at(0, 0, FailLookups(Some(Internal)))
+        .call(400, gone(0))
+        .at(10_000, 0, Repoint(1))
+        .at(10_000, 1, Add(1))
+        .at(10_000, 1, FailNext(LoseAnswer))
+        .call(1, gone(20_000));
+    world.policies.truncate(1);
+    assert!(matches!(world.run(0).labelled()[..], [..=25_000]));
+}

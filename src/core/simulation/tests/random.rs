@@ -35,6 +35,7 @@ fn random_world(rng: &mut Rng) -> Scenario {
         stamped: rng.u8(..5) > 0,
         ..RULES
     };
+    scenario.retention = seconds(rng.choice([0, 3600]).unwrap());
     scenario.replicas = rng.bool().then_some(3);
     for policy in &mut scenario.policies {
         policy.priority = rng.u32(..3);
@@ -83,6 +84,7 @@ fn random_change(rng: &mut Rng, has_shared_store: bool) -> Change {
         ),
         70..73 if has_shared_store => PauseStore(rng.choice([1000, 6000]).unwrap()),
         73 if has_shared_store => WipeStore,
+        74 if rng.bool() => rng.choice([EndMatches, Repoint(0)]).unwrap(),
         _ => FailNext(rng.choice(FAULTS).unwrap()),
     }
 }
@@ -98,6 +100,9 @@ fn random_caller(rng: &mut Rng) -> Caller {
         leaves_after: (rng.u8(..5) == 0).then(|| rng.u64(..3000)),
         retries: rng.bool().then(|| rng.u32(..3)),
         kind: rng.u64(..2),
+        party: rng.choice([0, 0, 0, 0, 2, 2, 5]).unwrap(),
+        stalls: rng.u8(..10) == 0,
+        uses_keys_later: rng.bool(),
         then: Vec::from_iter(
             (0..rng.usize(..4)).map(|_| (rng.u64(..2000), rng.choice(later).unwrap())),
         ),
@@ -108,7 +113,7 @@ fn random_caller(rng: &mut Rng) -> Caller {
 /// `SIMULATION_SEEDS` sets how many, or a range such as `17..18`.
 #[test]
 fn random_worlds_never_break_the_invariants() {
-    let setting = std::env::var("SIMULATION_SEEDS").unwrap_or("400".into());
+    let setting = std::env::var("SIMULATION_SEEDS").unwrap_or("600".into());
     let (first, end) = setting.split_once("..").unwrap_or(("0", &setting));
     let seeds = first.parse().unwrap()..end.parse().unwrap();
 
@@ -131,6 +136,8 @@ fn random_worlds_never_break_the_invariants() {
         Failure::CallerGone,
         Failure::Ended,
         Failure::MayBeShared,
+        Failure::KeyHoldsNothing,
+        Failure::PartyWasCut(String::new()),
         Failure::DoesNotFit(String::new()),
         crate::idempotency::KeyError::StoreDown.into(),
     ]);
@@ -142,5 +149,5 @@ fn random_worlds_never_break_the_invariants() {
                 .any(|call| call.failed_with(failure.clone()))
         });
     }
-    assert!(unseen.is_empty() || seeds.count() < 400, "{unseen:#?}");
+    assert!(unseen.is_empty() || seeds.count() < 600, "{unseen:#?}");
 }

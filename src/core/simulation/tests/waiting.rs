@@ -344,3 +344,38 @@ fn selectors_that_match_nothing_do_not_keep_an_ordinary_call_from_its_server() {
         );
     }
 }
+
+#[test]
+fn an_invalid_request_is_told_so_even_if_it_has_queued_behind_others() {
+    let run = Scenario::new(&[Batched(0)])
+        .call(1, waits(5000))
+        .call(
+            1,
+            Caller {
+                at: 2000,
+                ..waits(20_000)
+            },
+        )
+        .at(6000, 0, Fail(Some(Invalid)))
+        .run(0);
+    let second = &run.calls[1];
+    assert!(
+        second.failed_with(Failure::Invalid("simulated".into())) && second.replied_at() <= 7000,
+        "{second:?}"
+    );
+}
+
+#[test]
+fn shutdown_ends_a_long_wait_in_the_middle_of_a_round() {
+    let run = Scenario::new(&[Batched(0); 40])
+        .call(1, waits(600_000))
+        .at(2100, 0, EndLongWaits)
+        .run(0);
+    assert_eq!(
+        (
+            run.failed_with(Failure::shutting_down()),
+            run.calls[0].replied_at()
+        ),
+        (1, 2500)
+    );
+}

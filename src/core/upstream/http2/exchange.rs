@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, Version, header};
 use percent_encoding::percent_decode;
 
 use super::{Address, BodyError, link::Slot, read_body};
-use crate::upstream::{Reply, Stream};
+use crate::upstream::{RawReply, Stream};
 
 /// This is the largest message that gRPC clients accept by default.
 const MAX_ANSWER_BYTES: usize = 4 << 20;
@@ -51,18 +51,18 @@ pub fn stream(address: &Arc<Address>, (slot, mut sender): (Slot, SendRequest<Byt
 }
 
 impl Fault {
-    fn into_reply(self, slot: &Slot) -> Reply {
+    fn into_reply(self, slot: &Slot) -> RawReply {
         let why = self.to_string();
         match self {
-            Self::Returned(error) => Reply::Returned {
+            Self::Returned(error) => RawReply::Returned {
                 why,
                 is_its_fault: error.is_reset(),
             },
-            Self::Lost(error) => Reply::Lost {
+            Self::Lost(error) => RawReply::Lost {
                 why,
                 is_its_fault: error.is_reset() || !slot.link.blamed.swap(true, Relaxed),
             },
-            Self::Malformed(_) => Reply::Lost {
+            Self::Malformed(_) => RawReply::Lost {
                 why,
                 is_its_fault: true,
             },
@@ -92,13 +92,13 @@ impl Exchange {
         Ok(Self(response))
     }
 
-    pub(super) async fn reply(self) -> Result<Reply, Fault> {
+    pub(super) async fn reply(self) -> Result<RawReply, Fault> {
         let (head, mut stream) = self.0.await.map_err(before_headers)?.into_parts();
         if let Some(reply) = error_status(&head.headers)? {
             return Ok(reply);
         }
         if head.status != StatusCode::OK {
-            return Ok(Reply::Http(head.status));
+            return Ok(RawReply::Http(head.status));
         }
         let body = read_body(&mut stream, MAX_ANSWER_BYTES)
             .await
@@ -116,7 +116,7 @@ impl Exchange {
         // We offer no compression, so none may come back.
         let message = grpc::unframe(body, false, 0);
         message
-            .map(|message| Reply::Message {
+            .map(|message| RawReply::Message {
                 message,
                 from_gateway: head.headers.contains_key(&headers::ATTEMPTS),
             })
@@ -135,7 +135,7 @@ fn before_headers(error: h2::Error) -> Fault {
     }
 }
 
-fn error_status(fields: &HeaderMap) -> Result<Option<Reply>, Fault> {
+fn error_status(fields: &HeaderMap) -> Result<Option<RawReply>, Fault> {
     let Some(status) = fields.get(&grpc::STATUS).filter(|status| *status != "0") else {
         return Ok(None);
     };
@@ -143,7 +143,7 @@ fn error_status(fields: &HeaderMap) -> Result<Option<Reply>, Fault> {
     let message = fields
         .get(&grpc::MESSAGE)
         .map_or(&[][..], HeaderValue::as_bytes);
-    Ok(Some(Reply::Status {
+    Ok(Some(RawReply::Status {
         code: code.ok_or_else(|| Fault::Malformed("grpc-status is not a number".into()))?,
         message: clip(
             &percent_decode(message).decode_utf8_lossy(),

@@ -19,7 +19,7 @@ use super::{
     exchange::Exchange,
     link::Link,
 };
-use crate::upstream::Reply;
+use crate::upstream::RawReply;
 
 const SERVING: u64 = 1;
 const STATUS_FIELD: u32 = 1;
@@ -78,14 +78,16 @@ async fn check_link(link: &Arc<Link>, dialer: &Dialer) -> Result<(), String> {
     let exchange = Exchange::start(&mut sender, &dialer.health_uri, HeaderMap::new(), request);
     let reply = async { exchange?.reply().await }.await;
     match reply.map_err(|fault| format!("health check: {fault}"))? {
-        Reply::Message { message, .. } if wire::number(&message, STATUS_FIELD) == Some(SERVING) => {
+        RawReply::Message { message, .. }
+            if wire::number(&message, STATUS_FIELD) == Some(SERVING) =>
+        {
             Ok(())
         }
-        Reply::Message { .. } => Err("health check: NOT_SERVING".into()),
-        Reply::Status { code, message, .. } if code == Code::Unavailable as u32 => {
+        RawReply::Message { .. } => Err("health check: NOT_SERVING".into()),
+        RawReply::Status { code, message, .. } if code == Code::Unavailable as u32 => {
             Err(format!("health check: Unavailable: {message}"))
         }
-        Reply::Http(status) if status.is_server_error() => {
+        RawReply::Http(status) if status.is_server_error() => {
             Err(format!("health check: HTTP {status}"))
         }
         // Older allocators, and those behind a mesh, have no health service. So any other answer

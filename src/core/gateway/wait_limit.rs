@@ -8,7 +8,7 @@ use prometheus::{IntGauge, Registry};
 
 use super::admission::Permit;
 
-pub struct Waiters {
+pub struct WaitLimit {
     limit: usize,
     count: AtomicUsize,
     gauge: IntGauge,
@@ -17,11 +17,11 @@ pub struct Waiters {
 
 /// Counts as one waiting call until it is dropped.
 pub struct WaitPermit<'a> {
-    all: &'a Waiters,
+    all: &'a WaitLimit,
     is_queueing: bool,
 }
 
-impl Waiters {
+impl WaitLimit {
     pub fn new(limit: usize, registry: &Registry) -> Self {
         let gauge = IntGauge::new(
             "allocgate_waiting_calls",
