@@ -12,7 +12,7 @@ use std::{
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use prost::Message;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Failure, Stamp, stamp, wire};
 
@@ -20,8 +20,8 @@ use super::{Failure, Stamp, stamp, wire};
 const CHECK_BYTES: usize = 4;
 const MAX_CHARACTERS: usize = 2048;
 
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Handle(Arc<Parsed>);
 
 struct Parsed {
@@ -185,9 +185,9 @@ impl From<Garbled> for Failure {
     }
 }
 
-impl From<Handle> for String {
-    fn from(handle: Handle) -> Self {
-        handle.as_str().into()
+impl Serialize for Handle {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
     }
 }
 

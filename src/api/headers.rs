@@ -1,6 +1,6 @@
 //! The headers that allocgate adds to Agones's API.
 
-use http::HeaderName;
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub static IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub static LATENCY: HeaderName = HeaderName::from_static("allocgate-latency");
@@ -21,3 +21,11 @@ pub static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 pub static CLUSTER: HeaderName = HeaderName::from_static("allocgate-cluster");
 pub static ATTEMPTS: HeaderName = HeaderName::from_static("allocgate-attempts");
 pub static REPLAYED: HeaderName = HeaderName::from_static("allocgate-replayed");
+
+/// Like `HeaderMap::get`. Among the few headers of a call, comparing names is cheaper than hashing one.
+pub fn find<'h>(fields: &'h HeaderMap, name: &HeaderName) -> Option<&'h HeaderValue> {
+    let found = fields
+        .iter()
+        .find(|(other, _)| other.as_str() == name.as_str());
+    found.map(|(_, value)| value)
+}

@@ -27,7 +27,7 @@ const OWN_ANNOTATIONS: [&str; 3] = [
 /// A value that is unique to one attempt, across replicas and restarts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Stamp(u128);
+pub struct Stamp([u8; 16]);
 
 /// Who has a server, by its labels.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -63,7 +63,9 @@ impl Stamp {
     /// A stamp for a request that may share a server. Its last digit is that of `label`, and names
     /// the `allocgate.dev/share-N` label that it takes.
     pub fn with_share_label(label: u8) -> Self {
-        Self(Self::new().0 << 4 | u128::from(label & 0xf))
+        let mut stamp = Self::new();
+        stamp.0[15] = stamp.0[15] << 4 | label & 0xf;
+        stamp
     }
 
     pub(super) fn from_digits(digits: &[u8]) -> Option<Self> {
@@ -75,14 +77,14 @@ impl Stamp {
     /// The label's value: 32 hexadecimal digits.
     pub fn digits(self) -> [u8; 32] {
         let mut digits = [0; 32];
-        hex::encode_to_slice(self.0.to_be_bytes(), &mut digits).expect("two digits a byte");
+        hex::encode_to_slice(self.0, &mut digits).expect("two digits a byte");
         digits
     }
 }
 
 impl fmt::Display for Stamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
+        f.write_str(str::from_utf8(&self.digits()).expect("hexadecimal digits"))
     }
 }
 
@@ -90,13 +92,13 @@ impl FromStr for Stamp {
     type Err = ParseIntError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        u128::from_str_radix(text, 16).map(Self)
+        u128::from_str_radix(text, 16).map(|number| Self(number.to_be_bytes()))
     }
 }
 
 impl From<[u8; 16]> for Stamp {
     fn from(bytes: [u8; 16]) -> Self {
-        Self(u128::from_be_bytes(bytes))
+        Self(bytes)
     }
 }
 

@@ -46,7 +46,7 @@ impl Principal {
             None => Standing::Unlisted(peer),
             Some(clients) => {
                 let authorization = Authorization::of(headers);
-                match clients.find(peer, &authorization).await {
+                match Box::pin(clients.find(peer, &authorization)).await {
                     Ok(matched) => Standing::Listed {
                         matched,
                         authorization,

@@ -188,11 +188,14 @@ fn next_via(via: &HeaderValue, own: &HeaderValue) -> Result<Option<HeaderValue>,
 
 /// The handle that the request names in its headers.
 pub fn handle(fields: &HeaderMap) -> Result<Option<Handle>, Failure> {
-    let mut values = fields.get_all(&headers::ALLOCATION).iter();
-    let Some(first) = values.next() else {
+    let Some(first) = headers::find(fields, &headers::ALLOCATION) else {
         return Ok(None);
     };
-    if values.any(|other| other != first) {
+    if fields
+        .get_all(&headers::ALLOCATION)
+        .iter()
+        .any(|other| other != first)
+    {
         return Err(bad(&headers::ALLOCATION, "given more than once"));
     }
     Ok(Some(Handle::parse(first.as_bytes())?))
@@ -205,7 +208,7 @@ pub fn request_id_text(id: &HeaderValue) -> String {
 
 /// The caller's request id, or a new one.
 pub fn request_id(fields: &HeaderMap) -> HeaderValue {
-    let given = fields.get(&headers::REQUEST_ID).filter(|id| !id.is_empty());
+    let given = headers::find(fields, &headers::REQUEST_ID).filter(|id| !id.is_empty());
     let mut id = given.cloned().unwrap_or_else(|| {
         let mut digits = [0; 16];
         hex::encode_to_slice(fastrand::u64(..).to_be_bytes(), &mut digits)

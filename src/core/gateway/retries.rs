@@ -2,12 +2,13 @@
 //! its place in the queues, and its failure for the duplicates that waited behind it.
 
 use std::{
-    hash::{BuildHasher, Hash, RandomState},
+    hash::{BuildHasher, Hash},
     num::NonZeroUsize,
     time::Duration,
 };
 
 use allocgate_api::{ClusterReport, Failure};
+use foldhash::quality::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -40,7 +41,7 @@ struct Note {
 impl Retries {
     pub fn new() -> Self {
         Self {
-            hasher: RandomState::new(),
+            hasher: RandomState::default(),
             notes: Mutex::new(LruCache::sparse(MAX_NOTES)),
         }
     }

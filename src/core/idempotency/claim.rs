@@ -199,10 +199,16 @@ async fn renew(
 ) {
     let mut pause = RENEWAL_PAUSE;
     loop {
+        let next = Instant::now() + pause;
+        sleep_until(if lost.initialized() {
+            next
+        } else {
+            next.min(certain_until)
+        })
+        .await;
         let renewal = async {
-            sleep(pause).await;
             let mut lease = lease.upgrade()?.lock_owned().await;
-            let is_written = lease.write(false).await.is_ok();
+            let is_written = Box::pin(lease.write(false)).await.is_ok();
             (lease.state == State::Held).then_some((is_written, lease.certain_until))
         };
         // The call is told before its lease can have run out. The renewals go on all the same,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use allocgate_telemetry::register;
 use aws_lc_rs::digest::{Context, SHA256};
+use futures_util::FutureExt;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -200,13 +201,14 @@ pub fn key_id(caller: &str, key: &[u8]) -> Result<String, KeyError> {
 }
 
 /// A write that is cut short is like one that failed: it may still have happened.
-pub async fn by_deadline<T>(
+pub fn by_deadline<T>(
     deadline: Instant,
     write: impl Future<Output = Result<T, impl Into<KeyError>>>,
-) -> Result<T, KeyError> {
-    let written = timeout_at(deadline, write).await;
-    written.map_or(Err(KeyError::StoreDown), |written| {
-        written.map_err(Into::into)
+) -> impl Future<Output = Result<T, KeyError>> {
+    timeout_at(deadline, write).map(|written| {
+        written.map_or(Err(KeyError::StoreDown), |written| {
+            written.map_err(Into::into)
+        })
     })
 }
 
@@ -228,5 +230,5 @@ pub(super) fn hash(parts: &[&[u8]]) -> String {
         context.update(&(part.len() as u64).to_be_bytes());
         context.update(part);
     }
-    hex::encode(context.finish())
+    store::hexadecimal(context.finish().as_ref())
 }

@@ -1,10 +1,11 @@
 //! The one way a key's record is written. An attempt leaves the record and becomes a recovery in
 //! a single step, so it is never both replayable and on its way to being labelled.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::fast::RandomState;
 use tokio::sync::{Notify, Semaphore};
 
 use super::Settings;
@@ -39,7 +40,7 @@ impl Ledger {
             ttl: settings.ttl,
             orphan_after: settings.orphan_after.min(settings.ttl),
             releases,
-            hasher: RandomState::new(),
+            hasher: RandomState::default(),
         }
     }
 

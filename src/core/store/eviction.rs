@@ -13,15 +13,24 @@ use super::Risk;
 /// The error is logged again this often, so that it cannot scroll out of sight.
 const REMINDER: Duration = Duration::from_secs(60);
 
-/// The risk that Redis last showed, and when that was logged.
+/// A safe policy is believed for this long, so that a busy gateway does not ask with every read. A
+/// key would have to be evicted and retried within this time of the policy's change to be missed.
+const SAFE_FOR: Duration = Duration::from_millis(20);
+
 #[derive(Default)]
-pub struct Eviction(Mutex<Option<(Risk, Instant)>>);
+pub struct Eviction {
+    /// The risk that Redis last showed, and when that was logged.
+    known: Mutex<Option<(Risk, Instant)>>,
+    /// When the latest question was asked, if its answer showed no risk.
+    safe_at: Mutex<Option<Instant>>,
+}
 
 impl Eviction {
     /// Takes note of an answer to `INFO memory`, and returns why Redis may evict, if it may.
-    pub fn observe(&self, info: &str) -> Option<Risk> {
-        let mut known = self.0.lock();
-        let Some(risk) = risk_in(info) else {
+    pub fn observe(&self, info: &str, asked_at: Instant) -> Option<Risk> {
+        let (mut known, risk) = (self.known.lock(), risk_in(info));
+        *self.safe_at.lock() = risk.is_none().then_some(asked_at);
+        let Some(risk) = risk else {
             if known.take().is_some() {
                 tracing::info!("Redis no longer evicts idempotency keys");
             }
@@ -44,8 +53,14 @@ impl Eviction {
         Some(risk)
     }
 
+    pub fn was_just_safe(&self) -> bool {
+        self.safe_at
+            .lock()
+            .is_some_and(|at| at.elapsed() < SAFE_FOR)
+    }
+
     pub fn risk(&self) -> Option<Risk> {
-        self.0.lock().as_ref().map(|(risk, _)| risk.clone())
+        self.known.lock().as_ref().map(|(risk, _)| risk.clone())
     }
 }
 

@@ -11,11 +11,14 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use allocgate_telemetry::LogLimit;
+use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{FromRedisValue, InfoDict, RedisError, Script, ToRedisArgs, Value};
+use redis::{
+    Cmd, ErrorKind, FromRedisValue, InfoDict, RedisError, Script, ServerErrorKind, ToRedisArgs,
+    Value,
+};
 use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout};
@@ -28,6 +31,7 @@ use super::{BadSettings, Settings, StoreError};
 const TIMEOUT: Duration = Duration::from_millis(1500);
 /// This is added to a wait that Redis asks for, since its clock may run behind ours.
 const CLOCK_MARGIN: Duration = Duration::from_millis(20);
+const USUAL_COMMAND_BYTES: usize = 2048;
 /// Cluster mode refuses declared keys of different slots, but lets a script reach every key of its
 /// own node. So with one shard, the keys go in the last argument.
 const KEYS_FROM_ARGUMENT: &str = "local KEYS = cjson.decode(ARGV[#ARGV])\n";
@@ -162,7 +166,9 @@ impl Link {
         F: Future<Output = Result<T, Failure>>,
     {
         let result = match self.run(&work).await {
-            Err(Failure::Redis(error)) if error.is_connection_dropped() => self.run(&work).await,
+            Err(Failure::Redis(error)) if error.is_connection_dropped() => {
+                Box::pin(self.run(&work)).await
+            }
             result => result,
         };
         self.report(result)
@@ -205,14 +211,24 @@ impl Link {
                 Some(json!(keys).to_string()),
             ),
         };
-        let mut call = script.arg(operation);
-        call.key(declared)
+        // `Script::invoke_async` does the same, but copies each argument twice on the way.
+        let mut call = Cmd::with_capacity(16, USUAL_COMMAND_BYTES);
+        call.arg("EVALSHA")
+            .arg(script.get_hash())
+            .arg(declared.len())
+            .arg(declared);
+        call.arg(operation)
             .arg(&*session.run)
             .arg(arguments)
             .arg(passed);
-        call.invoke_async(&mut session.opened.connection)
-            .err_into()
-            .await
+        let connection = &mut session.opened.connection;
+        match call.query_async(connection).await {
+            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                Box::pin(script.load_async(connection)).await?;
+                Ok(Box::pin(call.query_async(connection)).await?)
+            }
+            result => Ok(result?),
+        }
     }
 
     async fn run<T, F>(&self, work: impl Fn(Session) -> F) -> Result<T, Failure>
@@ -244,7 +260,7 @@ impl Link {
                 result => return result,
             };
             sleep(wait + CLOCK_MARGIN).await;
-            within_timeout(work(session)).await
+            Box::pin(within_timeout(work(session))).await
         }
         .await;
 
@@ -404,6 +420,8 @@ async fn info(
     }
 }
 
-async fn within_timeout<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(TIMEOUT, work).await.map_err(|_| Failure::Timeout)?
+fn within_timeout<T>(
+    work: impl Future<Output = Result<T, Failure>>,
+) -> impl Future<Output = Result<T, Failure>> {
+    timeout(TIMEOUT, work).map(|result| result.unwrap_or(Err(Failure::Timeout)))
 }

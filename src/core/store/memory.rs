@@ -1,9 +1,10 @@
 //! The store of one process. It never drops a record to make room: a full store refuses new ones.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 

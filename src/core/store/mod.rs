@@ -63,7 +63,14 @@ pub fn token() -> String {
             Cell::new(u128::from_ne_bytes(bytes))
         };
     }
-    format!("{:032x}", NEXT.replace(NEXT.get().wrapping_add(1)))
+    hexadecimal(&NEXT.replace(NEXT.get().wrapping_add(1)).to_be_bytes())
+}
+
+/// This is several times faster than `hex::encode`, which a keyed call would feel.
+pub fn hexadecimal(bytes: &[u8]) -> String {
+    let mut digits = vec![0; 2 * bytes.len()];
+    hex::encode_to_slice(bytes, &mut digits).expect("two digits a byte");
+    String::from_utf8(digits).expect("hexadecimal digits")
 }
 
 /// A record as it was read.
@@ -172,11 +179,12 @@ impl Store {
         }
     }
 
+    // Redis's futures take kilobytes. Boxed here, they are not copied by every future above them.
     pub async fn read(&self, table: Table, id: &str) -> Result<Option<Stored>, StoreError> {
         match self {
             Self::Memory(memory) => Ok(memory.read(table, id)),
             #[cfg(feature = "redis")]
-            Self::Redis(redis) => redis.read(table, id).await,
+            Self::Redis(redis) => Box::pin(redis.read(table, id)).await,
             #[cfg(test)]
             Self::Simulated(store) => Ok(store.reach().await?.read(table, id)),
         }
@@ -186,7 +194,7 @@ impl Store {
         match self {
             Self::Memory(memory) => memory.write(write),
             #[cfg(feature = "redis")]
-            Self::Redis(redis) => redis.write(write).await,
+            Self::Redis(redis) => Box::pin(redis.write(write)).await,
             #[cfg(test)]
             Self::Simulated(store) => store.write(write).await,
         }

@@ -63,14 +63,14 @@ impl Redis {
     }
 
     /// A missing record means a new key only if Redis cannot have evicted it. The policy is asked
-    /// for in the same round trip, since it can change at any time.
+    /// for in the same round trip, since it can change at any time, unless it has only just been seen.
     pub(super) async fn read(&self, table: Table, id: &str) -> Result<Option<Stored>, StoreError> {
         let keys = keys(table, [id]);
         let read = self.link.query::<Vec<Row>>("read", &keys, id);
         let risk = async {
-            match self.tolerate_eviction {
+            match self.tolerate_eviction || self.eviction.was_just_safe() {
                 true => Ok(None),
-                false => self.eviction_risk().await,
+                false => Box::pin(self.eviction_risk()).await,
             }
         };
         let (rows, risk) = tokio::join!(read, risk);
@@ -85,7 +85,10 @@ impl Redis {
     }
 
     async fn eviction_risk(&self) -> Result<Option<Risk>, StoreError> {
-        Ok(self.eviction.observe(&self.link.memory_info().await?))
+        let asked_at = Instant::now();
+        Ok(self
+            .eviction
+            .observe(&self.link.memory_info().await?, asked_at))
     }
 
     /// Reads the policy again and again, so that an evicting one is known before any keyed call is
@@ -165,8 +168,8 @@ pub(super) fn keys<'a>(table: Table, ids: impl IntoIterator<Item = &'a str>) -> 
         Table::Keys => "allocgate:key",
         Table::Recoveries => "allocgate:recovery",
     };
-    let records = ids.into_iter().map(|id| format!("{prefix}:{id}"));
-    [format!("{prefix}-due")]
+    let records = ids.into_iter().map(|id| [prefix, ":", id].concat());
+    [[prefix, "-due"].concat()]
         .into_iter()
         .chain(records)
         .collect()

@@ -7,7 +7,7 @@
 use std::{
     future::pending,
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -42,7 +42,10 @@ pub struct Attempt {
     sent_at: OnceLock<Instant>,
     end: OnceLock<AttemptEnd>,
     search: OnceLock<Box<Search>>,
-    was_found: AtomicBool,
+    /// Its answer has taken longer than usual.
+    is_late: AtomicBool,
+    /// The server that a lookup found.
+    found: OnceLock<Box<Server>>,
 }
 
 /// How an attempt's request ended. Lookups may go on afterwards.
@@ -91,7 +94,8 @@ impl Attempt {
             sent_at: OnceLock::new(),
             end: OnceLock::new(),
             search: OnceLock::new(),
-            was_found: AtomicBool::new(false),
+            is_late: AtomicBool::new(false),
+            found: OnceLock::new(),
         }
     }
 
@@ -107,20 +111,21 @@ impl Attempt {
         })
     }
 
-    /// Returns the server, if there is one. An error ends the whole call, and nothing was sent.
+    /// Afterwards [`Self::server`] has the server, if there is one. An error ends the whole call,
+    /// and means that nothing was sent.
     pub async fn run(
-        &self,
+        self: Arc<Self>,
         call: &Call<'_>,
         frame: Bytes,
         budget: Budget,
         turn: Option<Turn>,
-    ) -> Result<Option<Server>, Failure> {
+    ) -> Result<(), Failure> {
         let route = &self.target.route;
         let (stream, _permit) = match route.connect(self.started, budget.connect_by).await {
             Ok(connected) => connected,
             Err(outcome) => {
                 self.end(call, outcome, turn);
-                return Ok(None);
+                return Ok(());
             }
         };
         (call
@@ -131,23 +136,19 @@ impl Attempt {
         let now = Instant::now();
         if now >= budget.send_by {
             self.end(call, Outcome::TooLate, turn);
-            return Ok(None);
+            return Ok(());
         }
 
         let _ = self.sent_at.set(now);
         let mut sent = Sent::new(route, stream, self.headers(call), frame, now);
-        let usual_time = ANSWER.min(call.rules.attempt_timeout);
-        let outcome = match timeout_at(now + usual_time, sent.outcome()).await {
+        let outcome = match timeout_at(now + usual_time(call), sent.outcome()).await {
             Ok(outcome) => outcome,
             Err(_) => Box::pin(self.await_late_answer(call, sent, now, budget)).await,
         };
-        Ok(match self.end(call, outcome, turn) {
-            Outcome::Allocated(server) => Some(server.clone()),
-            Outcome::Unknown(evidence, _) => {
-                Box::pin(self.look_for_lost_server(call, *evidence, now)).await
-            }
-            _ => None,
-        })
+        if let Outcome::Unknown(evidence, _) = self.end(call, outcome, turn) {
+            Box::pin(self.look_for_lost_server(call, *evidence, now)).await;
+        }
+        Ok(())
     }
 
     /// Waits for the answer until the attempt's timeout. The answer may never come although the
@@ -159,6 +160,7 @@ impl Attempt {
         sent_at: Instant,
         budget: Budget,
     ) -> Outcome {
+        self.is_late.store(true, Relaxed);
         let expires = sent_at + call.rules.attempt_timeout;
         let answer = async {
             if let Ok(outcome) = timeout_at(expires.min(sent_at + OVERDUE), sent.outcome()).await {
@@ -185,7 +187,7 @@ impl Attempt {
                 .look_up(call, schedule::while_in_doubt(Instant::now()))
                 .await
             {
-                Some(server) => Outcome::Allocated(server),
+                Some(server) => Outcome::Allocated(server.clone()),
                 None => pending().await,
             }
         };
@@ -197,18 +199,13 @@ impl Attempt {
     }
 
     /// A few lookups, while the caller is still waiting. Recovery makes the rest.
-    async fn look_for_lost_server(
-        &self,
-        call: &Call<'_>,
-        evidence: Evidence,
-        sent_at: Instant,
-    ) -> Option<Server> {
+    async fn look_for_lost_server(&self, call: &Call<'_>, evidence: Evidence, sent_at: Instant) {
         let until = Instant::now() + call.rules.search_time();
         let schedule = schedule::after_lost_answer(evidence, sent_at, self.tally().made, until);
         tokio::select! {
             biased;
-            _ = call.is_answered.wait() => None,
-            found = timeout_at(until, self.look_up(call, schedule)) => found.ok()?,
+            _ = call.is_answered.wait() => {}
+            _ = timeout_at(until, self.look_up(call, schedule)) => {}
         }
     }
 
@@ -216,7 +213,7 @@ impl Attempt {
         &self,
         call: &Call<'_>,
         schedule: impl Fn(&Tally) -> Option<Instant>,
-    ) -> Option<Server> {
+    ) -> Option<&Server> {
         if !call.rules.stamped {
             return None;
         }
@@ -232,8 +229,7 @@ impl Attempt {
             ))
         });
         let found = search.run(schedule).await?;
-        self.was_found.store(true, Relaxed);
-        Some(found.server)
+        Some(self.found.get_or_init(|| Box::new(found.server)))
     }
 
     /// Tells the outcome to the cluster's memory, the wait queue, the metrics and the trace.
@@ -338,12 +334,29 @@ impl Attempt {
         self.ended().map(|end| &end.outcome)
     }
 
+    pub fn server(&self) -> Option<&Server> {
+        match self.outcome()? {
+            Outcome::Allocated(server) => Some(server),
+            _ => self.found.get().map(Box::as_ref),
+        }
+    }
+
+    /// When the attempt's own timer wakes the call, while the answer is awaited and not yet late.
+    pub fn late_at(&self, call: &Call<'_>) -> Option<Instant> {
+        let is_awaited = !self.is_late.load(Relaxed) && self.ended().is_none();
+        Some(self.sent_at().filter(|_| is_awaited)? + usual_time(call))
+    }
+
     /// Whether its server came from a lookup.
     pub fn was_found(&self) -> bool {
-        self.was_found.load(Relaxed)
+        self.found.get().is_some()
     }
 
     pub fn tally(&self) -> Tally {
         (self.search.get()).map_or_else(Tally::default, |search| search.tally())
     }
+}
+
+fn usual_time(call: &Call<'_>) -> Duration {
+    ANSWER.min(call.rules.attempt_timeout)
 }

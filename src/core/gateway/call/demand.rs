@@ -51,11 +51,9 @@ impl<'c> Demand<'c> {
     pub fn end(&mut self, result: &Result<Served, Failure>) {
         match result {
             _ if self.counted.is_none() => {}
-            Ok(Served {
-                server, cluster, ..
-            }) => self.end_as(End::Served {
-                cluster: &cluster.name,
-                server: server.name(),
+            Ok(served) => self.end_as(End::Served {
+                cluster: &served.cluster().name,
+                server: served.server().name(),
             }),
             // More servers would not help these calls.
             Err(Failure::Invalid(_) | Failure::PartyWasCut(_)) => self.end_as(End::Withdrawn),

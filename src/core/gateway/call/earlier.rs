@@ -13,7 +13,7 @@ use allocgate_api::ClusterReport;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, timeout_at};
 
-use super::{AllocatedBy, Call, Flow, Served};
+use super::{Call, Flow, Served};
 use crate::{
     lookup::{Search, SentAttempt, Tally, schedule},
     routing::{Choice, Verdict, timing::hedge_time},
@@ -58,16 +58,20 @@ impl<'c> Earlier<'c> {
 
     /// The lookups that come before any new attempt. They take as long as for a lost answer.
     pub async fn look_first(&self) -> Flow {
-        if self.attempts.is_empty() {
-            return Continue(());
+        match self.attempts.is_empty() {
+            true => Continue(()),
+            false => Box::pin(self.look_for_a_while()).await,
         }
+    }
+
+    async fn look_for_a_while(&self) -> Flow {
         let (now, Call { rules, options, .. }) = (Instant::now(), self.call);
         let until = (now + rules.search_time()).min(match rules.fail_on_unknown {
             true => options.deadline,
             false => hedge_time(now, options.deadline, Duration::MAX),
         });
         let goes_on = |next: Instant, tally: &Tally| next < until && tally.failure().is_none();
-        if let Ok(Some(served)) = Box::pin(timeout_at(until, self.look(goes_on))).await {
+        if let Ok(Some(served)) = timeout_at(until, self.look(goes_on)).await {
             return Break(Ok(served));
         }
         if Instant::now() >= options.deadline {
@@ -104,11 +108,10 @@ impl<'c> Earlier<'c> {
         }
         loop {
             if let (attempt, Some(found)) = searches.next().await? {
-                return Some(Served {
-                    server: found.server,
-                    cluster: found.route.cluster.clone(),
-                    by: AllocatedBy::EarlierCall(Box::new(attempt.record.clone())),
-                });
+                return Some(Served::EarlierCall(Box::new((
+                    attempt.record.clone(),
+                    found,
+                ))));
             }
         }
     }

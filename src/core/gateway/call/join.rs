@@ -47,7 +47,9 @@ pub async fn join<'c>(
 
     let flow = send_until_sure(call, &wanted, way, &mut lock, race, earlier).await;
     match &flow {
-        Break(Ok(served)) => lock.share(Ok(wanted.found(served.server.clone(), &served.cluster))),
+        Break(Ok(served)) => {
+            lock.share(Ok(wanted.found(served.server().clone(), served.cluster())))
+        }
         Break(Err(Failure::Ended)) => {
             let noting = call.gateway.keys.note_ended(handle.stamp());
             let _ = timeout_at(call.options.deadline, noting).await;

@@ -96,7 +96,9 @@ pub async fn take<'g>(
         }
     };
     let unclaimed = claim.stored().cloned().map(Box::new);
-    let first_came = options.wait.and(gateway.retries.first_came(retry_id));
+    let first_came = options
+        .wait
+        .and_then(|_| gateway.retries.first_came(retry_id));
     let first_came = first_came.map_or(arrived, |earlier| earlier.min(arrived));
     let journal = Journal::with_key(
         gateway,

@@ -55,7 +55,7 @@ use super::{
 };
 use crate::{
     idempotency::Answer,
-    lookup::SentAttempt,
+    lookup::{Found, SentAttempt},
     routing::{Evidence, Rules},
     upstream::Cluster,
 };
@@ -86,21 +86,15 @@ struct Call<'c> {
     /// The runs of selectors that go in separate attempts. Empty if the request goes whole.
     parts: Vec<Range<usize>>,
     journal: &'c Journal<'c>,
-    /// Set when the search is over, and the caller has its answer or has gone.
+    /// Set when the caller has been refused or has gone, for the attempts that run on under its key.
     is_answered: SetOnce<()>,
 }
 
-/// A server for this call, and the attempt that allocated it.
-struct Served {
-    server: Server,
-    cluster: Arc<Cluster>,
-    by: AllocatedBy,
-}
-
-enum AllocatedBy {
+/// The attempt that has a server for this call.
+enum Served {
     ThisCall(Arc<Attempt>),
-    /// A call with the same idempotency key, which lost the answer.
-    EarlierCall(Box<SentAttempt>),
+    /// That of a call with the same idempotency key, which lost the answer.
+    EarlierCall(Box<(SentAttempt, Found)>),
 }
 
 /// What each step of a search returns. It breaks, and so `?` ends the whole search, as soon as any
@@ -217,7 +211,6 @@ impl<'c> Call<'c> {
         earlier.note_cleared();
 
         // An attempt that is still unanswered runs on only if a retry could have its server.
-        let _ = self.is_answered.set(());
         race.cancel(result.is_err() && self.journal.can_keep_a_server());
         match result {
             Ok(served) => self.hand_over(&served, &mut race, responder).await,
@@ -225,6 +218,7 @@ impl<'c> Call<'c> {
                 let summary = Summary::of_failure(self, &race, &earlier);
                 self.journal.note_failure(&failure, &summary);
                 responder.refuse(failure, &summary);
+                let _ = self.is_answered.set(());
                 let late = self.accept(Box::pin(race.finish()).await?).ok()?;
                 Some(self.answer(&late))
             }
@@ -244,20 +238,15 @@ impl<'c> Call<'c> {
             return Box::pin(join::join(self, handle, race, earlier)).await;
         }
         earlier.look_first().await?;
-        let ask_clusters = async {
-            match wait_permit {
-                None => {
-                    Failover::new(self, race, earlier, demand, NoWait)
-                        .run()
-                        .await
-                }
-                Some(permit) => Box::pin(wait::wait(self, race, earlier, demand, permit)).await,
-            }
-        };
         tokio::select! {
             biased;
             served = earlier.keep_looking() => ControlFlow::Break(Ok(served)),
-            flow = ask_clusters => flow,
+            flow = async {
+                match wait_permit {
+                    None => Failover::new(self, race, earlier, demand, NoWait).run().await,
+                    Some(permit) => Box::pin(wait::wait(self, race, earlier, demand, permit)).await,
+                }
+            } => flow,
         }
     }
 
@@ -274,7 +263,7 @@ impl<'c> Call<'c> {
     fn accept(&self, served: Served) -> Result<Served, Failure> {
         if self.request.has_actions()
             && self.joins.is_none()
-            && let Some(why) = Seats::cut(&self.request.decoded(), &served.server.decoded())
+            && let Some(why) = Seats::cut(&self.request.decoded(), &served.server().decoded())
         {
             self.journal.discard(self.record_of(&served));
             return Err(Failure::PartyWasCut(why));
@@ -289,18 +278,18 @@ impl<'c> Call<'c> {
         race: &mut Race<'_>,
         responder: &mut Responder<'_, impl Caller>,
     ) -> Option<Box<Answer>> {
-        let (handle, was_in_doubt) = match &served.by {
-            AllocatedBy::ThisCall(attempt) => (
+        let (handle, was_in_doubt) = match served {
+            Served::ThisCall(attempt) => (
                 &attempt.handle,
                 attempt.was_found() || !race.is_latest(attempt),
             ),
-            AllocatedBy::EarlierCall(attempt) => (&attempt.handle, true),
+            Served::EarlierCall(earlier) => (&earlier.0.handle, true),
         };
         let success = Success {
-            server: served.server.clone(),
-            cluster: served.cluster.header.clone(),
-            replayed: matches!(served.by, AllocatedBy::EarlierCall(_)),
-            handle: handle.clone().filter(|_| served.server.is_findable),
+            server: served.server().clone(),
+            cluster: served.cluster().header.clone(),
+            replayed: matches!(served, Served::EarlierCall(_)),
+            handle: handle.clone().filter(|_| served.server().is_findable),
         };
         let (answer, summary) = (|| self.answer(served), Summary::of_success(race));
         let recorded = self
@@ -313,7 +302,7 @@ impl<'c> Call<'c> {
             return Some(answer());
         }
         if was_in_doubt {
-            responder.count_recovered(&served.cluster.name);
+            responder.count_recovered(&served.cluster().name);
         }
         None
     }
@@ -321,16 +310,17 @@ impl<'c> Call<'c> {
     /// The server as a key stores it.
     fn answer(&self, served: &Served) -> Box<Answer> {
         Box::new(Answer {
-            message: served.server.message().to_vec().into(),
-            cluster: served.cluster.name.clone(),
+            message: served.server().message().to_vec().into(),
+            cluster: served.cluster().name.clone(),
             attempt: Some(self.record_of(served)),
         })
     }
 
-    fn record_of(&self, Served { server, by, .. }: &Served) -> SentAttempt {
-        let attempt = match by {
-            AllocatedBy::ThisCall(attempt) => attempt.record(self),
-            AllocatedBy::EarlierCall(attempt) => SentAttempt::clone(attempt),
+    fn record_of(&self, served: &Served) -> SentAttempt {
+        let server = served.server();
+        let attempt = match served {
+            Served::ThisCall(attempt) => attempt.record(self),
+            Served::EarlierCall(earlier) => earlier.0.clone(),
         };
         SentAttempt {
             evidence: Evidence::Server,
@@ -340,6 +330,22 @@ impl<'c> Call<'c> {
                 .filter(|_| attempt.backfill && server.tenancy == Tenancy::Shared),
             untracked: attempt.untracked || !server.is_findable,
             ..attempt
+        }
+    }
+}
+
+impl Served {
+    fn server(&self) -> &Server {
+        match self {
+            Self::ThisCall(attempt) => attempt.server().expect("it has won"),
+            Self::EarlierCall(earlier) => &earlier.1.server,
+        }
+    }
+
+    fn cluster(&self) -> &Cluster {
+        match self {
+            Self::ThisCall(attempt) => &attempt.target.route.cluster,
+            Self::EarlierCall(earlier) => &earlier.1.route.cluster,
         }
     }
 }

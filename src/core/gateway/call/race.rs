@@ -7,18 +7,18 @@ use std::{
     future::poll_fn,
     ops::ControlFlow::{Break, Continue},
     sync::Arc,
-    task::Poll,
+    task::{Context, Poll},
     time::Duration,
 };
 
-use allocgate_api::{Failure, Request, Server};
+use allocgate_api::{Failure, Request};
 use foldhash::HashSet;
 use futures_util::{FutureExt, future::BoxFuture};
 use smallvec::SmallVec;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    AllocatedBy, Call, Flow, Served,
+    Call, Flow, Served,
     attempt::{Attempt, Budget},
     or_stop,
     target::Target,
@@ -34,11 +34,11 @@ const CONTENTION_PAUSE_MS: std::ops::Range<u64> = 10..40;
 /// Past this many attempts, a waiting call forgets those that later ones have outdated.
 const REMEMBERED: usize = 32;
 
-type AttemptResult = Result<Option<Server>, Failure>;
+type Running<'c> = (Arc<Attempt>, BoxFuture<'c, Result<(), Failure>>);
 
 pub struct Race<'c> {
     call: &'c Call<'c>,
-    running: SmallVec<[(Arc<Attempt>, BoxFuture<'c, AttemptResult>); 1]>,
+    running: SmallVec<[Running<'c>; 1]>,
     /// Running or not, oldest first.
     pub attempts: SmallVec<[Arc<Attempt>; 1]>,
     /// How many attempts were started, including those that `attempts` has forgotten.
@@ -76,8 +76,8 @@ impl<'c> Race<'c> {
     ) -> Arc<Attempt> {
         let call = self.call;
         let attempt = Arc::new(Attempt::new(call, self.made, target, now));
-        let (own, frame) = (attempt.clone(), attempt.frame(call, request));
-        let future = async move { own.run(call, frame, budget, turn).await };
+        let frame = attempt.frame(call, request);
+        let future = attempt.clone().run(call, frame, budget, turn);
         self.running.push((attempt.clone(), future.boxed()));
         self.attempts.push(attempt.clone());
         self.made += 1;
@@ -87,24 +87,33 @@ impl<'c> Race<'c> {
     /// Runs the attempts, and returns the next that ends without a server, or `None` when the time
     /// comes. It breaks with the first server, at the deadline, and if the call may not go on.
     ///
-    /// `until` is called after the attempts have been polled once, so it sees if one has been sent.
-    pub async fn next_end(
-        &mut self,
-        until: impl FnOnce() -> Instant,
-    ) -> Flow<Option<Arc<Attempt>>> {
+    /// `until` is asked after the attempts have been polled, so that it sees if one has been sent.
+    pub async fn next_end(&mut self, until: impl Fn() -> Instant) -> Flow<Option<Arc<Attempt>>> {
         let (call, deadline) = (self.call, self.call.options.deadline);
-        let (attempt, result) = tokio::select! {
-            biased;
-            ended = self.next_result() => ended,
-            () = async { sleep_until(until().min(deadline)).await } => {
-                return match Instant::now() < deadline {
-                    true => Continue(None),
-                    false => Break(Err(Verdict::DeadlinePassed.into())),
-                };
+        let mut timer = None;
+        let ended = poll_fn(|cx| {
+            if let Poll::Ready(ended) = self.poll_attempts(cx) {
+                return Poll::Ready(Some(ended));
             }
+            // Most attempts are answered before their own timer is due, and need no second one.
+            let until = until().min(deadline);
+            if self
+                .running()
+                .any(|attempt| attempt.late_at(call).is_some_and(|at| at <= until))
+            {
+                return Poll::Pending;
+            }
+            let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(until)));
+            timer.poll_unpin(cx).map(|()| None)
+        });
+        let Some((attempt, result)) = ended.await else {
+            return match Instant::now() < deadline {
+                true => Continue(None),
+                false => Break(Err(Verdict::DeadlinePassed.into())),
+            };
         };
-        if let Ok(Some(server)) = result {
-            return Break(Ok(served(attempt, server)));
+        if attempt.server().is_some() {
+            return Break(Ok(Served::ThisCall(attempt)));
         }
         attempt.give_up(call);
         or_stop(result)?;
@@ -114,16 +123,13 @@ impl<'c> Race<'c> {
         Continue(Some(attempt))
     }
 
-    /// Never returns if no attempt is running.
-    fn next_result(&mut self) -> impl Future<Output = (Arc<Attempt>, AttemptResult)> {
-        poll_fn(|cx| {
-            for (index, (_, future)) in self.running.iter_mut().enumerate() {
-                if let Poll::Ready(result) = future.poll_unpin(cx) {
-                    return Poll::Ready((self.running.remove(index).0, result));
-                }
+    fn poll_attempts(&mut self, cx: &mut Context<'_>) -> Poll<(Arc<Attempt>, Result<(), Failure>)> {
+        for (index, (_, future)) in self.running.iter_mut().enumerate() {
+            if let Poll::Ready(result) = future.poll_unpin(cx) {
+                return Poll::Ready((self.running.remove(index).0, result));
             }
-            Poll::Pending
-        })
+        }
+        Poll::Pending
     }
 
     /// Cancels the running attempts. With `spare_unanswered`, those that were sent and have not
@@ -143,9 +149,10 @@ impl<'c> Race<'c> {
     pub async fn finish(&mut self) -> Option<Served> {
         let (call, mut late) = (self.call, None);
         while late.is_none() && !self.running.is_empty() {
-            match self.next_result().await {
-                (attempt, Ok(Some(server))) => late = Some(served(attempt, server)),
-                (attempt, _) => attempt.give_up(call),
+            let (attempt, _) = poll_fn(|cx| self.poll_attempts(cx)).await;
+            match attempt.server() {
+                Some(_) => late = Some(Served::ThisCall(attempt)),
+                None => attempt.give_up(call),
             }
         }
         self.cancel(false);
@@ -169,14 +176,6 @@ impl<'c> Race<'c> {
                 .retain(|attempt| seen.insert(attempt.target.cluster));
             self.attempts.reverse();
         }
-    }
-}
-
-fn served(attempt: Arc<Attempt>, server: Server) -> Served {
-    Served {
-        server,
-        cluster: attempt.target.route.cluster.clone(),
-        by: AllocatedBy::ThisCall(attempt),
     }
 }
 

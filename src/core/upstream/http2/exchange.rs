@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use allocgate_api::{clip, grpc, headers};
+use allocgate_api::{
+    clip, grpc,
+    headers::{self, find},
+};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::client::{ResponseFuture, SendRequest};
@@ -94,8 +97,8 @@ impl Exchange {
 
     pub(super) async fn reply(self) -> Result<RawReply, Fault> {
         let (head, mut stream) = self.0.await.map_err(before_headers)?.into_parts();
-        if let Some(reply) = error_status(&head.headers)? {
-            return Ok(reply);
+        if let Some(status) = find(&head.headers, &grpc::STATUS).filter(|status| *status != "0") {
+            return error_status(status, &head.headers);
         }
         if head.status != StatusCode::OK {
             return Ok(RawReply::Http(head.status));
@@ -107,18 +110,21 @@ impl Exchange {
                 BodyError::Stream(error) => Fault::Lost(error),
             })?;
         let trailers = stream.trailers().await.map_err(Fault::Lost)?;
-        let trailers = trailers.filter(|trailers| trailers.contains_key(&grpc::STATUS));
-        let trailers =
-            trailers.ok_or_else(|| Fault::Malformed("no grpc-status after the message".into()))?;
-        if let Some(reply) = error_status(&trailers)? {
-            return Ok(reply);
+        let Some((status, trailers)) = trailers
+            .as_ref()
+            .and_then(|all| Some((find(all, &grpc::STATUS)?, all)))
+        else {
+            return Err(Fault::Malformed("no grpc-status after the message".into()));
+        };
+        if status != "0" {
+            return error_status(status, trailers);
         }
         // We offer no compression, so none may come back.
         let message = grpc::unframe(body, false, 0);
         message
             .map(|message| RawReply::Message {
                 message,
-                from_gateway: head.headers.contains_key(&headers::ATTEMPTS),
+                from_gateway: find(&head.headers, &headers::ATTEMPTS).is_some(),
             })
             .map_err(|error| Fault::Malformed(error.to_string()))
     }
@@ -135,20 +141,17 @@ fn before_headers(error: h2::Error) -> Fault {
     }
 }
 
-fn error_status(fields: &HeaderMap) -> Result<Option<RawReply>, Fault> {
-    let Some(status) = fields.get(&grpc::STATUS).filter(|status| *status != "0") else {
-        return Ok(None);
-    };
+fn error_status(status: &HeaderValue, fields: &HeaderMap) -> Result<RawReply, Fault> {
     let code = status.to_str().ok().and_then(|status| status.parse().ok());
     let message = fields
         .get(&grpc::MESSAGE)
         .map_or(&[][..], HeaderValue::as_bytes);
-    Ok(Some(RawReply::Status {
+    Ok(RawReply::Status {
         code: code.ok_or_else(|| Fault::Malformed("grpc-status is not a number".into()))?,
         message: clip(
             &percent_decode(message).decode_utf8_lossy(),
             MAX_MESSAGE_BYTES,
         ),
         from_gateway: fields.contains_key(&headers::ATTEMPTS),
-    }))
+    })
 }
