@@ -15,7 +15,12 @@ pub fn check(scenario: &Scenario, run: &Run, seed: u64) {
         made[request.call.unwrap()].push((cluster, request));
     }
     for (call, made) in run.calls.iter().zip(&made) {
-        let context = || format!("seed {seed}: {call:?} {made:#?}");
+        let context = || {
+            format!(
+                "seed {seed}: {call:?} made {made:?} in {:?}",
+                scenario.changes
+            )
+        };
         let is_in_time = |(at, _): &(u64, _)| *at <= call.arrived + call.caller.deadline;
         // A release that has been acknowledged or handed to recovery still frees its key.
         let may_be_late = call.then == Some(Then::Release)
@@ -130,16 +135,33 @@ fn no_working_cluster_had_a_server(
         };
         let is_excused = call.caller.game.is_some()
             || cluster.requests.iter().any(failed_it)
+            || call.caller.wait.is_some()
+                && was_jammed(scenario, index, &cluster.requests, replied)
             || was_out_of_use(scenario, index, since, replied)
             || cluster.shunned_at.iter().any(|at| {
                 (since.saturating_sub(WATCH_INTERVAL)..=replied + WATCH_INTERVAL).contains(at)
             });
         assert!(
             !had_one || is_excused,
-            "cluster {index} had a server: {}",
-            context()
+            "cluster {index} had a server: {}; it got {:?}",
+            context(),
+            cluster.requests
         );
     }
+}
+
+/// Whether a hung request may have held the cluster's only in-flight permit, so that no queue could
+/// poll it.
+fn was_jammed(scenario: &Scenario, cluster: usize, requests: &[Request], at: u64) -> bool {
+    let is_limit = |(_, index, change): &(u64, usize, Change)| {
+        *index == cluster && matches!(change, Change::MaxInFlight(Some(..=1)))
+    };
+    let is_hung = |request: &Request| {
+        request.answered_at.is_none()
+            && request.fault.is_some()
+            && (request.at..request.at + 11_000).contains(&at)
+    };
+    scenario.changes.iter().any(is_limit) && requests.iter().any(is_hung)
 }
 
 /// Whether the cluster was drained, down or failing at any time between the two.

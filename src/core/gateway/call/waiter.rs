@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
+use indexmap::IndexMap;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Call, attempt::Attempt, failover::Waiting, target::Target};
@@ -42,7 +43,7 @@ pub struct Waiter<'c> {
     position: Position,
     /// Notified when the call's turn may have come.
     pub wake: Arc<Notify>,
-    tickets: HashMap<Kind, Ticket>,
+    tickets: IndexMap<Kind, Ticket>,
     pub stage: Stage,
     /// The shape of its selectors, from when the call first has to queue.
     shape: Option<u64>,
@@ -79,7 +80,7 @@ impl<'c> Waiter<'c> {
             until: call.options.wait.expect("the call waits").until,
             position: (first_came, fastrand::u64(..)),
             wake: Arc::default(),
-            tickets: HashMap::default(),
+            tickets: IndexMap::new(),
             stage: Stage::FirstRound,
             shape: None,
             has_seen_empty: false,

@@ -49,6 +49,7 @@ pub struct Availability {
 
 struct State {
     queues: HashMap<Kind, WaitQueue>,
+    queues_made: u64,
     /// The queues for which no call holds a ticket, by when the cluster last answered for them.
     idle: BTreeSet<(Instant, Kind)>,
     polls: Polls,
@@ -66,6 +67,7 @@ impl Availability {
             defers_any: AtomicBool::new(false),
             state: Mutex::new(State {
                 queues: HashMap::default(),
+                queues_made: 0,
                 idle: BTreeSet::new(),
                 polls: Polls::new(now),
                 served: ServedKinds([None; 64]),
@@ -129,7 +131,10 @@ impl State {
     /// Changes a queue, keeps the indexes in step, and wakes the calls whose turn may have come.
     fn edit(&mut self, kind: Kind, now: Instant, change: impl FnOnce(&mut WaitQueue)) {
         let poller_before = self.poller();
-        let queue = (self.queues.entry(kind)).or_insert_with(|| WaitQueue::new(now));
+        let queue = (self.queues.entry(kind)).or_insert_with(|| {
+            self.queues_made += 1;
+            WaitQueue::new(self.queues_made, now)
+        });
         self.idle.remove(&(queue.heard_at, kind));
         self.polls.remove(kind, queue);
         change(queue);

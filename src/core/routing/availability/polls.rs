@@ -20,11 +20,14 @@ const MOST_PROMISING: usize = 24;
 /// How many of both the oldest and the newest queues are, because they came before or after a flood.
 const AT_EACH_END: usize = 4;
 
+/// When a queue's poll is due, its number, and its kind.
+type Due = (Instant, u64, Kind);
+
 pub struct Polls {
     /// The queues that have a call standing in them, by when their poll is due.
-    due: BTreeSet<(Instant, Kind)>,
+    due: BTreeSet<Due>,
     /// The favourites among those.
-    favourites_due: BTreeSet<(Instant, Kind)>,
+    favourites_due: BTreeSet<Due>,
     favourites: HashSet<Kind>,
     pick_again_at: Instant,
     made: u64,
@@ -45,25 +48,27 @@ impl Polls {
 
     pub fn insert(&mut self, kind: Kind, queue: &WaitQueue) {
         if queue.first().is_some() {
-            self.due.insert((queue.poll_due, kind));
+            self.due.insert((queue.poll_due, queue.number, kind));
             if self.favourites.contains(&kind) {
-                self.favourites_due.insert((queue.poll_due, kind));
+                self.favourites_due
+                    .insert((queue.poll_due, queue.number, kind));
             }
         }
     }
 
     pub fn remove(&mut self, kind: Kind, queue: &WaitQueue) {
-        self.due.remove(&(queue.poll_due, kind));
-        self.favourites_due.remove(&(queue.poll_due, kind));
+        self.due.remove(&(queue.poll_due, queue.number, kind));
+        self.favourites_due
+            .remove(&(queue.poll_due, queue.number, kind));
     }
 
     pub fn next(&self) -> Option<Kind> {
-        self.first_rank().map(|(.., kind)| kind)
+        self.first_rank().map(|(.., (.., kind))| kind)
     }
 
     /// When this queue may poll. `None` if another goes first.
     pub fn time_for(&self, kind: Kind, queue: &WaitQueue) -> Option<Instant> {
-        let rank = self.rank(&(queue.poll_due, kind));
+        let rank = self.rank(&(queue.poll_due, queue.number, kind));
         let is_next = self.first_rank().is_none_or(|first| rank <= first);
         is_next.then_some(rank.0)
     }
@@ -85,7 +90,7 @@ impl Polls {
         }
         self.pick_again_at = now + FAVOURITES_LAST;
         let mut wanted = Vec::from_iter(queues.iter().filter(|(_, queue)| queue.waiting > 0));
-        wanted.sort_unstable_by_key(|(kind, queue)| (queue.formed_at, **kind));
+        wanted.sort_unstable_by_key(|(_, queue)| (queue.formed_at, queue.number));
         let ends = (wanted.iter().take(AT_EACH_END)).chain(wanted.iter().rev().take(AT_EACH_END));
         self.favourites = ends.map(|(kind, _)| **kind).collect();
 
@@ -106,18 +111,18 @@ impl Polls {
         (self.favourites).extend(wanted.iter().take(MOST_PROMISING).map(|(kind, _)| **kind));
 
         let due = self.due.iter().copied();
-        self.favourites_due = (due.filter(|(_, kind)| self.favourites.contains(kind))).collect();
+        self.favourites_due = (due.filter(|(.., kind)| self.favourites.contains(kind))).collect();
     }
 
-    fn first_rank(&self) -> Option<(Instant, bool, Instant, Kind)> {
+    fn first_rank(&self) -> Option<(Instant, bool, Due)> {
         let firsts = [self.due.first(), self.favourites_due.first()];
         firsts.into_iter().flatten().map(|due| self.rank(due)).min()
     }
 
     /// The lowest rank polls first. It begins with the time at which that poll may go.
-    fn rank(&self, &(due, kind): &(Instant, Kind)) -> (Instant, bool, Instant, Kind) {
+    fn rank(&self, due @ &(at, _, kind): &Due) -> (Instant, bool, Due) {
         let goes_ahead =
             self.made.is_multiple_of(FAVOURITES_GET_ONE_POLL_IN) && self.favourites.contains(&kind);
-        (due.max(self.not_before), !goes_ahead, due, kind)
+        (at.max(self.not_before), !goes_ahead, *due)
     }
 }

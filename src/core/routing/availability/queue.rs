@@ -21,6 +21,8 @@ const TURNS_IN_A_TRICKLE: usize = 2;
 const TURNS_IN_PLENTY: usize = 40;
 
 pub struct WaitQueue {
+    /// Queues are numbered as they are made, and of two that are due together the older goes first.
+    pub number: u64,
     /// The calls that could take a turn now. One that is busy with an attempt is not among them,
     /// and so holds nobody up.
     calls: BTreeMap<Position, Arc<Notify>>,
@@ -47,8 +49,9 @@ pub struct WaitQueue {
 }
 
 impl WaitQueue {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(number: u64, now: Instant) -> Self {
         Self {
+            number,
             calls: BTreeMap::new(),
             waiting: 0,
             formed_at: now,
