@@ -24,8 +24,6 @@ pub static REPLAYED: HeaderName = HeaderName::from_static("allocgate-replayed");
 
 /// Like `HeaderMap::get`. Among the few headers of a call, comparing names is cheaper than hashing one.
 pub fn find<'h>(fields: &'h HeaderMap, name: &HeaderName) -> Option<&'h HeaderValue> {
-    let found = fields
-        .iter()
-        .find(|(other, _)| other.as_str() == name.as_str());
+    let found = fields.iter().find(|(other, _)| *other == name);
     found.map(|(_, value)| value)
 }

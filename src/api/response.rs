@@ -17,8 +17,8 @@ const METADATA: u32 = 7;
 pub struct Server {
     frame: Bytes,
     pub tenancy: Tenancy,
-    /// The stamp that began its match.
-    pub match_stamp: Option<Stamp>,
+    /// Its match label. Few calls need it, so it is parsed only on demand.
+    match_label: Option<[u8; 32]>,
     /// `false` if it came through another gateway, which puts its own labels in place of ours.
     pub is_findable: bool,
 }
@@ -30,26 +30,32 @@ impl Server {
         schema::RESPONSE.check(message)?;
         let (mut named, mut tenancy, mut began_by) = (false, Tenancy::default(), None);
         let frame = grpc::frame_with(message.len() + source.len() + 4, |out| {
+            // Runs of fields that stay as they are go in one copy.
+            let (mut copied, mut read) = (0, 0);
             for field in wire::valid_fields(message) {
+                let start = read;
+                read += field.raw.len();
                 match field.number {
-                    SOURCE => {}
-                    METADATA => wire::put_message(out, METADATA, |out| {
-                        (tenancy, began_by) = stamp::copy_without_own_entries(out, field.bytes());
-                    }),
-                    number => {
-                        if number == NAME {
-                            named = !field.bytes().is_empty();
-                        }
-                        out.extend_from_slice(field.raw);
+                    NAME => named = !field.bytes().is_empty(),
+                    SOURCE | METADATA => {
+                        out.extend_from_slice(&message[copied..start]);
+                        copied = read;
                     }
+                    _ => {}
+                }
+                if field.number == METADATA {
+                    (tenancy, began_by) = wire::put_message(out, METADATA, |out| {
+                        stamp::copy_without_own_entries(out, field.bytes())
+                    });
                 }
             }
+            out.extend_from_slice(&message[copied..]);
             wire::put_bytes(out, SOURCE, source.as_bytes());
         });
         Ok(named.then_some(Self {
             frame,
             tenancy,
-            match_stamp: began_by.and_then(Stamp::from_digits),
+            match_label: began_by.and_then(|label| label.try_into().ok()),
             is_findable: true,
         }))
     }
@@ -60,9 +66,14 @@ impl Server {
         Self {
             frame,
             tenancy: Tenancy::default(),
-            match_stamp: None,
+            match_label: None,
             is_findable: true,
         }
+    }
+
+    /// The stamp that began its match.
+    pub fn match_stamp(&self) -> Option<Stamp> {
+        str::from_utf8(&self.match_label?).ok()?.parse().ok()
     }
 
     pub fn message(&self) -> &[u8] {

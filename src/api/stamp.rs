@@ -68,12 +68,6 @@ impl Stamp {
         stamp
     }
 
-    pub(super) fn from_digits(digits: &[u8]) -> Option<Self> {
-        let mut bytes = [0; 16];
-        hex::decode_to_slice(digits, &mut bytes).ok()?;
-        Some(bytes.into())
-    }
-
     /// The label's value: 32 hexadecimal digits.
     pub fn digits(self) -> [u8; 32] {
         let mut digits = [0; 32];

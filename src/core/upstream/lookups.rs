@@ -155,13 +155,11 @@ impl Route {
             }
             return outcome;
         };
-        if others.is_empty() || server.match_stamp == Some(own) {
+        let found = server.match_stamp();
+        if others.is_empty() || found == Some(own) {
             return outcome;
         }
-        let Some(hit) = others
-            .iter()
-            .position(|(stamp, _)| server.match_stamp == Some(*stamp))
-        else {
+        let Some(hit) = others.iter().position(|(stamp, _)| found == Some(*stamp)) else {
             return Outcome::Refused("the answer does not say which match it is for".into());
         };
         // The selectors before the hit have missed, and those after it were not tried.

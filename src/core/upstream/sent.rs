@@ -45,8 +45,8 @@ impl<'r> Sent<'r> {
         }
     }
 
-    /// This can be dropped and called again, until it has returned once.
-    pub async fn outcome(&mut self) -> Outcome {
+    /// Returns the outcome and its time. It can be dropped and called again, until it has returned once.
+    pub async fn outcome(&mut self) -> (Outcome, Instant) {
         let reply = (&mut self.reply).await;
         let is_its_fault = match reply {
             RawReply::Returned { is_its_fault, .. } | RawReply::Lost { is_its_fault, .. } => {
@@ -55,9 +55,8 @@ impl<'r> Sent<'r> {
             _ => true,
         };
         let outcome = outcome::of_reply(reply, self.route.source(&self.address));
-        let cluster = &self.route.cluster;
+        let (cluster, now) = (&self.route.cluster, Instant::now());
         if outcome.is_healthy() {
-            let now = Instant::now();
             cluster.pace.answered(now, now - self.at);
             self.address.answers.fetch_add(1, Relaxed);
         }
@@ -70,7 +69,7 @@ impl<'r> Sent<'r> {
                 blame(&self.address, cluster, outcome.message(), false);
             }
         }
-        outcome
+        (outcome, now)
     }
 
     /// Counts the silence so far against the address and the cluster.

@@ -238,6 +238,17 @@ impl<T: Transport> Caller for Exchange<'_, T> {
         let Some(mut unread) = self.unread.take() else {
             return true;
         };
+        // The connection's task has just been woken, and nearly always takes the answer in that turn.
+        // Letting it go first spares the call a timer. tokio's `yield_now` would cost a system call.
+        let mut has_yielded = false;
+        poll_fn(|cx| match std::mem::replace(&mut has_yielded, true) {
+            true => Poll::Ready(()),
+            false => {
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+        })
+        .await;
         // Nobody will ask for the rest of the body now, and it must not pile up meanwhile.
         let taken = poll_fn(|cx| {
             if !self.is_read {

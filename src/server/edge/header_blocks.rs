@@ -1,6 +1,8 @@
 //! Follows the frames that an HTTP/2 caller sends, to tell when h2 holds half of a request's headers.
 //! h2 says nothing of a request until they are complete.
 
+use std::io::Read;
+
 const PREFACE_BYTES: usize = 24;
 const HEADERS: u8 = 0x1;
 const CONTINUATION: u8 = 0x9;
@@ -40,12 +42,13 @@ impl HeaderBlocks {
         loop {
             let skipped = self.payload_left.min(bytes.len());
             self.payload_left -= skipped;
-            let Some((byte, rest)) = bytes[skipped..].split_first() else {
+            let missing = &mut self.frame_header[self.frame_header_filled..];
+            bytes = &bytes[skipped..];
+            let Ok(filled @ 1..) = bytes.read(missing) else {
                 return;
             };
-            bytes = rest;
-            self.frame_header[self.frame_header_filled] = *byte;
-            self.frame_header_filled = (self.frame_header_filled + 1) % self.frame_header.len();
+            self.frame_header_filled =
+                (self.frame_header_filled + filled) % self.frame_header.len();
             if self.frame_header_filled == 0 {
                 let [a, b, c, kind, flags, ..] = self.frame_header;
                 self.is_last = flags & END_HEADERS != 0;

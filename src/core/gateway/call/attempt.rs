@@ -124,7 +124,7 @@ impl Attempt {
         let (stream, _permit) = match route.connect(self.started, budget.connect_by).await {
             Ok(connected) => connected,
             Err(outcome) => {
-                self.end(call, outcome, turn);
+                self.end(call, outcome, Instant::now(), turn);
                 return Ok(());
             }
         };
@@ -135,17 +135,20 @@ impl Attempt {
         call.check_may_go_on()?;
         let now = Instant::now();
         if now >= budget.send_by {
-            self.end(call, Outcome::TooLate, turn);
+            self.end(call, Outcome::TooLate, now, turn);
             return Ok(());
         }
 
         let _ = self.sent_at.set(now);
         let mut sent = Sent::new(route, stream, self.headers(call), frame, now);
-        let outcome = match timeout_at(now + usual_time(call), sent.outcome()).await {
-            Ok(outcome) => outcome,
-            Err(_) => Box::pin(self.await_late_answer(call, sent, now, budget)).await,
+        let (outcome, at) = match timeout_at(now + usual_time(call), sent.outcome()).await {
+            Ok(answered) => answered,
+            Err(_) => (
+                Box::pin(self.await_late_answer(call, sent, now, budget)).await,
+                Instant::now(),
+            ),
         };
-        if let Outcome::Unknown(evidence, _) = self.end(call, outcome, turn) {
+        if let Outcome::Unknown(evidence, _) = self.end(call, outcome, at, turn) {
             Box::pin(self.look_for_lost_server(call, *evidence, now)).await;
         }
         Ok(())
@@ -163,16 +166,19 @@ impl Attempt {
         self.is_late.store(true, Relaxed);
         let expires = sent_at + call.rules.attempt_timeout;
         let answer = async {
-            if let Ok(outcome) = timeout_at(expires.min(sent_at + OVERDUE), sent.outcome()).await {
+            if let Ok((outcome, _)) =
+                timeout_at(expires.min(sent_at + OVERDUE), sent.outcome()).await
+            {
                 return outcome;
             }
             sent.count_as_overdue();
-            timeout_at(expires, sent.outcome())
-                .await
-                .unwrap_or_else(|_| {
+            match timeout_at(expires, sent.outcome()).await {
+                Ok((outcome, _)) => outcome,
+                Err(_) => {
                     let why = "no answer within --remote-allocation-timeout";
                     Outcome::Unknown(Evidence::Silence, why.into())
-                })
+                }
+            }
         };
         let lookups = async {
             // Once the caller has been answered, its retry may be waiting behind this call, so the
@@ -233,7 +239,7 @@ impl Attempt {
     }
 
     /// Tells the outcome to the cluster's memory, the wait queue, the metrics and the trace.
-    fn end(&self, call: &Call<'_>, outcome: Outcome, turn: Option<Turn>) -> &Outcome {
+    fn end(&self, call: &Call<'_>, outcome: Outcome, at: Instant, turn: Option<Turn>) -> &Outcome {
         let outcome = match outcome {
             // A join's actions may have run, on the very server that a resend would get.
             Outcome::Contention {
@@ -243,7 +249,7 @@ impl Attempt {
             }
             outcome => outcome,
         };
-        let (at, cluster) = (Instant::now(), &self.target.route.cluster);
+        let cluster = &self.target.route.cluster;
         let is_empty = matches!(outcome, Outcome::Empty);
         let has_follow_up =
             is_empty && (call.joins.is_some() || self.target.has_next_part(call, at));
@@ -273,7 +279,7 @@ impl Attempt {
                 Some(_) => Outcome::Unknown(Evidence::Silence, why.into()),
                 None => Outcome::TooLate,
             };
-            self.end(call, cancelled, None)
+            self.end(call, cancelled, Instant::now(), None)
         });
         match outcome.evidence() {
             Some(_) => call.journal.give_up(self.record(call)),

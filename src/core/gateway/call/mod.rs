@@ -325,9 +325,9 @@ impl<'c> Call<'c> {
         SentAttempt {
             evidence: Evidence::Server,
             handle: attempt.handle.filter(|_| server.is_findable),
-            backfilled: server
-                .match_stamp
-                .filter(|_| attempt.backfill && server.tenancy == Tenancy::Shared),
+            backfilled: (attempt.backfill && server.tenancy == Tenancy::Shared)
+                .then(|| server.match_stamp())
+                .flatten(),
             untracked: attempt.untracked || !server.is_findable,
             ..attempt
         }
