@@ -203,7 +203,9 @@ impl Admission {
     /// Judges a running call as a new one would be, without taking from its rate. With no
     /// namespace, the right to any one will do.
     pub fn recheck(&self, principal: &Principal, namespace: Option<&str>) -> Result<(), Failure> {
-        principal.recheck(self.clients.load().as_deref(), namespace)
+        // Without a clients file, there is none to load.
+        let clients = principal.client().map(|_| self.clients.load());
+        principal.recheck(clients.as_ref().and_then(|all| all.as_deref()), namespace)
     }
 
     fn authorize(&self, client: &Client, namespace: Option<&str>) -> Result<(), Failure> {
