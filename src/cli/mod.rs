@@ -19,6 +19,7 @@ mod token;
 
 use std::process::ExitCode;
 
+use allocgate_server::edge::Workers;
 use allocgate_telemetry::Logging;
 use clap::{Parser, Subcommand, error::ErrorKind};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -92,9 +93,7 @@ pub fn run() -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<ExitCode, Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = Workers::runtime()?;
     let result = runtime.block_on(async {
         match command {
             Command::Demo(args) => demo::run(args).await,

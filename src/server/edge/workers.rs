@@ -5,8 +5,12 @@
 
 use std::{io, num::NonZeroUsize, sync::Arc, thread};
 
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// A busy worker runs this many tasks before it looks for new events, where tokio's default is 61.
+/// That takes under a millisecond, and lets more calls share each system call.
+const TASKS_BETWEEN_POLLS: u32 = 251;
 
 /// The threads end when this is dropped.
 pub struct Workers {
@@ -16,12 +20,21 @@ pub struct Workers {
 }
 
 impl Workers {
+    /// The runtime of one worker. The program makes the first before it starts the gateway.
+    pub fn runtime() -> io::Result<Runtime> {
+        let mut builder = Builder::new_current_thread();
+        builder
+            .event_interval(TASKS_BETWEEN_POLLS)
+            .enable_all()
+            .build()
+    }
+
     /// The current runtime is the first worker. The core count honours affinity and cgroup quota.
     pub fn start() -> io::Result<Arc<Self>> {
         let stop = CancellationToken::new();
         let mut runtimes = vec![Arc::new(Handle::current())];
         for number in 1..thread::available_parallelism().map_or(1, NonZeroUsize::get) {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
+            let runtime = Self::runtime()?;
             runtimes.push(Arc::new(runtime.handle().clone()));
             let stopped = stop.clone().cancelled_owned();
             thread::Builder::new()
