@@ -242,12 +242,19 @@ fn a_raised_condition_keeps_its_unknown_fields() {
 #[test]
 fn many_selectors_and_many_actions_do_not_multiply() {
     let lists = Vec::from_iter((0..5000).map(|number| format!("list-{number}")));
-    let selectors = [
-        selector_in_state(ALLOCATED).repeat(5000),
-        selector_in_state(0),
-    ]
-    .concat();
-    let request = adding(&selectors, &lists, &["ana"]);
+    let backfill = |count| {
+        let selectors = [
+            selector_in_state(ALLOCATED).repeat(count),
+            selector_in_state(0),
+        ];
+        adding(&selectors.concat(), &lists, &["ana"])
+    };
+    assert!(matches!(
+        backfill(5000).check_room(),
+        Err(Failure::BadRequest(_))
+    ));
+    let request = backfill(1);
+    assert_eq!(request.check_room(), Ok(()));
     let sent = forwarded(&request);
     assert!(sent.len() < 4 * request.message.len(), "{}", sent.len());
     let sent = pb::AllocationRequest::decode(sent)
