@@ -23,7 +23,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use self::ticket::{Ticket, Turn};
-use self::{polls::Polls, queue::WaitQueue};
+use self::{
+    polls::Polls,
+    queue::{Origin, WaitQueue},
+};
 
 /// How many kinds are remembered besides those that calls are waiting for.
 const MAX_IDLE_KINDS: usize = 256;
@@ -150,8 +153,28 @@ impl State {
         {
             self.queues.remove(&oldest);
         }
-        self.polls.pick_favourites(&self.queues, &self.served, now);
         self.wake_new_poller(poller_before);
+    }
+
+    fn add_waiting_call(&mut self, kind: Kind, shape: u64, now: Instant) {
+        let is_first = self.queues[&kind].waiting == 0;
+        let origin = is_first.then(|| Origin {
+            shape,
+            is_in_a_flood: self.polls.add_shape(shape, now),
+            was_served_before: self.served.last(kind).is_some(),
+        });
+        self.edit(kind, now, |queue| {
+            queue.origin = origin.unwrap_or(queue.origin);
+            queue.waiting += 1;
+        });
+    }
+
+    fn remove_waiting_call(&mut self, kind: Kind, now: Instant) {
+        let queue = &self.queues[&kind];
+        if queue.waiting == 1 {
+            self.polls.remove_shape(queue.origin.shape);
+        }
+        self.edit(kind, now, |queue| queue.waiting -= 1);
     }
 
     fn wake_new_poller(&self, before: Option<Poller>) {

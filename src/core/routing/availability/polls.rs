@@ -1,128 +1,174 @@
-//! Which of a cluster's wait queues polls it next.
+//! Which of a cluster's wait queues polls it next, and how soon.
 //!
-//! A cluster gets fifty polls a second, and they go to the queue that has been due longest. With
-//! very many queues, each would then be polled too seldom. Nothing tells for sure a selector that
-//! will never match from one whose servers are about to start. So every third poll is kept for the
-//! *favourites*: the few queues that are most likely to be real.
+//! A bug in a caller can leave thousands of queues waiting for selectors that match nothing. They
+//! must not keep a real queue from its server, but only a poll tells the two apart for sure. So:
+//!
+//! - Queues are grouped by their [`Odds`] of being real. The groups take turns, and within a group
+//!   the queue that has been due longest goes first.
+//! - The cluster gets fifty polls a second. It gets more only while that is too few for the queues
+//!   that may well be real, and while it answers as fast as an idle allocator does.
 
-use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{Kind, ServedKinds, WaitQueue};
+use super::{Kind, WaitQueue};
+use crate::routing::timing::ANSWER;
 
-const SPACING: Duration = Duration::from_millis(20);
-const FAVOURITES_LAST: Duration = Duration::from_secs(1);
-const FAVOURITES_GET_ONE_POLL_IN: u64 = 3;
-/// How many queues are favourites for their merits.
-const MOST_PROMISING: usize = 24;
-/// How many of both the oldest and the newest queues are, because they came before or after a flood.
-const AT_EACH_END: usize = 4;
+/// In polls a second.
+const USUAL_RATE: u32 = 50;
+const TOP_RATE: u32 = 500;
+/// The rate rises until every queue with good or fair odds is polled this often.
+const ROUND_SECONDS: u32 = 3;
+/// A later answer shows that requests are piling up in the allocator. It compares each selector
+/// with every server, so a large cluster cannot take the top rate.
+const PROMPT: Duration = ANSWER.saturating_add(Duration::from_millis(100));
+/// A poll that a timer has woken this much too late does not put off the next one.
+const TIMER_SLACK: Duration = Duration::from_millis(2);
+/// A queue is part of a flood if this many of its shape exist, and the last one has just formed.
+const FLOOD_SIZE: usize = 16;
+const FLOOD_GAP: Duration = Duration::from_secs(1);
 
-/// When a queue's poll is due, its number, and its kind.
-type Due = (Instant, u64, Kind);
+/// How likely a queue is to get a server. [`WaitQueue::odds`] has the rule.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Odds {
+    Good,
+    Fair,
+    Poor,
+}
 
 pub struct Polls {
-    /// The queues that have a call standing in them, by when their poll is due.
-    due: BTreeSet<Due>,
-    /// The favourites among those.
-    favourites_due: BTreeSet<Due>,
-    favourites: HashSet<Kind>,
-    pick_again_at: Instant,
-    made: u64,
+    /// One for each of the [`Odds`].
+    groups: [Group; 3],
+    /// For each shape of selectors, how many queues have it, and when the last of those formed.
+    shapes: HashMap<u64, (usize, Instant)>,
+    rate: u32,
     not_before: Instant,
+}
+
+#[derive(Default)]
+struct Group {
+    /// The queues that have a call standing in them.
+    queues: BTreeSet<Due>,
+    polled_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Due {
+    at: Instant,
+    queue_number: u64,
+    kind: Kind,
+}
+
+/// The lowest rank polls first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    may_poll_at: Instant,
+    group_polled_at: Option<Instant>,
+    due: Due,
 }
 
 impl Polls {
     pub fn new(now: Instant) -> Self {
         Self {
-            due: BTreeSet::new(),
-            favourites_due: BTreeSet::new(),
-            favourites: HashSet::default(),
-            pick_again_at: now,
-            made: 0,
+            groups: Default::default(),
+            shapes: HashMap::default(),
+            rate: USUAL_RATE,
             not_before: now,
         }
     }
 
     pub fn insert(&mut self, kind: Kind, queue: &WaitQueue) {
         if queue.first().is_some() {
-            self.due.insert((queue.poll_due, queue.number, kind));
-            if self.favourites.contains(&kind) {
-                self.favourites_due
-                    .insert((queue.poll_due, queue.number, kind));
-            }
+            (self.groups[queue.odds() as usize].queues).insert(Due::of(kind, queue));
         }
     }
 
     pub fn remove(&mut self, kind: Kind, queue: &WaitQueue) {
-        self.due.remove(&(queue.poll_due, queue.number, kind));
-        self.favourites_due
-            .remove(&(queue.poll_due, queue.number, kind));
+        (self.groups[queue.odds() as usize].queues).remove(&Due::of(kind, queue));
+    }
+
+    /// Counts a queue that calls have begun to wait in, and returns whether it is part of a flood.
+    /// A flood usually comes from an id in a selector, so its queues all have one shape.
+    pub fn add_shape(&mut self, shape: u64, now: Instant) -> bool {
+        let (queues, formed_at) = self.shapes.entry(shape).or_insert((0, now));
+        let is_flood = *queues >= FLOOD_SIZE && now < *formed_at + FLOOD_GAP;
+        (*queues, *formed_at) = (*queues + 1, now);
+        is_flood
+    }
+
+    pub fn remove_shape(&mut self, shape: u64) {
+        match self.shapes.get_mut(&shape) {
+            Some((queues @ 2.., _)) => *queues -= 1,
+            _ => drop(self.shapes.remove(&shape)),
+        }
     }
 
     pub fn next(&self) -> Option<Kind> {
-        self.first_rank().map(|(.., (.., kind))| kind)
+        self.first_rank().map(|rank| rank.due.kind)
     }
 
     /// When this queue may poll. `None` if another goes first.
     pub fn time_for(&self, kind: Kind, queue: &WaitQueue) -> Option<Instant> {
-        let rank = self.rank(&(queue.poll_due, queue.number, kind));
+        let rank = self.rank(queue.odds(), Due::of(kind, queue));
         let is_next = self.first_rank().is_none_or(|first| rank <= first);
-        is_next.then_some(rank.0)
+        is_next.then_some(rank.may_poll_at)
     }
 
-    pub fn note_poll(&mut self, now: Instant) {
-        self.not_before = now + SPACING;
-        self.made += 1;
+    pub fn note_poll(&mut self, odds: Odds, now: Instant) {
+        let spacing = spacing(self.rate);
+        self.not_before = (self.not_before + spacing).max(now + spacing - TIMER_SLACK);
+        self.groups[odds as usize].polled_at = Some(now);
     }
 
-    /// Does its work once a second at most, because it looks at every queue.
-    pub fn pick_favourites(
-        &mut self,
-        queues: &HashMap<Kind, WaitQueue>,
-        served: &ServedKinds,
-        now: Instant,
-    ) {
-        if now < self.pick_again_at || self.due.is_empty() {
-            return;
+    /// The rate rises by one for each prompt "no server", and falls by a tenth for each late answer.
+    pub fn note_answer(&mut self, is_empty: bool, took: Duration) {
+        let rate = match took <= PROMPT {
+            true => self.rate + u32::from(is_empty),
+            false => self.rate - self.rate / 10,
+        };
+        self.rate = rate.min(self.rate_needed()).clamp(USUAL_RATE, TOP_RATE);
+    }
+
+    fn rate_needed(&self) -> u32 {
+        let [good, fair, poor] = (self.groups.each_ref()).map(|group| group.queues.len() as u32);
+        let for_the_likely = (good + fair) / ROUND_SECONDS;
+        // The queues with poor odds take their turns in between.
+        for_the_likely + for_the_likely.min(poor).min(USUAL_RATE)
+    }
+
+    fn first_rank(&self) -> Option<Rank> {
+        let first = |odds| Some(self.rank(odds, *self.groups[odds as usize].queues.first()?));
+        let firsts = [Odds::Good, Odds::Fair, Odds::Poor].map(first);
+        firsts.into_iter().flatten().min()
+    }
+
+    fn rank(&self, odds: Odds, due: Due) -> Rank {
+        let group_polled_at = self.groups[odds as usize].polled_at;
+        let mut may_poll_at = due.at.max(self.not_before);
+        // Queues with poor odds never get more than the usual rate.
+        if let (Odds::Poor, Some(polled_at)) = (odds, group_polled_at) {
+            may_poll_at = may_poll_at.max(polled_at + spacing(USUAL_RATE));
         }
-        self.pick_again_at = now + FAVOURITES_LAST;
-        let mut wanted = Vec::from_iter(queues.iter().filter(|(_, queue)| queue.waiting > 0));
-        wanted.sort_unstable_by_key(|(_, queue)| (queue.formed_at, queue.number));
-        let ends = (wanted.iter().take(AT_EACH_END)).chain(wanted.iter().rev().take(AT_EACH_END));
-        self.favourites = ends.map(|(kind, _)| **kind).collect();
-
-        // A flood usually comes from an id in a selector, so its queues all have one shape.
-        let mut of_shape = HashMap::<_, usize>::default();
-        wanted
-            .iter()
-            .for_each(|(_, queue)| *of_shape.entry(queue.shape).or_default() += 1);
-        wanted.sort_by_cached_key(|(kind, queue)| {
-            let is_new = served.last(**kind).is_none();
-            (
-                is_new,
-                of_shape[&queue.shape],
-                Reverse(queue.waiting),
-                Reverse(queue.formed_at),
-            )
-        });
-        (self.favourites).extend(wanted.iter().take(MOST_PROMISING).map(|(kind, _)| **kind));
-
-        let due = self.due.iter().copied();
-        self.favourites_due = (due.filter(|(.., kind)| self.favourites.contains(kind))).collect();
+        Rank {
+            may_poll_at,
+            group_polled_at,
+            due,
+        }
     }
+}
 
-    fn first_rank(&self) -> Option<(Instant, bool, Due)> {
-        let firsts = [self.due.first(), self.favourites_due.first()];
-        firsts.into_iter().flatten().map(|due| self.rank(due)).min()
+impl Due {
+    fn of(kind: Kind, queue: &WaitQueue) -> Self {
+        Self {
+            at: queue.poll_due,
+            queue_number: queue.number,
+            kind,
+        }
     }
+}
 
-    /// The lowest rank polls first. It begins with the time at which that poll may go.
-    fn rank(&self, due @ &(at, _, kind): &Due) -> (Instant, bool, Due) {
-        let goes_ahead =
-            self.made.is_multiple_of(FAVOURITES_GET_ONE_POLL_IN) && self.favourites.contains(&kind);
-        (at.max(self.not_before), !goes_ahead, *due)
-    }
+fn spacing(rate: u32) -> Duration {
+    Duration::from_secs(1) / rate
 }

@@ -3,6 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::MutexGuard;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Availability, Kind, Position, State, WaitQueue};
@@ -80,12 +81,7 @@ impl Ticket {
     /// From now on, newcomers see that this call is waiting, even while it is at another cluster.
     pub fn count_as_waiting(&mut self, shape: u64) {
         if !std::mem::replace(&mut self.is_waiting, true) {
-            self.hold.edit(|queue, now| {
-                if queue.waiting == 0 {
-                    (queue.formed_at, queue.shape) = (now, shape);
-                }
-                queue.waiting += 1;
-            });
+            (self.hold.state()).add_waiting_call(self.hold.kind, shape, Instant::now());
         }
     }
 
@@ -105,11 +101,12 @@ impl Ticket {
     /// Without `has_turn`, the attempt goes out of turn, and takes nothing from the other calls.
     pub fn begin_attempt(&self, has_turn: bool, now: Instant) -> Turn {
         let hold = Hold::new(&self.hold.availability, self.hold.kind);
-        let mut state = hold.availability.state.lock();
-        let is_poll = has_turn && !state.queues[&hold.kind].has_free_turns();
+        let mut state = hold.state();
+        let queue = &state.queues[&hold.kind];
+        let (is_poll, odds) = (has_turn && !queue.has_free_turns(), queue.odds());
         let poller_before = state.poller();
         if is_poll {
-            state.polls.note_poll(now);
+            state.polls.note_poll(odds, now);
         }
         state.edit(hold.kind, now, |queue| queue.begin_attempt(has_turn, now));
         state.wake_new_poller(poller_before);
@@ -126,7 +123,7 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         self.leave();
         if self.is_waiting {
-            self.hold.edit(|queue, _| queue.waiting -= 1);
+            (self.hold.state()).remove_waiting_call(self.hold.kind, Instant::now());
         }
     }
 }
@@ -139,7 +136,12 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        (self.hold).edit(|queue, now| queue.end_attempt(self.began, self.outcome.as_ref(), now));
+        let (mut state, now, outcome) = (self.hold.state(), Instant::now(), self.outcome.as_ref());
+        let is_empty = matches!(outcome, Some(Outcome::Empty));
+        state.polls.note_answer(is_empty, now - self.began);
+        state.edit(self.hold.kind, now, |queue| {
+            queue.end_attempt(self.began, outcome, now);
+        });
     }
 }
 
@@ -151,14 +153,18 @@ impl Hold {
         hold
     }
 
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.availability.state.lock()
+    }
+
     fn read<T>(&self, read: impl FnOnce(&State, &WaitQueue) -> T) -> T {
-        let state = self.availability.state.lock();
+        let state = self.state();
         read(&state, &state.queues[&self.kind])
     }
 
     fn edit(&self, change: impl FnOnce(&mut WaitQueue, Instant)) {
         let now = Instant::now();
-        (self.availability.state.lock()).edit(self.kind, now, |queue| change(queue, now));
+        (self.state()).edit(self.kind, now, |queue| change(queue, now));
     }
 }
 

@@ -294,54 +294,98 @@ fn a_queue_that_is_seldom_polled_still_remembers_its_no_server() {
     assert_eq!(world.run(0).failed_with(Failure::NoServer), 3000);
 }
 
+fn numbered() -> String {
+    format!("none{}", fastrand::u32(..))
+}
+
+fn with_an_id() -> String {
+    let (first, second) = (fastrand::u16(..), fastrand::u64(..1 << 48));
+    format!("match-{first:04x}-{second:012x}")
+}
+
+/// It differs from `arena` as little as a flood can: only in a number.
+fn a_numbered_arena() -> String {
+    format!("arena{}", fastrand::u32(..))
+}
+
+fn a_random_word() -> String {
+    String::from_iter((0..12).map(|_| fastrand::lowercase()))
+}
+
+fn either() -> String {
+    fastrand::choice([numbered, a_random_word]).unwrap()()
+}
+
+/// From 3 s to 6 s, 1,500 calls begin to wait, each for a game that no server has.
+fn flooded(mut world: Scenario, game: fn() -> String) -> Scenario {
+    fastrand::seed(2);
+    world.callers.extend((1..=1500).map(|nth| Caller {
+        at: 3000 + 2 * nth,
+        game: Some(game()),
+        ..waits(20_000)
+    }));
+    world
+}
+
+fn ordinary(at: u64) -> Caller {
+    Caller {
+        at,
+        ..waits(40_000)
+    }
+}
+
 #[test]
-fn selectors_that_match_nothing_do_not_keep_an_ordinary_call_from_its_server() {
-    // Numbers and ids give a flood away. Random words do not, and then the call must come before or
-    // after it, have been served before, or have company.
-    let numbers: fn() -> String = || format!("none{}", fastrand::u32(..));
-    let ids: fn() -> String = || {
-        format!(
-            "match-{:04x}-{:012x}",
-            fastrand::u16(..),
-            fastrand::u64(..1 << 48)
-        )
-    };
-    let words: fn() -> String = || String::from_iter((0..12).map(|_| fastrand::lowercase()));
-    for (flood, at, calls, was_served) in [
-        (numbers, 4500, 1, false),
-        (ids, 4500, 1, false),
-        (words, 1000, 1, false),
-        (words, 9000, 1, false),
-        (words, 4500, 1, true),
-        (words, 4500, 2, false),
+fn a_flood_of_ids_keeps_no_ordinary_call_from_its_server_and_gets_the_usual_polls() {
+    for (game, at, calls) in [
+        (numbered as fn() -> String, 4500, 1),
+        (with_an_id, 4500, 1),
+        (a_numbered_arena, 1000, 1),
+        (a_numbered_arena, 9000, 1),
+        (a_numbered_arena, 4500, 2),
     ] {
-        let mut world = Scenario::new(&[Batched(0)]).call(
-            calls,
-            Caller {
-                at,
-                ..waits(40_000)
-            },
+        let world = Scenario::new(&[Batched(0)]).call(calls, ordinary(at));
+        let run = flooded(world, game).at(12_000, 0, Add(2)).run(0);
+        let served = run.served();
+        assert_eq!(served.len() as u64, calls);
+        assert!(served.iter().all(|(at, _)| *at <= 14_000), "{served:?}");
+        let polls = run.asked(0, 10_000..20_000);
+        assert!(polls <= 505, "{polls}");
+    }
+}
+
+#[test]
+fn a_lone_new_selector_in_a_flood_of_words_is_served_within_five_seconds() {
+    for (game, clusters, ready_at) in [
+        (a_random_word as fn() -> String, 1, 6000),
+        (a_random_word, 1, 13_100),
+        (a_random_word, 3, 12_000),
+        (either, 1, 12_000),
+    ] {
+        let world = Scenario::new(&vec![Batched(0); clusters]).call(1, ordinary(4500));
+        let run = (flooded(world, game).at(ready_at, clusters - 1, Add(1))).run(0);
+        let served = run.served();
+        assert!(
+            matches!(served[..], [(at, _)] if at <= ready_at + 5000),
+            "{ready_at}: {served:?}"
         );
+        let polls = run.asked(0, 10_000..20_000);
+        assert!(polls <= 5005, "{polls}");
+    }
+}
+
+#[test]
+fn a_slow_cluster_gets_no_extra_polls_and_its_likely_queues_still_go_first() {
+    for (calls, was_served) in [(1, true), (2, false)] {
+        let mut world = Scenario::new(&[Steady(900)]).call(calls, ordinary(4500));
         if was_served {
             world = world.at(0, 0, Add(1)).call(1, waits(5000));
         }
-        world.callers.extend((1..=1500).map(|nth| Caller {
-            at: 3000 + 2 * nth,
-            game: Some(flood()),
-            ..waits(20_000)
-        }));
-        let run = world.at(12_000, 0, Add(2)).run(0);
+        let run = flooded(world, a_random_word).at(12_000, 0, Add(2)).run(0);
         let served = run.served();
-        assert_eq!(served.len() as u64, calls + u64::from(was_served));
-        assert!(
-            served.iter().all(|(at, _)| *at <= 16_000),
-            "{at}: {served:?}"
-        );
-        assert!(
-            run.asked(0, 10_000..20_000) <= 505,
-            "{}",
-            run.asked(0, 10_000..20_000)
-        );
+        assert_eq!(served.len(), 2);
+        assert!(served.iter().all(|(at, _)| *at <= 16_000), "{served:?}");
+        let polls = run.asked(0, 10_000..20_000);
+        assert!(polls <= 505, "{polls}");
     }
 }
 
