@@ -438,15 +438,11 @@ fn put_selector(out: &mut Vec<u8>, put_labels: impl FnOnce(&mut Vec<u8>)) {
 }
 
 impl Lookup {
-    /// Like the frame of [`Self::FindMatch`], with one selector for each of these matches.
-    pub fn frame_for_matches(namespace: &str, stamps: impl Iterator<Item = Stamp>) -> Bytes {
+    /// One frame with a selector for each of these lookups. It changes no label.
+    pub fn shared_frame(namespace: &str, all: impl Iterator<Item = (Self, Stamp)>) -> Bytes {
         grpc::frame_with(160, |out| {
             wire::put_bytes(out, NAMESPACE, namespace.as_bytes());
-            for stamp in stamps {
-                put_selector(out, |labels| {
-                    stamp::put_match_label(labels, &stamp.digits())
-                });
-            }
+            all.for_each(|(lookup, stamp)| lookup.put_selector(out, stamp));
         })
     }
 
@@ -455,10 +451,7 @@ impl Lookup {
     pub fn frame(self, namespace: &str, stamp: Stamp) -> Bytes {
         grpc::frame_with(160, |out| {
             wire::put_bytes(out, NAMESPACE, namespace.as_bytes());
-            put_selector(out, |labels| match self {
-                Self::FindMatch => stamp::put_match_label(labels, &stamp.digits()),
-                _ => stamp::put_label(labels, &stamp.digits()),
-            });
+            self.put_selector(out, stamp);
             match self {
                 Self::Find | Self::FindMatch => {}
                 Self::FindShared => {
@@ -473,6 +466,13 @@ impl Lookup {
                 }),
             }
         })
+    }
+
+    fn put_selector(self, out: &mut Vec<u8>, stamp: Stamp) {
+        put_selector(out, |labels| match self {
+            Self::FindMatch => stamp::put_match_label(labels, &stamp.digits()),
+            _ => stamp::put_label(labels, &stamp.digits()),
+        });
     }
 }
 

@@ -2,11 +2,11 @@
 //! compare-and-swap.
 
 use allocgate_api::Stamp;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::KeyError;
 use super::claim::{STORE_PATIENCE, STORE_RETRY_PAUSE};
-use super::keys::{Keys, SLOWEST_POLL};
+use super::keys::{Keys, SLOWEST_POLL, by_deadline};
 use super::ledger::Ledger;
 use super::record::{Answer, GivenUp, Record};
 use crate::store::{self, Table, Written};
@@ -67,10 +67,15 @@ impl Keys {
     }
 
     /// Frees the key if it would replay this server. The server is not given to recovery, because
-    /// the release has already dealt with it. If the store is down, the key is freed in the
-    /// background.
-    pub async fn forget(&self, id: &str, released: Stamp) -> Result<(), KeyError> {
-        let Err(error) = self.ledger.forget(id, released).await else {
+    /// the release has already dealt with it. If the store has not answered by the deadline, the
+    /// key is freed in the background.
+    pub async fn forget(
+        &self,
+        id: &str,
+        released: Stamp,
+        deadline: Instant,
+    ) -> Result<(), KeyError> {
+        let Err(error) = by_deadline(deadline, self.ledger.forget(id, released)).await else {
             return Ok(());
         };
         if let Ok(permit) = self.ledger.forgetting.clone().try_acquire_owned() {

@@ -395,7 +395,11 @@ async fn cancelling_stops_the_owner_and_its_duplicates_but_not_the_next_call() {
     assert_eq!(running.hand_over(&doomed).await, Err(KeyError::Released));
     running.finish(Some(doomed.clone())).await;
 
-    rig.keys.forget(&id, stamp(&doomed)).await.unwrap();
+    let deadline = tokio::time::Instant::now() + std::time::Duration::from_secs(1);
+    rig.keys
+        .forget(&id, stamp(&doomed), deadline)
+        .await
+        .unwrap();
     assert_eq!(
         rig.keys.cancel(&id).await,
         Ok(Held::Server(wanted.clone().into()))

@@ -31,7 +31,7 @@ pub struct Tally {
     pub failures_in_a_row: usize,
     /// The misses since the server was last known to exist, in its own cluster and elsewhere.
     pub misses: usize,
-    pub misses_elsewhere: usize,
+    misses_elsewhere: usize,
     /// When the first and the latest of those ended.
     pub missed_between: Option<(Instant, Instant)>,
     misses_in_a_row: usize,
@@ -67,6 +67,10 @@ impl Tally {
             Sighting::Failed(_) => {}
         }
         self.last = Some(sighting);
+    }
+
+    pub fn misses_anywhere(&self) -> usize {
+        self.misses + self.misses_elsewhere
     }
 
     /// Why the latest lookup got no answer from the server's own cluster, if it did not.

@@ -22,7 +22,7 @@ use prometheus::IntGauge;
 use serde::Serialize;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -113,11 +113,13 @@ impl Recovery {
         }
     }
 
-    /// For a server that its caller gives back. Returns once any shared store has been told;
-    /// `false` if neither it nor the queue took the job.
-    pub async fn submit_durably(&self, attempt: SentAttempt) -> bool {
+    /// For a server that its caller gives back. Returns once any shared store has been told, or at
+    /// the deadline; `false` if neither the store nor the queue took the job.
+    pub async fn submit_durably(&self, attempt: SentAttempt, deadline: Instant) -> bool {
         let is_shared = match &self.inner.mirror {
-            Some(mirror) => mirror.copy_of(&attempt).share().await,
+            Some(mirror) => {
+                timeout_at(deadline, mirror.copy_of(&attempt).share()).await == Ok(true)
+            }
             None => false,
         };
         match self.inner.queue.admit(&attempt) {

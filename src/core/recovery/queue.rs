@@ -6,6 +6,9 @@
 //!
 //! Within a lane, the lookups most likely to find a server go first. While a cluster fails them, it
 //! gets one a second, so that an outage uses up no attempt's search.
+//!
+//! A real release looks like a made-up one until it has been looked up. So while the cluster answers,
+//! a release's first lookup does not wait for the lane. Such lookups share requests instead.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -70,12 +73,14 @@ struct Lane {
     waiting: Mutex<BTreeMap<Priority, oneshot::Sender<OwnedSemaphorePermit>>>,
     arrived: Notify,
     breaker: Breaker,
+    /// Notified when the breaker closes.
+    answers_again: Notify,
 }
 
 /// The right to one lookup.
 pub struct Slot<'j> {
     lane: &'j Lane,
-    _permit: OwnedSemaphorePermit,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 pub enum Refused {
@@ -130,6 +135,7 @@ impl Queue {
                 waiting: Mutex::default(),
                 arrived: Notify::new(),
                 breaker: Breaker::new(FAILURES_TO_SLOW_DOWN),
+                answers_again: Notify::new(),
             });
             let task = self
                 .runtime
@@ -190,6 +196,20 @@ impl Lane {
         }
     }
 
+    async fn permit(&self, priority: Priority) -> OwnedSemaphorePermit {
+        let (give, given) = oneshot::channel();
+        self.waiting.lock().insert(priority, give);
+        self.arrived.notify_one();
+        given.await.expect("a lane outlives its jobs")
+    }
+
+    async fn is_answering(&self) {
+        let answers_again = self.answers_again.notified();
+        if self.breaker.is_open() {
+            answers_again.await;
+        }
+    }
+
     fn next(&self) -> Option<oneshot::Sender<OwnedSemaphorePermit>> {
         let mut waiting = self.waiting.lock();
         // While lookups fail, any job may go next. The first may be failing for a reason of its
@@ -212,23 +232,25 @@ impl Job {
             Evidence::Server | Evidence::Silence => 1,
             Evidence::Interruption | Evidence::Error => 2,
         };
-        let (give, given) = oneshot::channel();
-        let priority = (strength, Reverse(attempt.sent_at), self.number);
-        self.lane.waiting.lock().insert(priority, give);
-        self.lane.arrived.notify_one();
-        Slot {
-            lane: &self.lane,
-            _permit: given.await.expect("a lane outlives its jobs"),
-        }
+        let (lane, priority) = (
+            &self.lane,
+            (strength, Reverse(attempt.sent_at), self.number),
+        );
+        let _permit = tokio::select! {
+            biased;
+            () = lane.is_answering(), if attempt.released && tally.misses == 0 => None,
+            permit = lane.permit(priority) => Some(permit),
+        };
+        Slot { lane, _permit }
     }
 }
 
 impl Slot<'_> {
     pub fn end(self, was_answered: bool) {
-        if was_answered {
-            self.lane.breaker.succeeded();
-        } else {
+        if !was_answered {
             self.lane.breaker.failed(Instant::now());
+        } else if self.lane.breaker.succeeded() {
+            self.lane.answers_again.notify_waiters();
         }
     }
 }

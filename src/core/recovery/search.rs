@@ -42,15 +42,15 @@ pub async fn run(
     let mut search = Search::new(attempt.stamp, Lookup::MarkOrphaned, purpose, Vec::new());
     search.time_limit = LOOKUP_TIMEOUT;
     let usual = schedule::in_recovery(attempt, started);
-    let mut at_shutdown = None;
+    let mut last_effort = None;
     loop {
         let (tally, is_closing) = (search.tally(), closing.is_cancelled());
-        let next = match is_closing {
-            true => at_shutdown
-                .get_or_insert_with(|| schedule::at_shutdown(attempt, Instant::now()))(
-                &tally
-            ),
-            false => usual(&tally),
+        if is_closing && last_effort.is_none() {
+            last_effort = Some(schedule::at_shutdown(attempt, Instant::now()));
+        }
+        let next = match &last_effort {
+            Some(schedule) => schedule(&tally),
+            None => usual(&tally),
         };
         match next {
             None if tally.failure().is_some() => return Conclusion::Interrupted,

@@ -1,7 +1,5 @@
 //! Recovery on a paused clock, against simulated clusters.
 
-use tokio::time::Instant;
-
 use super::queue::{MAX_AT_ONCE, MAX_PER_LANE, SPACING};
 use super::search::MAX_SEARCH_TIME;
 use super::*;

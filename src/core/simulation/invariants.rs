@@ -22,13 +22,8 @@ pub fn check(scenario: &Scenario, run: &Run, seed: u64) {
             )
         };
         let is_in_time = |(at, _): &(u64, _)| *at <= call.arrived + call.caller.deadline;
-        // A release that has been acknowledged or handed to recovery still frees its key.
-        let may_be_late = call.then == Some(Then::Release)
-            && has(scenario, |change| matches!(change, Change::PauseStore(_)));
         assert!(
-            call.reply
-                .as_ref()
-                .is_some_and(|reply| is_in_time(reply) || may_be_late),
+            call.reply.as_ref().is_some_and(is_in_time),
             "no reply by the deadline: {}",
             context()
         );

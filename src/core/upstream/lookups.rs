@@ -1,6 +1,6 @@
 //! Sends lookups, within limits that keep them from crowding out attempts or each other.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, iter::once, sync::Arc, time::Duration};
 
 use allocgate_api::{Lookup, Stamp, headers};
 use bytes::Bytes;
@@ -41,8 +41,11 @@ pub(super) struct Lookups {
     finds: Mutex<BTreeMap<u64, QueuedFind>>,
 }
 
+/// Which label to select by, and its value.
+type Wanted = (Lookup, Stamp);
+
 struct QueuedFind {
-    stamp: Stamp,
+    wanted: Wanted,
     place: Place,
     /// When another find takes this one along, it sends the channel on which the outcome will come.
     taken_along: oneshot::Sender<oneshot::Receiver<Outcome>>,
@@ -62,7 +65,7 @@ impl Lookups {
 
     /// Takes this find out of the queue, and with it an even share of the others. `None` if another
     /// find has just taken this one along.
-    fn take_along(&self, own: u64) -> Option<Vec<(Stamp, oneshot::Sender<Outcome>)>> {
+    fn take_along(&self, own: u64) -> Option<Vec<(Wanted, oneshot::Sender<Outcome>)>> {
         let mut finds = self.finds.lock();
         let own = finds.remove(&own)?;
         let share = (finds.len() / self.limit).min(MAX_FINDS_IN_A_LOOKUP - 1);
@@ -75,7 +78,7 @@ impl Lookups {
             find.taken_along
                 .send(told)
                 .ok()
-                .map(|()| (find.stamp, tell))
+                .map(|()| (find.wanted, tell))
         });
         Some(still_waiting.take(share).collect())
     }
@@ -93,8 +96,17 @@ impl Route {
     ) -> Outcome {
         let _as_a_caller = match (purpose, lookup) {
             (Purpose::Caller, Lookup::FindMatch) => {
-                return self.find_match(stamp, time_limit).await;
+                return self.find_together((lookup, stamp), time_limit).await;
             }
+            // A label names its stamp, so releases cannot share a request. One that would have to
+            // queue shares a find first, and is sent only if its server is there.
+            (Purpose::Caller, Lookup::MarkOrphaned) => match self.lookups.callers.try_acquire() {
+                Ok(permit) => Some(permit),
+                Err(_) => match self.find_together((Lookup::Find, stamp), time_limit).await {
+                    Outcome::Allocated(_) => None,
+                    not_found => return not_found,
+                },
+            },
             (Purpose::Caller, _) => self.lookups.callers.acquire().await.ok(),
             _ => None,
         };
@@ -109,14 +121,14 @@ impl Route {
     /// It takes ten misses to show that a match has ended, so a crowd of such finds could keep the
     /// cluster busy for minutes. Finds that have to queue therefore share a lookup, which has one
     /// selector for each. Agones tries those in order, and gives the first server that it finds.
-    async fn find_match(&self, stamp: Stamp, time_limit: Duration) -> Outcome {
+    async fn find_together(&self, wanted: Wanted, time_limit: Duration) -> Outcome {
         loop {
             let (taken_along, mut is_taken_along) = oneshot::channel();
             let (number, place) = (fastrand::u64(..), self.place.clone());
             (self.lookups.finds.lock()).insert(
                 number,
                 QueuedFind {
-                    stamp,
+                    wanted,
                     place,
                     taken_along,
                 },
@@ -125,7 +137,7 @@ impl Route {
                 biased;
                 outcome = &mut is_taken_along => outcome,
                 _permit = self.lookups.callers.acquire() => match self.lookups.take_along(number) {
-                    Some(others) => return self.find_with(stamp, others, time_limit).await,
+                    Some(others) => return self.find_with(wanted, others, time_limit).await,
                     None => is_taken_along.await,
                 },
             };
@@ -140,14 +152,12 @@ impl Route {
 
     async fn find_with(
         &self,
-        own: Stamp,
-        others: Vec<(Stamp, oneshot::Sender<Outcome>)>,
+        own: Wanted,
+        others: Vec<(Wanted, oneshot::Sender<Outcome>)>,
         time_limit: Duration,
     ) -> Outcome {
-        let stamps = [own]
-            .into_iter()
-            .chain(others.iter().map(|(stamp, _)| *stamp));
-        let frame = Lookup::frame_for_matches(&self.place.namespace, stamps);
+        let all = once(own).chain(others.iter().map(|(wanted, _)| *wanted));
+        let frame = Lookup::shared_frame(&self.place.namespace, all);
         let outcome = self.send_lookup(frame, Purpose::Caller, time_limit).await;
         let Outcome::Allocated(server) = &outcome else {
             for (_, tell) in others {
@@ -155,11 +165,11 @@ impl Route {
             }
             return outcome;
         };
-        let found = server.match_stamp();
-        if others.is_empty() || found == Some(own) {
+        let is_found = |(_, stamp): Wanted| server.match_stamp() == Some(stamp);
+        if others.is_empty() || is_found(own) {
             return outcome;
         }
-        let Some(hit) = others.iter().position(|(stamp, _)| found == Some(*stamp)) else {
+        let Some(hit) = others.iter().position(|(wanted, _)| is_found(*wanted)) else {
             return Outcome::Refused("the answer does not say which match it is for".into());
         };
         // The selectors before the hit have missed, and those after it were not tried.

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Call, Flow, Served};
 use crate::{
-    lookup::{Search, SentAttempt, Tally, schedule},
+    lookup::{Found, Search, SentAttempt, Tally, schedule},
     routing::{Choice, Verdict, timing::hedge_time},
     upstream::Purpose,
 };
@@ -30,6 +30,12 @@ struct EarlierAttempt<'c> {
     cluster: usize,
     allocates_until: Instant,
     search: Search,
+}
+
+/// An earlier call's attempt, and the server that a lookup has found for it.
+pub struct Recovered {
+    pub attempt: SentAttempt,
+    pub found: Found,
 }
 
 impl<'c> Earlier<'c> {
@@ -108,10 +114,8 @@ impl<'c> Earlier<'c> {
         }
         loop {
             if let (attempt, Some(found)) = searches.next().await? {
-                return Some(Served::EarlierCall(Box::new((
-                    attempt.record.clone(),
-                    found,
-                ))));
+                let attempt = attempt.record.clone();
+                return Some(Served::EarlierCall(Box::new(Recovered { attempt, found })));
             }
         }
     }

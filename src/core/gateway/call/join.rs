@@ -43,7 +43,7 @@ pub async fn join<'c>(
     let wanted = Match::by_handle(handle, &call.gateway.upstreams);
     let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
     let lock = call.gateway.lock_server(handle.stamp(), call.permit);
-    let mut lock = by_deadline(call, lock).await?;
+    let mut lock = unless_too_late(call, lock).await?;
 
     let flow = send_until_sure(call, &wanted, way, &mut lock, race, earlier).await;
     match &flow {
@@ -72,7 +72,7 @@ async fn send_until_sure<'c>(
     // An earlier call under the same key may have taken the last seats for these very players, so
     // its attempt must be looked for before the server is called full.
     if earlier.bars(target.cluster).is_some() {
-        by_deadline(call, lock.before_asking()).await?;
+        unless_too_late(call, lock.before_asking()).await?;
     }
     earlier.look_first().await?;
     if let Some(verdict) = earlier.bars(target.cluster) {
@@ -86,12 +86,14 @@ async fn send_until_sure<'c>(
         .map(|found| found.server.decoded());
     let mut must_look = seen.is_none() && Seats::depend_on_capacity(&actions);
     if Seats::needed(&actions, seen.as_ref()).shortfall.is_none() {
-        by_deadline(call, lock.before_asking()).await?;
+        unless_too_late(call, lock.before_asking()).await?;
     }
     let mut tally = Tally::default();
     loop {
-        if must_look {
-            let found = by_deadline(call, wanted.find()).await?;
+        // Joins of ended matches could fill the cluster's limit with attempts that only miss.
+        // Lookups cannot, because they keep to half of it and share their requests.
+        if must_look || seen.is_none() && target.route.is_half_full() {
+            let found = unless_too_late(call, wanted.find()).await?;
             (seen, tally) = (Some(found.server.decoded()), Tally::default());
             lock.share(Ok(found));
         }
@@ -111,8 +113,7 @@ async fn send_until_sure<'c>(
             None if tally.shows_match_ended() => return Break(Err(Failure::Ended)),
             None => return Continue(Failure::Unavailable(NO_ROUTE)),
         }
-        let misses = tally.misses + tally.misses_elsewhere;
-        must_look = call.request.has_actions() && misses >= MISSES_BEFORE_A_LOOKUP;
+        must_look = call.request.has_actions() && tally.misses_anywhere() >= MISSES_BEFORE_A_LOOKUP;
     }
 }
 
@@ -153,7 +154,7 @@ async fn send(
 }
 
 /// For a step that sends no attempt, and so can simply be dropped.
-async fn by_deadline<T>(
+async fn unless_too_late<T>(
     call: &Call<'_>,
     step: impl Future<Output = Result<T, Failure>>,
 ) -> Flow<T> {

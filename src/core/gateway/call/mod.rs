@@ -41,7 +41,7 @@ use tokio::{sync::SetOnce, time::Instant};
 use self::{
     attempt::Attempt,
     demand::Demand,
-    earlier::Earlier,
+    earlier::{Earlier, Recovered},
     failover::{Failover, NoWait},
     journal::Journal,
     race::Race,
@@ -55,7 +55,7 @@ use super::{
 };
 use crate::{
     idempotency::Answer,
-    lookup::{Found, SentAttempt},
+    lookup::SentAttempt,
     routing::{Evidence, Rules},
     upstream::Cluster,
 };
@@ -94,7 +94,7 @@ struct Call<'c> {
 enum Served {
     ThisCall(Arc<Attempt>),
     /// That of a call with the same idempotency key, which lost the answer.
-    EarlierCall(Box<(SentAttempt, Found)>),
+    EarlierCall(Box<Recovered>),
 }
 
 /// What each step of a search returns. It breaks, and so `?` ends the whole search, as soon as any
@@ -283,7 +283,7 @@ impl<'c> Call<'c> {
                 &attempt.handle,
                 attempt.was_found() || !race.is_latest(attempt),
             ),
-            Served::EarlierCall(earlier) => (&earlier.0.handle, true),
+            Served::EarlierCall(earlier) => (&earlier.attempt.handle, true),
         };
         let success = Success {
             server: served.server().clone(),
@@ -320,7 +320,7 @@ impl<'c> Call<'c> {
         let server = served.server();
         let attempt = match served {
             Served::ThisCall(attempt) => attempt.record(self),
-            Served::EarlierCall(earlier) => earlier.0.clone(),
+            Served::EarlierCall(earlier) => earlier.attempt.clone(),
         };
         SentAttempt {
             evidence: Evidence::Server,
@@ -338,14 +338,14 @@ impl Served {
     fn server(&self) -> &Server {
         match self {
             Self::ThisCall(attempt) => attempt.server().expect("it has won"),
-            Self::EarlierCall(earlier) => &earlier.1.server,
+            Self::EarlierCall(earlier) => &earlier.found.server,
         }
     }
 
     fn cluster(&self) -> &Cluster {
         match self {
             Self::ThisCall(attempt) => &attempt.target.route.cluster,
-            Self::EarlierCall(earlier) => &earlier.1.route.cluster,
+            Self::EarlierCall(earlier) => &earlier.found.route.cluster,
         }
     }
 }

@@ -119,7 +119,7 @@ impl Gateway {
         };
         let result = self.give_back(&wanted, inquiry, &permit, deadline).await;
         if let (Some(id), Ok(()) | Err(Failure::Ended)) = (key, &result) {
-            let forgotten = self.keys.forget(&id, wanted.stamp).await;
+            let forgotten = self.keys.forget(&id, wanted.stamp, deadline).await;
             forgotten.map_err(|_| Failure::busy("the server is released, but its idempotency key could not be freed; repeat the release"))?;
         }
         result
@@ -275,7 +275,9 @@ impl Gateway {
             }
             released
         };
-        let patience = deadline.min(Instant::from(inquiry.arrived) + RELEASE_TIME);
+        // The last tenth of the time is kept for the store, which must record the job and free the key.
+        let arrived = Instant::from(inquiry.arrived);
+        let patience = arrived + RELEASE_TIME.min((deadline - arrived) * 9 / 10);
         let is_deferred = match timeout_at(patience, at_once).await {
             Ok(Err(Failure::Busy { .. })) | Err(_) => true,
             Ok(released) => released.map(|()| false)?,
@@ -287,7 +289,7 @@ impl Gateway {
             released: true,
             ..SentAttempt::new(wanted.stamp, route.place.clone())
         };
-        if is_deferred && !self.recovery.submit_durably(job()).await {
+        if is_deferred && !self.recovery.submit_durably(job(), deadline).await {
             return Err(Failure::busy(
                 "the server's cluster cannot be asked, and the recovery queue is full",
             ));

@@ -255,6 +255,33 @@ fn finds_of_ended_matches_keep_to_max_in_flight_and_leave_room_for_other_calls()
 }
 
 #[test]
+fn joins_of_ended_matches_leave_room_for_other_calls() {
+    for party in [0, 1] {
+        let mut world = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(1020))
+            .call(1000, then(&[(5000, Then::Join(party))]))
+            .at(3000, 0, EndMatches)
+            .at(3000, 0, MaxInFlight(Some(20)));
+        world.callers.extend((0..20).map(|nth| Caller {
+            at: 5600 + 300 * nth,
+            ..then(&[(500, Then::Join(party))])
+        }));
+        let run = world.run(0);
+        assert!((run.allocations()).all(|call| call.replied_at() <= call.arrived + 1000));
+        assert_eq!(run.served().len(), 1020);
+        for join in run.calls.iter().filter(|call| call.then.is_some()) {
+            match join.by < 1000 {
+                true => assert!(join.failed_with(Failure::Ended), "{join:?}"),
+                false => assert!(
+                    join.server().is_some() && join.replied_at() <= join.arrived + 5000,
+                    "{join:?}"
+                ),
+            }
+        }
+    }
+}
+
+#[test]
 fn finds_of_live_matches_that_share_lookups_each_get_their_own_server() {
     let run = Scenario::new(&[Batched(0)])
         .at(0, 0, Add(200))
@@ -296,6 +323,55 @@ fn releases_of_ended_matches_do_not_delay_the_label_of_a_real_orphan() {
             "{releases}: {labelled:?}"
         );
     }
+}
+
+#[test]
+fn a_real_release_does_not_wait_behind_those_of_ended_matches() {
+    // An outage defers the real release together with the others.
+    for (releases, limit, outage) in [
+        (2000, None, None),
+        (2000, Some(20), None),
+        (2000, None, Some(Internal)),
+        (2000, None, Some(Hang)),
+        (2000, Some(20), Some(Internal)),
+    ] {
+        let real = Caller {
+            at: 11_000,
+            ..then(&[(9500, Then::Release)])
+        };
+        let mut world = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(releases as usize + 1))
+            .call(releases, then(&[(20_000, Then::Release)]))
+            .at(10_000, 0, EndMatches)
+            .call(1, real)
+            .at(15_000, 0, MaxInFlight(limit))
+            .at(15_000, 0, FailLookups(outage))
+            .at(45_000, 0, FailLookups(None));
+        world.max_in_flight = 20_000;
+        let can_be_labelled_at = outage.map_or(21_000, |_| 45_000);
+        let labelled = world.run(0).labelled();
+        assert!(
+            matches!(labelled[..], [at] if at <= can_be_labelled_at + 5000),
+            "{limit:?} {outage:?}: {labelled:?}"
+        );
+    }
+}
+
+#[test]
+fn a_release_is_answered_by_its_deadline_while_the_store_and_the_cluster_hang() {
+    let caller = Caller {
+        deadline: 1000,
+        ..keyed(then(&[(2000, Then::Release)]))
+    };
+    let mut world = Scenario::new(&[Batched(0)])
+        .at(0, 0, Add(1))
+        .call(1, caller)
+        .at(2000, 0, FailLookups(Some(Hang)))
+        .at(2000, 0, PauseStore(6000));
+    world.replicas = Some(1);
+    let run = world.run(0);
+    assert_eq!(run.calls[1].replied_at() - run.calls[1].arrived, 1000);
+    assert_eq!(run.labelled().len(), 1);
 }
 
 #[test]
