@@ -13,7 +13,7 @@ use prost::Message;
 use self::room::Room;
 use super::{
     ATTEMPT_LABEL, DEFAULT_NAMESPACE, Failure, Handle, ORPHANED, ORPHANED_STAMP_ANNOTATION,
-    RESERVED_ANNOTATION, Reserved, Stamp, grpc, pb, schema, stamp,
+    RESERVED_ANNOTATION, Reserved, Seats, Stamp, grpc, pb, schema, stamp,
     wire::{self, Malformed},
 };
 
@@ -174,16 +174,36 @@ impl Request {
         }
     }
 
-    /// Refuses a backfill whose selectors would grow too much by being narrowed to its party.
-    pub fn check_room(&self) -> Result<(), Failure> {
-        match self.room().map(|room| room.max_selectors()) {
-            Some(most) if self.selectors_that_share().filter(|shares| *shares).count() > most => {
-                Err(Failure::BadRequest(format!(
-                    "with these counter and list actions, a request may have {most} ALLOCATED selectors at most"
-                )))
-            }
-            _ => Ok(()),
+    /// Refuses an action that no server would get, and a backfill whose selectors would grow too
+    /// much by being narrowed to its party.
+    pub fn check_actions(&self) -> Result<(), Failure> {
+        if self.has_actions {
+            Seats::check(&self.decoded()).map_err(Failure::BadRequest)?;
         }
+        let Some(room) = self.room() else {
+            return Ok(());
+        };
+        if let Some(what) = room.first_withheld()
+            && self.selectors_that_share().all(|shares| shares)
+        {
+            return Err(Failure::BadRequest(format!(
+                "{what}: this capacity could drop players from a running match, and the request \
+                 has no READY selector; leave the capacity out, or set it in a join"
+            )));
+        }
+        let most = room.max_selectors();
+        if self.selectors_that_share().filter(|shares| *shares).count() > most {
+            return Err(Failure::BadRequest(format!(
+                "with these counter and list actions, a request may have {most} ALLOCATED selectors at most"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Whether it sets a capacity that only a Ready server gets. Its `ALLOCATED` and `READY`
+    /// selectors then cannot share an attempt.
+    pub fn withholds_capacity(&self) -> bool {
+        (self.room()).is_some_and(|room| room.first_withheld().is_some())
     }
 
     /// The room that a backfill must find in a running match.
@@ -284,8 +304,8 @@ impl Request {
                 wire::put_message(&mut canonical, SELECTORS, |out| selector.encode(out))
                     .expect("a vector grows");
             }
-            let room = self.room().map(|room| room.for_newcomers().encode_to_vec());
-            HASHER.hash_one((canonical, room))
+            let room = self.room();
+            HASHER.hash_one((canonical, room.as_ref().map(Room::for_newcomers)))
         })
     }
 
@@ -326,10 +346,11 @@ impl Request {
     /// The gRPC frame to send to a cluster.
     pub fn forward(&self, to: Forward<'_>) -> Bytes {
         const STAMP_ROOM: usize = 144;
-        let room = self.message.len() + to.namespace.len() + STAMP_ROOM;
+        let size = self.message.len() + to.namespace.len() + STAMP_ROOM;
         let rewrites_selectors = self.backfill || to.allocated_only || to.selectors.is_some();
         let shares = self.may_share(to.selectors.as_ref());
-        grpc::frame_with(room, |out| {
+        let room = shares.then(|| self.room()).flatten();
+        grpc::frame_with(size, |out| {
             wire::put_bytes(out, NAMESPACE, to.namespace.as_bytes());
             let mut stamp = to.stamp;
             for field in wire::valid_fields(&self.message) {
@@ -347,6 +368,12 @@ impl Request {
                         }
                     }),
                     REQUIRED_SELECTOR | PREFERRED_SELECTORS | SELECTORS if rewrites_selectors => {}
+                    COUNTERS if let Some(room) = &room => wire::put_message(out, COUNTERS, |out| {
+                        room.put_counter_action(out, field.bytes());
+                    }),
+                    LISTS if let Some(room) = &room => wire::put_message(out, LISTS, |out| {
+                        room.put_list_action(out, field.bytes());
+                    }),
                     _ => out.extend_from_slice(field.raw),
                 }
             }
@@ -354,17 +381,17 @@ impl Request {
                 wire::put_message(out, METADATA, |out| self.put_stamp(out, stamp, shares));
             }
             if rewrites_selectors {
-                self.put_selectors(out, &to, shares.then(|| self.room()).flatten());
+                self.put_selectors(out, &to, room.as_ref());
             }
         })
     }
 
-    fn put_selectors(&self, out: &mut Vec<u8>, to: &Forward<'_>, room: Option<Room>) {
+    fn put_selectors(&self, out: &mut Vec<u8>, to: &Forward<'_>, room: Option<&Room>) {
         let selectors = (self.selectors().enumerate())
             .filter(|(at, _)| to.selectors.as_ref().is_none_or(|only| only.contains(at)))
             .filter(|(_, selector)| !to.allocated_only || is_allocated(selector));
         for (_, selector) in selectors {
-            match room.as_ref().filter(|_| is_allocated(&selector)) {
+            match room.filter(|_| is_allocated(&selector)) {
                 None => put_without_orphans(out, &selector),
                 Some(room) => {
                     (room.narrow(&selector)).for_each(|narrow| put_without_orphans(out, &narrow));

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use super::{clip, pb};
 
-const MAX_NAME_BYTES: usize = 100;
+pub(super) const MAX_NAME_BYTES: usize = 100;
 /// The largest capacity that an allocation can give a list.
 pub(super) const MAX_LIST_CAPACITY: i64 = 1000;
 
@@ -35,7 +35,7 @@ enum Usage {
 
 impl Seats {
     /// Refuses the actions that Agones would accept and then leave out.
-    pub fn check(request: &pb::AllocationRequest) -> Result<(), String> {
+    pub(super) fn check(request: &pb::AllocationRequest) -> Result<(), String> {
         for (name, counter) in &request.counters {
             if !matches!(
                 counter.action.as_deref(),
@@ -136,6 +136,8 @@ impl Seats {
         };
         let selector = pb::CounterSelector {
             min_count: removed,
+            // Unlike the room, this holds even if another call has just changed the capacity.
+            max_count: (action.capacity).map_or(0, |new| new.saturating_sub(added).max(0)),
             min_available: self.room("counter", name, added, action.capacity, usage),
             ..Default::default()
         };

@@ -120,6 +120,59 @@ async fn a_backfill_goes_where_its_whole_party_fits() {
     }
 }
 
+#[needs(agones)]
+#[tokio::test]
+async fn a_backfill_that_sets_a_capacity_cuts_no_party_and_drops_no_player() {
+    let eu = LiveCluster::start("capacities").await;
+    eu.add_fleet(lobby(2)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let sized = |capacity: u32, players: &[&str]| {
+        let action = json!({"capacity": capacity, "addValues": players});
+        backfill(&gateway).field("lists", json!({"players": action}))
+    };
+    let first = sized(4, &["a", "b", "c"]).rest().await;
+    let second = sized(4, &["d", "e"]).rest().await;
+    assert_eq!(sized(4, &["f", "g"]).rest().await.server(), second.server());
+    // Agones would shorten the list to two players before it added this one.
+    assert_eq!(sized(2, &["h"]).rest().await.server(), first.server());
+    (sized(4, &["i"]).rest().await).assert_status(429, Code::ResourceExhausted);
+    let only_running = json!([{"gameServerState": "ALLOCATED"}]);
+    let refused = sized(2, &["i"]).field("gameServerSelectors", only_running);
+    (refused.rest().await).assert_status(400, Code::InvalidArgument);
+
+    let with_a = json!({"players": {"containsValue": "a"}});
+    let with_a = json!([{"gameServerState": "ALLOCATED", "lists": with_a}, {}]);
+    for (capacity, amount, code, expected) in [
+        (3, 3, Code::Ok, [3, 3]),
+        (3, 3, Code::ResourceExhausted, [3, 3]),
+        (4, 2, Code::ResourceExhausted, [3, 3]),
+        (9, 2, Code::Ok, [5, 9]),
+        (4, 1, Code::ResourceExhausted, [5, 9]),
+        (6, 1, Code::Ok, [6, 6]),
+    ] {
+        let action = json!({"capacity": capacity, "action": "Increment", "amount": amount});
+        let call = gateway.call().field("gameServerSelectors", with_a.clone());
+        let reply = call
+            .field("counters", json!({"seats": action}))
+            .grpc()
+            .await;
+        let server = eu.server(first.server()).await.unwrap();
+        let seats = &server["status"]["counters"]["seats"];
+        assert_eq!(
+            (reply.code, json!([seats["count"], seats["capacity"]])),
+            (code, json!(expected))
+        );
+    }
+    for (reply, players) in [
+        (first, ["a", "b", "c", "h"]),
+        (second, ["d", "e", "f", "g"]),
+    ] {
+        let server = eu.server(reply.server()).await.unwrap();
+        let expected = json!({"capacity": 4, "values": players});
+        assert_eq!(server["status"]["lists"]["players"], expected);
+    }
+}
+
 #[needs(agones, redis)]
 #[tokio::test]
 async fn a_key_whose_server_has_ended_gets_a_live_one() {

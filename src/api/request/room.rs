@@ -2,15 +2,25 @@
 //!
 //! Agones cuts a list at its capacity and clamps a counter, and still calls that a success. Players
 //! who were added to a running match cannot be taken back, so the selector has to prevent it.
+//!
+//! Agones sets a new capacity first, and drops whatever is above it. A selector can bound a
+//! counter's count, so a counter's new capacity is safe. It cannot bound a list's length, nor ask for
+//! a count of zero. Such a capacity is *withheld* from running matches, which keep their own.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    hash::Hash,
+    ops::RangeInclusive,
+};
 
 use prost::Message;
 
-use crate::{pb, stamp, wire};
+use crate::{clip, pb, seats::MAX_NAME_BYTES, stamp, wire};
 
 const COUNTERS: u32 = 4;
 const LISTS: u32 = 5;
+const COUNTER_CAPACITY: u32 = 3;
+const LIST_CAPACITY: u32 = 2;
 
 /// How much the conditions may add to a request. Each selector repeats them, so without a limit
 /// the request would grow by the product of its selectors and its actions.
@@ -20,15 +30,30 @@ const CONDITION_BYTES: usize = 32;
 /// A value that the attempt label never has.
 const NO_SERVER: &[u8] = b"no-room";
 
-/// The room that a request's actions take. An action that sets a capacity is left out, because a
-/// selector can only speak of the room under the present one.
+type Bounds = RangeInclusive<i64>;
+const NO_LIMIT: i64 = i64::MAX;
+
+/// The room that a request's actions take in a running match, by the name of the counter or list.
 #[derive(Debug, Default)]
 pub(super) struct Room {
-    /// The least that each counter must have. Only the minimums are set.
-    counters: Vec<(String, pb::CounterSelector)>,
-    /// The values that each list gains. Agones cuts a list before it deletes from it, so deleted
-    /// values make no room.
-    lists: Vec<(String, BTreeSet<String>)>,
+    counters: BTreeMap<String, CounterRoom>,
+    lists: BTreeMap<String, ListRoom>,
+    withheld_counters: BTreeSet<String>,
+    withheld_lists: BTreeSet<String>,
+}
+
+#[derive(Debug, Hash)]
+struct CounterRoom {
+    count: Bounds,
+    available: Bounds,
+}
+
+#[derive(Debug)]
+struct ListRoom {
+    /// Agones cuts a list before it deletes from it, so deleted values make no room.
+    added: BTreeSet<String>,
+    /// The withheld capacity. A match with more free seats is larger than the caller wants it.
+    max_available: i64,
 }
 
 impl Room {
@@ -36,46 +61,75 @@ impl Room {
     pub fn taken_by(request: pb::AllocationRequest) -> Option<Self> {
         let mut room = Self::default();
         for (name, action) in request.counters {
-            let least = pb::CounterSelector {
-                min_count: action.amount_to("Decrement"),
-                min_available: action.amount_to("Increment"),
-                ..Default::default()
-            };
-            if action.capacity.is_none() && least != Default::default() {
-                room.counters.push((name, least));
-            }
+            room.add_counter(name, &action);
         }
         for (name, action) in request.lists {
-            if action.capacity.is_none() && !action.add_values.is_empty() {
-                (room.lists).push((name, BTreeSet::from_iter(action.add_values)));
-            }
+            room.add_list(name, action);
         }
-        (!room.counters.is_empty() || !room.lists.is_empty()).then_some(room)
+        let is_empty = room.counters.is_empty() && room.lists.is_empty();
+        (!is_empty || !room.withheld_lists.is_empty()).then_some(room)
+    }
+
+    fn add_counter(&mut self, name: String, action: &pb::CounterAction) {
+        let (added, removed) = (action.amount_to("Increment"), action.amount_to("Decrement"));
+        let (count, available) = match valid(action.capacity) {
+            None if added == 0 && removed == 0 => return,
+            None => (removed..=NO_LIMIT, added..=NO_LIMIT),
+            Some(capacity) if capacity != added => (removed..=capacity - added, 0..=NO_LIMIT),
+            // Only a count of zero would fit.
+            Some(capacity) => {
+                self.withheld_counters.insert(name.clone());
+                (removed..=NO_LIMIT, added..=capacity)
+            }
+        };
+        self.counters.insert(name, CounterRoom { count, available });
+    }
+
+    fn add_list(&mut self, name: String, action: pb::ListAction) {
+        let capacity = valid(action.capacity);
+        if capacity.is_some() {
+            self.withheld_lists.insert(name.clone());
+        }
+        if !action.add_values.is_empty() {
+            let list = ListRoom {
+                added: BTreeSet::from_iter(action.add_values),
+                max_available: capacity.unwrap_or(NO_LIMIT),
+            };
+            self.lists.insert(name, list);
+        }
+    }
+
+    /// Names the first counter or list whose capacity is withheld, if there is one.
+    pub fn first_withheld(&self) -> Option<String> {
+        let named = |kind, name: &String| format!("{kind} {:?}", clip(name, MAX_NAME_BYTES));
+        let list = self.withheld_lists.first().map(|name| named("list", name));
+        list.or_else(|| Some(named("counter", self.withheld_counters.first()?)))
+    }
+
+    /// Copies an entry of the request's `counters`, without a capacity that is withheld.
+    pub fn put_counter_action(&self, out: &mut Vec<u8>, entry: &[u8]) {
+        put_action(out, entry, &self.withheld_counters, COUNTER_CAPACITY);
+    }
+
+    /// Copies an entry of the request's `lists`, without a capacity that is withheld.
+    pub fn put_list_action(&self, out: &mut Vec<u8>, entry: &[u8]) {
+        put_action(out, entry, &self.withheld_lists, LIST_CAPACITY);
     }
 
     /// The conditions for players who are all new, which are equal for parties of the same size.
-    pub fn for_newcomers(&self) -> pb::GameServerSelector {
-        let lists = self.lists.iter().map(|(name, values)| {
-            let least = pb::ListSelector {
-                min_available: values.len() as i64,
-                ..Default::default()
-            };
-            (name.clone(), least)
-        });
-        pb::GameServerSelector {
-            counters: self.counters.iter().cloned().collect(),
-            lists: lists.collect(),
-            ..Default::default()
-        }
+    pub fn for_newcomers(&self) -> impl Hash {
+        let lists = (self.lists.iter()).map(|(name, it)| (name, it.added.len(), it.max_available));
+        (&self.counters, Vec::from_iter(lists))
     }
 
     /// How many selectors of one request can be narrowed. It is at least one.
     pub fn max_selectors(&self) -> usize {
-        let counters = self.counters.iter().map(|(name, _)| name.len());
+        let counters = self.counters.keys().map(String::len);
         let lists = (self.lists.iter())
-            .map(|(name, values)| name.len() + lone(values).map_or(0, String::len));
+            .map(|(name, list)| name.len() + lone(&list.added).map_or(0, String::len));
         let bytes = counters.chain(lists).map(|text| text + CONDITION_BYTES);
-        (MAX_ADDED_BYTES / (2 * bytes.sum::<usize>())).max(1)
+        let most = MAX_ADDED_BYTES.checked_div(2 * bytes.sum::<usize>());
+        most.unwrap_or(usize::MAX).max(1)
     }
 
     /// The one or two selectors that take the place of `selector`, in the order to try them.
@@ -91,48 +145,39 @@ impl Room {
     fn narrowed(&self, selector: &[u8], is_listed: bool) -> Vec<u8> {
         let mut out = selector.to_vec();
         let mut can_match = true;
-        // Returns the minimum to write over the caller's, or zero to leave that as it is. A negative
-        // one is left for the cluster to call invalid. A maximum of zero is no limit.
-        let mut raise = |min: i64, max: i64, needed: i64| {
-            let is_too_low = (0..needed).contains(&min);
-            let is_ruled_out = is_too_low && max != 0 && max < needed;
-            can_match &= !is_ruled_out;
-            if is_too_low && !is_ruled_out {
-                needed
-            } else {
-                0
-            }
+        let mut within = |min, max, needed: &Bounds| {
+            let bounds = tighten(min, max, needed);
+            can_match &= bounds.is_some();
+            bounds.unwrap_or_default()
         };
         let counters = entries(selector, COUNTERS);
-        for (name, least) in &self.counters {
+        for (name, needed) in &self.counters {
             let entry = counters.get(name.as_str()).copied().unwrap_or_default();
             let asked: pb::CounterSelector = decode_value(entry);
-            let raised = pb::CounterSelector {
-                min_count: raise(asked.min_count, asked.max_count, least.min_count),
-                min_available: raise(
-                    asked.min_available,
-                    asked.max_available,
-                    least.min_available,
-                ),
-                ..Default::default()
-            };
+            let mut raised = pb::CounterSelector::default();
+            (raised.min_count, raised.max_count) =
+                within(asked.min_count, asked.max_count, &needed.count);
+            (raised.min_available, raised.max_available) =
+                within(asked.min_available, asked.max_available, &needed.available);
             put_entry(&mut out, COUNTERS, name, entry, &raised);
         }
         let lists = entries(selector, LISTS);
-        for (name, values) in &self.lists {
+        for (name, list) in &self.lists {
             let entry = lists.get(name.as_str()).copied().unwrap_or_default();
             let asked: pb::ListSelector = decode_value(entry);
             let mut raised = pb::ListSelector::default();
             let takes_full_lists = asked.min_available == 0 && asked.contains_value.is_empty();
-            if let Some(player) = lone(values).filter(|_| is_listed && takes_full_lists) {
-                raised.contains_value = player.clone();
-            } else {
-                let seated = &asked.contains_value;
-                let seats =
-                    values.len() - usize::from(!seated.is_empty() && values.contains(seated));
-                raised.min_available =
-                    raise(asked.min_available, asked.max_available, seats as i64);
+            let mut seated = &asked.contains_value;
+            if let Some(player) = lone(&list.added).filter(|_| is_listed && takes_full_lists) {
+                (raised.contains_value, seated) = (player.clone(), player);
             }
+            let is_seated = !seated.is_empty() && list.added.contains(seated);
+            let seats = (list.added.len() - usize::from(is_seated)) as i64;
+            (raised.min_available, raised.max_available) = within(
+                asked.min_available,
+                asked.max_available,
+                &(seats..=list.max_available),
+            );
             put_entry(&mut out, LISTS, name, entry, &raised);
         }
         // Agones calls a minimum above the maximum invalid, and takes a request without selectors
@@ -142,6 +187,37 @@ impl Room {
         }
         out
     }
+}
+
+/// A negative capacity is left for the cluster to call invalid.
+fn valid(capacity: Option<i64>) -> Option<i64> {
+    capacity.filter(|capacity| *capacity >= 0)
+}
+
+/// The minimum and maximum to write over the caller's, with zero for one that stays as it is.
+/// `None` if no value is within both the caller's bounds and the `needed` ones.
+fn tighten(min: i64, max: i64, needed: &Bounds) -> Option<(i64, i64)> {
+    // A negative bound is left for the cluster to call invalid.
+    if min < 0 || max < 0 {
+        return Some((0, 0));
+    }
+    let max = if max == 0 { NO_LIMIT } else { max };
+    let (low, high) = (min.max(*needed.start()), max.min(*needed.end()));
+    let changed = |new, old| if new == old { 0 } else { new };
+    (low <= high).then(|| (changed(low, min), changed(high, max)))
+}
+
+fn put_action(out: &mut Vec<u8>, entry: &[u8], withheld: &BTreeSet<String>, capacity: u32) {
+    let name = wire::text(entry, 1);
+    if !withheld.contains(name) {
+        return out.extend_from_slice(entry);
+    }
+    wire::put_bytes(out, 1, name.as_bytes());
+    wire::put_message(out, 2, |action| {
+        (wire::payloads(entry, 2).flat_map(wire::valid_fields))
+            .filter(|field| field.number != capacity)
+            .for_each(|field| action.extend_from_slice(field.raw));
+    });
 }
 
 /// The only value, unless it is the empty one, which a selector cannot ask for.

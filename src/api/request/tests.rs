@@ -250,11 +250,11 @@ fn many_selectors_and_many_actions_do_not_multiply() {
         adding(&selectors.concat(), &lists, &["ana"])
     };
     assert!(matches!(
-        backfill(5000).check_room(),
+        backfill(5000).check_actions(),
         Err(Failure::BadRequest(_))
     ));
     let request = backfill(1);
-    assert_eq!(request.check_room(), Ok(()));
+    assert_eq!(request.check_actions(), Ok(()));
     let sent = forwarded(&request);
     assert!(sent.len() < 4 * request.message.len(), "{}", sent.len());
     let sent = pb::AllocationRequest::decode(sent)

@@ -272,12 +272,107 @@ async fn what_a_backfill_s_selector_asked_for_still_holds() {
     let invalid = adding(running(&gateway, json!({"minAvailable": -1})), &["bo"]);
     invalid.grpc().await.assert_says("minAvailable");
     assert_eq!(matches(&eu), ["ana"]);
+}
 
-    let larger = json!({"players": {"addValues": ["bo", "cy", "di"], "capacity": 4}});
-    backfill(&gateway)
-        .field("lists", larger)
+fn sized(call: Call, capacity: i64, players: &[&str]) -> Call {
+    let action = json!({"capacity": capacity, "addValues": players});
+    call.field("lists", json!({"players": action}))
+}
+
+#[tokio::test]
+async fn calls_that_repeat_a_list_s_capacity_fill_matches_of_that_size_with_whole_parties() {
+    for flag in ["--track-attempts=true", "--track-attempts=false"] {
+        let eu = lobbies(3);
+        let gateway = Gateway::with(&[eu.policy()]).flag(flag).start().await;
+        for party in [&["a", "b"][..], &["c", "d"], &["e", "f"], &["b"]] {
+            sized(backfill(&gateway), 5, party).grpc().await.server();
+        }
+        assert_eq!(matches(&eu), ["a b c d", "e f"], "{flag}");
+        for server in eu.allocated() {
+            assert_eq!(server.lists["players"].capacity, 5, "{flag}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_backfill_s_lower_capacity_drops_nobody_from_a_running_match() {
+    let eu = lobbies(2);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let first = sized(gateway.call(), 6, &["a", "b", "c"]).grpc().await;
+    // Three free seats show that the match is larger than this call wants it.
+    sized(backfill(&gateway), 2, &["d", "e"])
         .grpc()
         .await
         .server();
-    assert_eq!(matches(&eu), ["ana bo cy di"]);
+    sized(backfill(&gateway), 3, &["f"]).grpc().await.server();
+    let closing = sized(backfill(&gateway), 1, &[]).grpc().await;
+    closing.server();
+    assert_eq!(matches(&eu), ["a b c f", "d e"]);
+
+    let asked = eu.requests().len();
+    let only_running = sized(running(&gateway, json!({})), 7, &["g"]);
+    (only_running.clone().grpc().await)
+        .assert_status(400, Code::InvalidArgument)
+        .assert_says(r#"list "players""#)
+        .assert_says("join");
+    assert_eq!(eu.requests().len(), asked);
+    let joined = only_running.header(HANDLE, handle_of(&first)).grpc().await;
+    assert_eq!(joined.json["lists"]["players"]["capacity"], "7");
+    assert_eq!(matches(&eu), ["a b c f g", "d e"]);
+    (sized(backfill(&gateway), -1, &["h"]).grpc().await).assert_says("capacity");
+}
+
+#[tokio::test]
+async fn a_backfill_sets_a_counter_s_capacity_only_where_its_count_fits() {
+    let eu = lobbies(1);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let seats = async |call: Call, capacity: u32, action: &str, amount: u32| {
+        let action = json!({"capacity": capacity, "action": action, "amount": amount});
+        let reply = call
+            .field("counters", json!({"seats": action}))
+            .grpc()
+            .await;
+        let counter = &eu.allocated()[0].counters["seats"];
+        (reply.code, counter.count, counter.capacity)
+    };
+    let (full, invalid) = (Code::ResourceExhausted, Code::InvalidArgument);
+    for (capacity, action, amount, expected) in [
+        (2, "Increment", 2, (Code::Ok, 2, 2)),
+        (2, "Increment", 2, (full, 2, 2)),
+        (3, "Increment", 2, (full, 2, 2)),
+        (9, "Increment", 3, (Code::Ok, 5, 9)),
+        (6, "Increment", 2, (full, 5, 9)),
+        (4, "Decrement", 1, (full, 5, 9)),
+        (4, "Increment", 5, (full, 5, 9)),
+        (5, "Decrement", 5, (Code::Ok, 0, 5)),
+        (5, "Increment", 5, (Code::Ok, 5, 5)),
+    ] {
+        let result = seats(backfill(&gateway), capacity, action, amount).await;
+        assert_eq!(result, expected, "{action} {amount} of {capacity}");
+    }
+    let only_running = || running(&gateway, json!({}));
+    assert_eq!(
+        seats(only_running(), 6, "Increment", 6).await,
+        (invalid, 5, 5)
+    );
+    assert_eq!(
+        seats(only_running(), 6, "Increment", 1).await,
+        (Code::Ok, 6, 6)
+    );
+}
+
+#[tokio::test]
+async fn an_action_that_agones_would_leave_out_is_refused_before_it_is_sent() {
+    let eu = lobbies(1);
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    for call in [gateway.call(), backfill(&gateway)] {
+        let misspelt = json!({"seats": {"action": "increment", "amount": 1}});
+        (call.clone().field("counters", misspelt).grpc().await)
+            .assert_status(400, Code::InvalidArgument)
+            .assert_says("Increment or Decrement");
+        (sized(call, 1001, &["ana"]).grpc().await)
+            .assert_status(400, Code::InvalidArgument)
+            .assert_says("1000 at most");
+    }
+    assert!(eu.requests().is_empty());
 }

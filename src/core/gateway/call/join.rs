@@ -39,7 +39,6 @@ pub async fn join<'c>(
     race: &mut Race<'c>,
     earlier: &Earlier<'c>,
 ) -> Flow<Failure> {
-    or_stop(Seats::check(&call.request.decoded()).map_err(Failure::BadRequest))?;
     let wanted = Match::by_handle(handle, &call.gateway.upstreams);
     let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
     let lock = call.gateway.lock_server(handle.stamp(), call.permit);

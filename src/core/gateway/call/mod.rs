@@ -156,7 +156,7 @@ async fn admit(
     // A join has its server already, so there is nothing to wait for.
     let mut options = Options::parse(envelope.headers, envelope.arrived, gateway, joins.is_none())?;
     let permit = gateway.admission.admit(envelope.principal, request)?;
-    request.check_room()?;
+    request.check_actions()?;
     let parts = target::parts_of(request, &gateway.settings.rules)?;
     let wait_permit = options.wait.and_then(|_| gateway.wait_limit.admit(&permit));
     if options.wait.is_some() && wait_permit.is_none() {

@@ -34,7 +34,7 @@ pub struct Target {
 /// Ready server must get a new match label and a running match must keep its own, so the two are
 /// asked for in separate attempts.
 pub fn parts_of(request: &Request, rules: &Rules) -> Result<Vec<Range<usize>>, Failure> {
-    if !rules.stamped || !request.is_backfill() {
+    if !request.is_backfill() || !(rules.stamped || request.withholds_capacity()) {
         return Ok(Vec::new());
     }
     let shares = Vec::from_iter(request.selectors_that_share());
