@@ -1,10 +1,12 @@
 //! What all ports share: binding, accepting connections, and serving plain HTTP/1.1 on them.
 //!
 //! - A failed accept never ends a port, and never makes it spin.
-//! - A port that is at its limit of connections accepts no more until one of them closes.
+//! - A port that is at its limit of connections closes the oldest for a new one. So idle
+//!   connections neither grow its memory nor shut others out.
 //! - A serving future runs until it is dropped. The connections that it has accepted then go on.
 
 use std::{
+    collections::VecDeque,
     convert::Infallible,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -27,7 +29,10 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
+    task::JoinHandle,
+    time::{Instant, timeout_at},
 };
+use tokio_io_timeout::TimeoutWriter;
 use tower::{BoxError, Service};
 
 /// When the process is out of file descriptors, accept fails at once, again and again.
@@ -35,12 +40,27 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const BACKLOG: i32 = 4096;
 /// TCP keepalive finds the connections of clients whose machine has vanished.
 const KEEPALIVE: Duration = Duration::from_secs(60);
-const MAX_HTTP_CONNECTIONS: usize = 256;
+/// These ports are reached from nearby, and a probe of Kubernetes waits for only a second.
+const HTTP_CONNECTIONS: ConnectionLimit = ConnectionLimit {
+    most: 512,
+    grace: Duration::from_millis(50),
+};
+const MAX_HTTP_HEAD_BYTES: usize = 32 << 10;
+const HTTP_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
 
 pub type Page = Response<Full<Bytes>>;
+
+/// However its connections stall, a port takes `most` new ones in each `grace`. So one that is in
+/// the kernel's backlog is accepted within `BACKLOG / most` times `grace`.
+#[derive(Debug, Clone, Copy)]
+pub struct ConnectionLimit {
+    pub most: usize,
+    /// How long a new connection is safe from being closed for another.
+    pub grace: Duration,
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("{flag}: cannot listen on {address}: {source}")]
@@ -99,23 +119,37 @@ pub async fn accept(listener: &TcpListener, report: impl Fn(io::Error)) -> (TcpS
     }
 }
 
-/// Runs `serve` on a task of its own for each connection, at most `limit` at once.
-pub async fn serve_each<F>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> F)
-where
+/// Runs `serve` on a task of its own for each connection.
+pub async fn serve_each<F>(
+    listener: TcpListener,
+    limit: ConnectionLimit,
+    serve: impl Fn(TcpStream) -> F,
+) where
     F: Future + Send + 'static,
 {
-    let permits = Arc::new(Semaphore::new(limit));
-    while let Ok(permit) = permits.clone().acquire_owned().await {
+    let places = Arc::new(Semaphore::new(limit.most));
+    let mut open: VecDeque<(Instant, JoinHandle<()>)> = VecDeque::new();
+    loop {
         let (socket, _) = accept(&listener, drop).await;
+        open.retain(|(_, task)| !task.is_finished());
+        if places.available_permits() == 0
+            && let Some((accepted, oldest)) = open.front()
+            && (timeout_at(*accepted + limit.grace, places.acquire()).await).is_err()
+        {
+            oldest.abort();
+            open.pop_front();
+        }
+        let place = places.clone().acquire_owned().await;
         let connection = serve(socket);
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             connection.await;
-            drop(permit);
+            drop(place);
         });
+        open.push_back((Instant::now(), task));
     }
 }
 
-/// A connection ends when its client closes it, or sends no request for hyper's 30 s.
+/// A connection ends when its client closes it, sends no request for hyper's 30 s, or stops reading.
 pub async fn serve_http<S, B>(listener: TcpListener, service: S)
 where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
@@ -124,10 +158,13 @@ where
     B: Body<Data = Bytes> + Send + 'static,
     B::Error: Into<BoxError>,
 {
-    serve_each(listener, MAX_HTTP_CONNECTIONS, |socket| {
+    serve_each(listener, HTTP_CONNECTIONS, |socket| {
         let service = TowerToHyperService::new(service.clone());
+        let mut socket = Box::pin(TimeoutWriter::new(socket));
+        socket.as_mut().set_timeout_pinned(Some(HTTP_WRITE_TIMEOUT));
         http1::Builder::new()
             .timer(TokioTimer::new())
+            .max_buf_size(MAX_HTTP_HEAD_BYTES)
             .serve_connection(TokioIo::new(socket), service)
     })
     .await;

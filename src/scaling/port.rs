@@ -5,11 +5,11 @@
 //! cannot parse it, so the review fails and a `Chain` falls back. It must not be JSON, because a
 //! JSON answer without `response` crashes controllers before 1.59.
 
-use std::{convert::Infallible, io::ErrorKind, sync::Arc, time::Duration};
+use std::{convert::Infallible, error::Error, io::ErrorKind, sync::Arc, time::Duration};
 
 use allocgate_api::clip;
 use allocgate_net::{
-    listener::{JSON, TEXT, serve_each},
+    listener::{ConnectionLimit, JSON, TEXT, serve_each},
     tls::ServerTls,
 };
 use allocgate_telemetry::LogLimit;
@@ -26,7 +26,7 @@ use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
-    sync::watch,
+    sync::{Semaphore, watch},
     time::timeout,
 };
 use tokio_util::either::Either;
@@ -37,10 +37,18 @@ use super::{
 };
 
 const PATH: &str = "/autoscale";
-const MAX_CONNECTIONS: usize = 2048;
+/// A review takes up to three round trips, which may be to another continent. An unfinished
+/// handshake is the most that a stranger can make a connection hold, and rustls ends it at 64 KiB.
+const CONNECTIONS: ConnectionLimit = ConnectionLimit {
+    most: 1024,
+    grace: Duration::from_secs(1),
+};
 const MAX_HEAD_BYTES: usize = 16 << 10;
 /// A review carries the fleet's annotations, which Kubernetes holds to 256 KiB.
 const MAX_BODY_BYTES: usize = 1 << 20;
+const SMALL_BODY_BYTES: usize = 16 << 10;
+/// The bytes that larger bodies, and those of unknown length, may hold together while they arrive.
+static LARGE_BODIES: Semaphore = Semaphore::const_new(16 << 20);
 const MAX_DISCARDED_BYTES: u64 = 32 << 20;
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Agones gives up after 15 s.
@@ -62,7 +70,7 @@ impl Scaling {
         listener: TcpListener,
         tls: Option<watch::Receiver<Arc<ServerTls>>>,
     ) {
-        serve_each(listener, MAX_CONNECTIONS, |socket| {
+        serve_each(listener, CONNECTIONS, |socket| {
             let tls = tls.as_ref().map(|tls| tls.borrow().clone());
             timeout(
                 CONNECTION_TIMEOUT,
@@ -222,7 +230,7 @@ fn bad_head(error: &hyper::Error) -> Refusal {
     (StatusCode::BAD_REQUEST, cause)
 }
 
-async fn read(body: Incoming) -> Result<Bytes, Refusal> {
+async fn read(body: Incoming) -> Result<Vec<u8>, Refusal> {
     let too_large = || {
         let cause = format!("the body is larger than {MAX_BODY_BYTES} bytes");
         (StatusCode::PAYLOAD_TOO_LARGE, cause)
@@ -230,8 +238,8 @@ async fn read(body: Incoming) -> Result<Bytes, Refusal> {
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    match timeout(STEP_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-        Ok(Ok(whole)) => Ok(whole.to_bytes()),
+    match timeout(STEP_TIMEOUT, collect(body)).await {
+        Ok(Ok(whole)) => Ok(whole),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(_)) => Err((StatusCode::BAD_REQUEST, "the body was cut short".into())),
         Err(_) => {
@@ -239,4 +247,19 @@ async fn read(body: Incoming) -> Result<Bytes, Refusal> {
             Err((StatusCode::REQUEST_TIMEOUT, cause))
         }
     }
+}
+
+/// Copies each piece, because a piece that is kept holds on to a whole read buffer.
+async fn collect(body: Incoming) -> Result<Vec<u8>, Box<dyn Error + Send + Sync>> {
+    let length = (body.size_hint().exact()).map_or(MAX_BODY_BYTES, |length| length as usize);
+    let _counted = match length {
+        ..=SMALL_BODY_BYTES => None,
+        _ => Some(LARGE_BODIES.acquire_many(length as u32).await?),
+    };
+    let mut whole = Vec::with_capacity(length);
+    let mut body = Limited::new(body, MAX_BODY_BYTES);
+    while let Some(frame) = body.frame().await {
+        whole.extend_from_slice(&frame?.into_data().unwrap_or_default());
+    }
+    Ok(whole)
 }

@@ -40,6 +40,10 @@ pub fn read(cluster: &str, query: &str, body: &[u8]) -> Result<(String, Report),
             return Err(format!("request.{field} is not a Kubernetes name"));
         }
     }
+    // The answer repeats it, and is held until it has been read.
+    if request.uid.len() > MAX_NAME_BYTES {
+        return Err(format!("request.uid is longer than {MAX_NAME_BYTES} bytes"));
+    }
     (limits.labels).insert(FLEET_LABEL.into(), request.name.clone());
     let report = Report {
         pool: Pool {

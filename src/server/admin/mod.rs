@@ -18,9 +18,13 @@ use allocgate_core::{gateway::Gateway, store::Store};
 use allocgate_net::listener::{self, JSON, Page, line, page};
 use allocgate_scaling as scaling;
 use allocgate_telemetry::ConfigHealth;
+use bytes::Bytes;
 use http::{HeaderValue, Method, Request, StatusCode, header};
 use hyper::body::Incoming;
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::{
+    net::TcpListener,
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
 use tower::ServiceBuilder;
 use tower_http::{catch_panic::CatchPanicLayer, set_header::SetResponseHeaderLayer};
 
@@ -28,6 +32,8 @@ use self::status::Board;
 
 /// At most this many pages are rendered at once, which leaves the other threads to the calls.
 const MAX_RENDERS: usize = 2;
+/// How much the pages that are not yet read may hold together. A larger page takes all of it.
+const MAX_UNREAD_BYTES: usize = 16 << 20;
 
 const HTML: &str = "text/html; charset=utf-8";
 
@@ -35,6 +41,19 @@ pub struct Admin {
     gateway: Arc<Gateway>,
     board: Arc<Board>,
     renders: Arc<Semaphore>,
+    unread_bytes: Arc<Semaphore>,
+}
+
+/// A page, which counts as unread until its connection has sent it or has closed.
+struct Unread {
+    text: String,
+    _counted: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Unread {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
 }
 
 impl Admin {
@@ -55,6 +74,7 @@ impl Admin {
             board: Board::new(name, store, gateway.clone(), health),
             gateway,
             renders: Arc::new(Semaphore::new(MAX_RENDERS)),
+            unread_bytes: Arc::new(Semaphore::new(MAX_UNREAD_BYTES)),
         })
     }
 
@@ -138,12 +158,17 @@ impl Admin {
         write: impl FnOnce(&Self) -> String + Send + 'static,
     ) -> Page {
         let turn = self.renders.clone().acquire_owned().await;
-        let written = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            write(&self)
-        });
+        let unread_bytes = self.unread_bytes.clone();
+        let written = tokio::task::spawn_blocking(move || (write(&self), turn));
         match written.await.map_err(|error| error.try_into_panic()) {
-            Ok(body) => page(StatusCode::OK, content_type, body),
+            // The turn is kept until the page is counted, so that few pages wait for that.
+            Ok((mut text, _turn)) => {
+                text.shrink_to_fit();
+                let bytes = text.len().min(MAX_UNREAD_BYTES) as u32;
+                let _counted = unread_bytes.acquire_many_owned(bytes).await.ok();
+                let body = Bytes::from_owner(Unread { text, _counted });
+                page(StatusCode::OK, content_type, body)
+            }
             Err(Ok(panic)) => panic::resume_unwind(panic),
             Err(Err(_)) => line(StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
         }

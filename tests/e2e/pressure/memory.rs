@@ -1,8 +1,10 @@
 //! The gateway's peak resident memory under uploads that it refuses, and heads that never end.
-//! The cost of the connections themselves is in `tls`.
+//! The cost of the connections themselves is in `tls`, and the scaling and admin ports are in
+//! `other_ports`.
 //!
 //! `cargo test --test e2e pressure::memory -- --nocapture` prints the figures.
 
+mod other_ports;
 mod tls;
 
 use futures_util::future::join_all;

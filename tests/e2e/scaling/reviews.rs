@@ -186,6 +186,7 @@ async fn a_bad_review_is_refused_with_its_cause_and_never_with_an_http_error() {
             "not a FleetAutoscaleReview",
         ),
         (edited("/request/status/replicas", json!(-1)), 400, "`-1`"),
+        (edited("/request/uid", json!("u".repeat(999))), 400, "uid"),
         (edited("/request/name", json!("<b>\n")), 400, "request.name"),
         (
             edited("/request/namespace", json!("other")),

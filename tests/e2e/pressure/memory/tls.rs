@@ -91,13 +91,17 @@ async fn are_paid_for<T>(what: &str, count: usize, open: impl AsyncFn(&Gateway) 
     assert!(cost <= 32.0 + counted, "{what}");
 }
 
+pub fn unfinished_hello() -> Vec<u8> {
+    let hello = [&[CLIENT_HELLO, 0, 0xff, 0][..], &[0; 63 * KIB]].concat();
+    let record = |part: &[u8]| [&[22, 3, 1], &(part.len() as u16).to_be_bytes()[..], part].concat();
+    hello.chunks(16 * KIB).flat_map(record).collect()
+}
+
 #[tokio::test]
 async fn client_hellos_that_never_end() {
     let eu = Cluster::start("eu", 1);
     let gateway = Gateway::start(&[eu.policy()]).await;
-    let hello = [&[CLIENT_HELLO, 0, 0xff, 0][..], &[0; 63 * KIB]].concat();
-    let record = |part: &[u8]| [&[22, 3, 1], &(part.len() as u16).to_be_bytes()[..], part].concat();
-    let sent: Vec<_> = hello.chunks(16 * KIB).flat_map(record).collect();
+    let sent = unfinished_hello();
     // The first connection to be closed has found the room full. A usual call must still pass.
     let is_first = AtomicBool::new(true);
     let ends = async |socket: &mut TcpStream| {
