@@ -29,15 +29,15 @@ spec:
   {{- else }}
   {{- /*
   When Helm applies client-side, as Helm 3 does, it removes a field that has left its manifest, and
-  no hook can stop that. So such a release keeps stating the running number. A plain render has
-  no cluster to look in, and states none.
+  no hook can stop that. kubectl removes it before any hook has run, also server-side. So for those
+  two the manifest states the running number. A plain render has no cluster to look in, and states none.
   */}}
   {{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "allocgate.fullname" .) }}
-  {{- $isServerSide := false }}
+  {{- $jobKeepsIt := false }}
   {{- range .metadata.managedFields }}
-  {{- if eq .operation "Apply" }}{{ $isServerSide = true }}{{ end }}
+  {{- if and (eq .operation "Apply") (ne .manager "kubectl") }}{{ $jobKeepsIt = true }}{{ end }}
   {{- end }}
-  {{- if not $isServerSide }}
+  {{- if not $jobKeepsIt }}
   replicas: {{ int .spec.replicas }}
   {{- end }}
   {{- end }}
