@@ -124,10 +124,20 @@ impl Kubernetes {
 
     /// The controllers that delete finished Jobs, and objects whose owner has gone.
     pub fn start_collectors(&self) -> Process {
+        self.start_collectors_and(&[])
+    }
+
+    /// The same, and these further controllers.
+    pub fn start_collectors_and(&self, others: &[&str]) -> Process {
+        let collectors = [
+            "garbage-collector-controller",
+            "ttl-after-finished-controller",
+        ];
         let mut command = command("kube-controller-manager");
         command.arg("--kubeconfig").arg(self.admin_kubeconfig());
         command.args([
-            "--controllers=garbage-collector-controller,ttl-after-finished-controller",
+            &format!("--controllers={}", [&collectors, others].concat().join(",")),
+            "--horizontal-pod-autoscaler-sync-period=1s",
             "--leader-elect=false",
             "--secure-port=0",
         ]);
@@ -179,6 +189,7 @@ impl Kubernetes {
     }
 }
 
+#[derive(Clone)]
 pub struct Namespace {
     pub kubernetes: Arc<Kubernetes>,
     pub name: &'static str,

@@ -1,8 +1,9 @@
 //! Calls helm on the chart.
 
-use std::process::Command;
+use std::{fs, path::Path, process::Command};
 
-use serde_json::Value;
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::programs::{command, in_repository, run};
 
@@ -26,9 +27,40 @@ pub fn render(values: Value) -> Objects {
     try_render(&values).unwrap()
 }
 
+/// A chart that depends on these charts under these aliases, fetched as a user would fetch them.
+/// Each has the condition `ALIAS.enabled` and the tag `games`.
+pub fn parent_chart(subcharts: &[(&Path, &str)]) -> TempDir {
+    let dependencies = subcharts.iter().map(|(path, alias)| {
+        let about = fs::read_to_string(path.join("Chart.yaml")).unwrap();
+        let about: Value = serde_saphyr::from_str(&about).unwrap();
+        json!({
+            "name": about["name"],
+            "version": about["version"],
+            "repository": format!("file://{}", path.display()),
+            "alias": alias,
+            "condition": format!("{alias}.enabled"),
+            "tags": ["games"],
+        })
+    });
+    let dependencies = Vec::from_iter(dependencies);
+    let chart = json!({"apiVersion": "v2", "name": "studio", "version": "1.0.0", "dependencies": dependencies});
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("Chart.yaml"), chart.to_string()).unwrap();
+    let mut helm = command("helm");
+    helm.args(["dependency", "update", "--skip-refresh"])
+        .arg(folder.path());
+    run(helm.env("HOME", folder.path().join(".home")), "").unwrap();
+    folder
+}
+
 pub struct Objects(pub Vec<Value>);
 
 impl Objects {
+    /// All of them as one object, for kubectl.
+    pub fn list(&self) -> Value {
+        json!({"apiVersion": "v1", "kind": "List", "items": self.0})
+    }
+
     pub fn names(&self, kind: &str) -> Vec<&str> {
         let of_kind = self.0.iter().filter(|object| object["kind"] == kind);
         of_kind

@@ -5,6 +5,7 @@ mod chart;
 mod pod;
 mod programs;
 mod release;
+mod stores;
 #[path = "../e2e/support/mod.rs"]
 pub mod support;
 

@@ -2,8 +2,8 @@
 
 use crate::{
     api_server::{Kubernetes, Namespace},
-    chart::{CHART, render},
-    programs::in_repository,
+    chart::{CHART, Objects, helm, render},
+    programs::{in_repository, run},
     release::released_chart,
     setup::is_valid_for,
     support::*,
@@ -14,17 +14,7 @@ const CLIENT_SIDE: &str = "--server-side=false";
 /// No Job has run yet when this returns.
 fn apply(namespace: &Namespace, flag: &str, values: &Value) {
     let objects = namespace.template(&in_repository(CHART), values.clone());
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects.0});
-    namespace.apply_with(flag, list);
-}
-
-async fn run_job_and_see_it_go(namespace: &Namespace) {
-    namespace.run_jobs().unwrap();
-    eventually("the Job and its rights to go", async || {
-        let left = namespace.kubectl("get jobs,roles,rolebindings,serviceaccounts -o name");
-        left == "serviceaccount/allocgate\n"
-    })
-    .await;
+    namespace.apply_with(flag, objects.list());
 }
 
 fn replicas(namespace: &Namespace) -> Value {
@@ -42,7 +32,7 @@ async fn every_apply_runs_the_job_and_leaves_no_rights() {
     let named = json!({"tls": {"dnsNames": ["allocate.example.com"]}});
     for values in [&named, &named, &json!({}), &named] {
         apply(&namespace, CLIENT_SIDE, values);
-        run_job_and_see_it_go(&namespace).await;
+        namespace.run_job_and_see_it_go().await;
         let has_name = is_valid_for(&namespace, "allocate.example.com");
         assert_eq!(has_name, *values == named);
     }
@@ -69,7 +59,7 @@ async fn turning_on_autoscaling_never_drops_a_pod() {
         ] {
             apply(&namespace, flag, &values);
             assert_eq!(replicas(&namespace), count, "{flag} {values}");
-            run_job_and_see_it_go(&namespace).await;
+            namespace.run_job_and_see_it_go().await;
             assert_eq!(replicas(&namespace), count, "{flag} {values}");
         }
     }
@@ -81,12 +71,44 @@ async fn turning_on_autoscaling_never_drops_a_pod() {
 async fn after_the_released_chart_one_apply_prepares_for_autoscaling() {
     let namespace = Kubernetes::shared().await.namespace("applied-released");
     let released = namespace.template(&released_chart(), json!({}));
-    namespace.apply(json!({"apiVersion": "v1", "kind": "List", "items": released.0}));
+    namespace.apply(released.list());
     for is_on in [false, true] {
         let values = json!({"autoscaling": {"enabled": is_on}});
         apply(&namespace, CLIENT_SIDE, &values);
         assert_eq!(replicas(&namespace), 3);
         namespace.run_jobs().unwrap();
+    }
+}
+
+/// The changelog's step for doing both in one apply. Later renders can be plain again.
+#[needs(curl, etcd, helm, kubernetes, openssl)]
+#[tokio::test]
+async fn a_render_that_asks_the_cluster_upgrades_the_released_chart_and_turns_on_autoscaling() {
+    let kubernetes = Kubernetes::shared().await;
+    let autoscaled = json!({"autoscaling": {"enabled": true}});
+    for (name, earlier, flag) in [
+        ("released-client-side", CLIENT_SIDE, CLIENT_SIDE),
+        ("released-server-side", "--server-side", "--server-side"),
+        (
+            "released-by-argo",
+            "--field-manager=argocd-controller",
+            CLIENT_SIDE,
+        ),
+    ] {
+        let namespace = kubernetes.namespace(name);
+        let released = namespace.template(&released_chart(), json!({"replicas": 5}));
+        namespace.apply_with(earlier, released.list());
+
+        let mut template = kubernetes.as_admin(helm("template", "allocgate"), name);
+        template.args(["--dry-run=server", "--is-upgrade"]);
+        let manifest = run(&mut template, &autoscaled.to_string()).unwrap();
+        let objects = Objects(serde_saphyr::from_multiple(&manifest).unwrap());
+        namespace.apply_with(flag, objects.list());
+        assert_eq!(replicas(&namespace), 5, "{name}");
+
+        namespace.run_jobs().unwrap();
+        apply(&namespace, flag, &autoscaled);
+        assert_eq!(replicas(&namespace), 5, "{name}");
     }
 }
 

@@ -9,8 +9,8 @@ use crate::{
     api_server::Namespace,
     chart::{items, named, text},
     release::decode,
+    stores::Valkey,
     support::*,
-    valkey::Valkey,
 };
 
 pub struct Pod {
@@ -50,16 +50,33 @@ impl Pod {
     }
 }
 
-/// A call from the generated caller, as the install notes describe.
+/// A call from the generated caller.
 pub fn call(gateway: &Gateway, namespace: &Namespace) -> Call {
-    let client = namespace.get("secret/allocgate-client");
-    let identity = Issued {
-        cert_pem: decode(&client["data"]["tls.crt"]),
-        key_pem: decode(&client["data"]["tls.key"]),
-    };
-    let ca = decode(&namespace.get("secret/allocgate-tls")["data"]["ca.crt"]);
-    let call = gateway.call().trust(&ca).identity(&identity);
-    call.field("namespace", namespace.name)
+    Caller::generated(namespace).call(gateway, namespace)
+}
+
+/// What the install notes tell a caller to fetch.
+pub struct Caller {
+    identity: Issued,
+    ca: String,
+}
+
+impl Caller {
+    pub fn generated(namespace: &Namespace) -> Self {
+        let client = namespace.get("secret/allocgate-client");
+        Self {
+            identity: Issued {
+                cert_pem: decode(&client["data"]["tls.crt"]),
+                key_pem: decode(&client["data"]["tls.key"]),
+            },
+            ca: decode(&namespace.get("secret/allocgate-tls")["data"]["ca.crt"]),
+        }
+    }
+
+    pub fn call(&self, gateway: &Gateway, namespace: &Namespace) -> Call {
+        let call = gateway.call().trust(&self.ca).identity(&self.identity);
+        call.field("namespace", namespace.name)
+    }
 }
 
 /// For a second pod, or for a release whose ports are not free here.

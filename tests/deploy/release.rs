@@ -85,6 +85,17 @@ impl Namespace {
         Ok(())
     }
 
+    /// For a Job that kubectl made. The collectors must be running.
+    pub async fn run_job_and_see_it_go(&self) {
+        self.run_jobs().unwrap();
+        eventually("the Job and its rights to go", async || {
+            let kinds = "jobs,roles,rolebindings,serviceaccounts";
+            let left = format!("get {kinds} -l app.kubernetes.io/instance=allocgate -o name");
+            self.kubectl(&left) == "serviceaccount/allocgate\n"
+        })
+        .await;
+    }
+
     /// The process of a Job, under its service account, and the file with that account's token.
     pub fn job_process(&self, job: &Value) -> (Command, NamedTempFile) {
         let pod = &job["spec"]["template"]["spec"];

@@ -5,6 +5,7 @@ use crate::{
     chart::{items, named, render, text},
     pod::{Pod, cluster_secret},
     programs::run,
+    stores::PrivateRedis,
     support::*,
 };
 
@@ -121,40 +122,18 @@ fn every_variable_of_the_chart_is_a_flag() {
 #[tokio::test]
 async fn a_mounted_private_ca_lets_the_gateway_trust_a_redis() {
     let namespace = Kubernetes::shared().await.namespace("private-ca");
-    let (eu, private) = (Cluster::start("eu", 2), Authority::new("private"));
-    let folder = tempfile::TempDir::new().unwrap();
-    write_identity(&folder, &private.issue("redis", LOOPBACK));
-    let (mut redis, port) = (Redis::stopped(), ReservedPort::default());
-    let (files, number) = (folder.path().display(), port.port());
-    let tls = format!(
-        "--tls-port {number} --tls-auth-clients no \
-         --tls-cert-file {files}/tls.crt --tls-key-file {files}/tls.key"
+    let (eu, store) = (
+        Cluster::start("eu", 2),
+        PrivateRedis::start(&namespace).await,
     );
-    redis.run(&Vec::from_iter(tls.split(' '))).await;
-    let url = redis.url().replace("redis://", "rediss://");
-    let url = url.replace(&redis.address().to_string(), &port.address.to_string());
-
     namespace.apply(cluster_secret("allocator-client", &PKI.secret));
-    namespace.kubectl(&format!(
-        "create secret generic store --from-literal url={url}"
-    ));
-    namespace.apply(json!({
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": {"name": "private-ca"},
-        "data": {"ca.crt": private.cert_pem()},
-    }));
-    let values = json!({
-        "policies": {
-            "files": {"eu.yaml": eu.policy().namespace(namespace.name).0},
-            "secretNames": ["allocator-client"],
-        },
-        "idempotency": {"redis": {"existingSecret": "store", "caFile": "/etc/private-ca/ca.crt"}},
-        "extraVolumes": [{"name": "private-ca", "configMap": {"name": "private-ca"}}],
-        "extraVolumeMounts": [{"name": "private-ca", "mountPath": "/etc/private-ca"}],
+    let mut values = PrivateRedis::values();
+    values["policies"] = json!({
+        "files": {"eu.yaml": eu.policy().namespace(namespace.name).0},
+        "secretNames": ["allocator-client"],
     });
     let pod = Pod::install(&namespace, values).await;
     let call = pod.call(&namespace).header("idempotency-key", "match-1");
     assert_eq!(call.grpc().await.cluster(), "eu");
-    assert_eq!(redis.keys("allocgate:key:*").await.len(), 1);
+    assert_eq!(store.redis.keys("allocgate:key:*").await.len(), 1);
 }

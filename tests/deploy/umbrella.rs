@@ -6,45 +6,28 @@ use tempfile::TempDir;
 
 use crate::{
     api_server::Kubernetes,
-    chart::{Objects, items, named, text},
-    programs::{command, in_repository, read, run},
+    chart::{CHART, Objects, items, named, parent_chart, text},
+    programs::{in_repository, run},
     support::*,
 };
 
-/// Each chart twice, with its dependencies fetched as a user would fetch them.
+/// Each chart twice.
 fn umbrella() -> TempDir {
-    let folder = TempDir::new().unwrap();
-    let dependency = |chart: &str, alias: &str| {
-        let path = format!("deploy/helm/{chart}");
-        let about: Value = serde_saphyr::from_str(&read(&format!("{path}/Chart.yaml"))).unwrap();
-        json!({
-            "name": chart,
-            "version": about["version"],
-            "repository": format!("file://{}", in_repository(&path).display()),
-            "alias": alias,
-            "condition": format!("{alias}.enabled"),
-            "tags": ["games"],
-        })
-    };
-    let chart = json!({"apiVersion": "v2", "name": "studio", "version": "1.0.0", "dependencies": [
-        dependency("allocgate", "live"),
-        dependency("allocgate", "playTest"),
-        dependency("allocgate-reaper", "reaper"),
-        dependency("allocgate-reaper", "play_test_sweeper"),
-    ]});
+    let [gateway, reaper] = [CHART, "deploy/helm/allocgate-reaper"].map(in_repository);
+    let folder = parent_chart(&[
+        (&gateway, "live"),
+        (&gateway, "playTest"),
+        (&reaper, "reaper"),
+        (&reaper, "play_test_sweeper"),
+    ]);
     let reaping = json!({"namespaces": ["umbrella"], "players": "ignore"});
     let values =
         json!({"global": {"team": "sre"}, "reaper": reaping, "play_test_sweeper": reaping});
-    write(folder.path().join("Chart.yaml"), chart.to_string());
     write(folder.path().join("values.yaml"), values.to_string());
     // Another chart named `reaper` would define these.
     let helpers =
         r#"{{ define "reaper.name" }}theirs{{ end }}{{ define "reaper.labels" }}a: b{{ end }}"#;
     write(folder.path().join("templates/_helpers.tpl"), helpers);
-    let mut helm = command("helm");
-    helm.args(["dependency", "update", "--skip-refresh"])
-        .arg(folder.path());
-    run(helm.env("HOME", folder.path().join(".home")), "").unwrap();
     folder
 }
 

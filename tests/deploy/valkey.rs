@@ -1,80 +1,12 @@
 //! The chart's own Valkey, started with the command of its Deployment, behind the chart's gateway.
 
-use std::{path::Path, process::Command};
-
-use tempfile::TempDir;
-
 use crate::{
-    api_server::{Kubernetes, Namespace},
-    chart::{items, named, render, text, try_render},
-    pod::{self, Pod, cluster_secret, environment, expand},
+    api_server::Kubernetes,
+    chart::{items, named, render, try_render},
+    pod::{self, Pod, cluster_secret},
     programs::run,
     support::*,
 };
-
-/// Departs from the pod in its port, its address and the folder behind its volume.
-pub struct Valkey {
-    container: Value,
-    environment: Vec<(String, String)>,
-    pub port: ReservedPort,
-    volume: TempDir,
-    process: Option<Process>,
-}
-
-impl Valkey {
-    /// `None` if the release has no Valkey.
-    pub async fn start(namespace: &Namespace) -> Option<Self> {
-        namespace.try_kubectl("get service/allocgate-valkey").ok()?;
-        let deployment = namespace.get("deployment/allocgate-valkey");
-        let container = deployment["spec"]["template"]["spec"]["containers"][0].clone();
-        let mut valkey = Self {
-            environment: environment(namespace, &container),
-            container,
-            port: ReservedPort::default(),
-            volume: TempDir::new().unwrap(),
-            process: None,
-        };
-        valkey.restart().await;
-        Some(valkey)
-    }
-
-    /// Kills it, starts it on the same volume, and waits for its readiness probe.
-    async fn restart(&mut self) {
-        self.process = None;
-        let probe = items(&self.container["readinessProbe"]["exec"]["command"]);
-        assert!(
-            run(&mut self.command(probe), "").is_err(),
-            "ready while it is down"
-        );
-        let line = ["command", "args"].map(|field| items(&self.container[field]));
-        let mut server = self.command(&line.concat());
-        server.args(["--bind", "127.0.0.1"]);
-        self.process = Some(Process::spawn(server));
-        let is_ready = async || run(&mut self.command(probe), "").is_ok();
-        eventually("Valkey's readiness probe", is_ready).await;
-    }
-
-    fn command(&self, line: &[Value]) -> Command {
-        let installed = program("valkey-9").canonicalize().unwrap();
-        let mut command = Command::new(installed.with_file_name(text(&line[0])));
-        command.env_clear().envs(self.environment.clone());
-        let port = named(&self.container["ports"], "valkey")["containerPort"].to_string();
-        let mount = Path::new(text(&self.container["volumeMounts"][0]["mountPath"]));
-        for argument in line[1..].iter().map(text) {
-            match argument {
-                _ if argument == port => command.arg(self.port.port().to_string()),
-                _ if Path::new(argument) == mount => command.arg(self.volume.path()),
-                _ => command.arg(expand(argument, &self.environment)),
-            };
-        }
-        command
-    }
-
-    fn cli(&self, words: &str) -> Command {
-        let line = format!("valkey-cli -e -p 6379 {words}");
-        self.command(&Vec::from_iter(line.split(' ').map(Value::from)))
-    }
-}
 
 #[needs(curl, etcd, helm, kubernetes, openssl, redis_releases)]
 #[tokio::test]

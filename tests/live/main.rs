@@ -11,13 +11,23 @@ pub mod harness;
 #[allow(dead_code, reason = "shared with the end-to-end tests")]
 #[path = "../e2e/tokens/issuer.rs"]
 mod issuer;
+#[allow(dead_code, reason = "shared with the deploy tests")]
+#[path = "../deploy/pod.rs"]
+mod pod;
 #[path = "../deploy/programs.rs"]
 mod programs;
+#[allow(dead_code, reason = "shared with the deploy tests")]
+#[path = "../deploy/release.rs"]
+mod release;
+#[allow(dead_code, reason = "shared with the deploy tests")]
+#[path = "../deploy/stores.rs"]
+mod stores;
 #[path = "../e2e/support/mod.rs"]
 pub mod support;
 
 mod callers;
 mod conformance;
+mod deployment;
 mod guide;
 mod input;
 mod match_life;

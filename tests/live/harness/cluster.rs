@@ -135,6 +135,7 @@ impl LiveCluster {
     fn path(&self, plural: &str) -> String {
         let version = match plural {
             "events" | "pods" => "v1",
+            "deployments" => "apps/v1",
             "fleetautoscalers" => "autoscaling.agones.dev/v1",
             _ => "agones.dev/v1",
         };
