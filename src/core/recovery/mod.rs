@@ -272,7 +272,7 @@ impl Inner {
         };
         if !attempt.can_be_labelled() || !self.has_route_for(&attempt) {
             let given_up = self.upstreams.has_routes()
-                && stored.overdue > Some(search::MAX_SEARCH_TIME)
+                && stored.overdue > Some(search::WITHOUT_A_ROUTE)
                 && mirror.delete(&stored).await;
             if given_up {
                 self.report(

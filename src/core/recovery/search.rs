@@ -8,13 +8,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::queue::Job;
 use crate::{
-    lookup::{Search, SentAttempt, Sighting, schedule},
+    lookup::{Search, SentAttempt, Sighting, Tally, schedule},
     routing::timing::OVERDUE,
     upstream::{Purpose, Upstreams},
 };
 
-/// How long a search goes on if its cluster does not answer.
-pub const MAX_SEARCH_TIME: Duration = Duration::from_secs(600);
+/// How long a search goes on if its cluster does not answer. Its servers outlast such an outage.
+pub const MAX_SEARCH_TIME: Duration = Duration::from_secs(24 * 3600);
+/// How long it goes on if no policy leads to its cluster, in case the edit is undone.
+pub const WITHOUT_A_ROUTE: Duration = Duration::from_secs(600);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub enum Conclusion {
@@ -60,22 +62,18 @@ pub async fn run(
             Some(_) => {}
         }
 
-        let slot = Box::pin(timeout_at(
-            started + MAX_SEARCH_TIME,
-            job.slot(attempt, &tally),
-        ))
-        .await;
-        let Some(slot) = slot.ok().filter(|_| started.elapsed() < MAX_SEARCH_TIME) else {
-            return match tally.failure() {
-                Some(cause) => Conclusion::Unanswered(cause.into()),
-                None if tally.clears_attempt(started) => Conclusion::NotFound,
-                None if tally.last == Some(Sighting::Contention) => Conclusion::Unanswered(
-                    "other writes to the server kept getting in first".into(),
-                ),
-                None => {
-                    Conclusion::Unanswered("too many lookups were waiting for the cluster".into())
-                }
-            };
+        let has_route = (upstreams.ways_to(&attempt.place).iter()).any(|way| way.is_certain);
+        let time_left = match has_route {
+            true => MAX_SEARCH_TIME.saturating_sub(started.elapsed()),
+            false => WITHOUT_A_ROUTE.saturating_sub(started.elapsed()),
+        };
+        if time_left.is_zero() {
+            return giving_up(&tally, started);
+        }
+        // The route may go while the job waits for its slot.
+        let slot = timeout(time_left.min(WITHOUT_A_ROUTE), job.slot(attempt, &tally));
+        let Ok(slot) = Box::pin(slot).await else {
+            continue;
         };
         // The policies may have changed since the last lookup.
         search.ways = upstreams.ways_to(&attempt.place);
@@ -92,4 +90,15 @@ pub async fn run(
             return Conclusion::Labelled(found.server.name().into());
         }
     }
+}
+
+fn giving_up(tally: &Tally, started: Instant) -> Conclusion {
+    Conclusion::Unanswered(match tally.failure() {
+        Some(cause) => cause.into(),
+        None if tally.clears_attempt(started) => return Conclusion::NotFound,
+        None if tally.last == Some(Sighting::Contention) => {
+            "other writes to the server kept getting in first".into()
+        }
+        None => "too many lookups were waiting for the cluster".into(),
+    })
 }

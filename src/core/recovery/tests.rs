@@ -1,7 +1,7 @@
 //! Recovery on a paused clock, against simulated clusters.
 
 use super::queue::{MAX_AT_ONCE, MAX_PER_LANE, SPACING};
-use super::search::MAX_SEARCH_TIME;
+use super::search::{MAX_SEARCH_TIME, WITHOUT_A_ROUTE};
 use super::*;
 use crate::routing::Evidence;
 use crate::simulation::{Bench, Fault, ms, seconds, unanswered};
@@ -69,7 +69,7 @@ async fn the_search_outlasts_an_outage() {
     let bench = Bench::new(None);
     bench.eu.state().lookup_fault = Some(Fault::Hang);
     bench.recovery.submit(bench.allocated());
-    sleep(seconds(480)).await;
+    sleep(seconds(6 * 3600)).await;
     bench.eu.state().lookup_fault = None;
     sleep(seconds(30)).await;
     assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
@@ -98,7 +98,7 @@ async fn a_backfill_attempt_is_counted_and_never_looked_for() {
     };
     bench.recovery.submit(backfill.clone());
     bench.recovery.submit_recorded(backfill);
-    sleep(MAX_SEARCH_TIME).await;
+    sleep(WITHOUT_A_ROUTE).await;
     assert_eq!(bench.counted(UnknownResult::Exempt), 2);
     assert!(bench.lookups().is_empty());
 }
@@ -113,8 +113,10 @@ async fn a_dead_cluster_fills_only_its_own_share() {
     bench.recovery.submit(bench.allocated());
     sleep(seconds(1)).await;
     assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
-    sleep(MAX_SEARCH_TIME + seconds(60)).await;
-    assert_eq!(bench.counted(UnknownResult::Abandoned), MAX_PER_LANE + 7);
+    // The cluster's counts start again from zero when it is forgotten.
+    bench.load_policies(&[&bench.eu]);
+    sleep(WITHOUT_A_ROUTE + seconds(60)).await;
+    assert_eq!(bench.counted(UnknownResult::Abandoned), MAX_PER_LANE);
 }
 
 #[tokio::test(start_paused = true)]
@@ -132,7 +134,7 @@ async fn an_attempt_that_allocated_nothing_costs_few_lookups() {
             lookups,
             ..unanswered("eu")
         });
-        sleep(MAX_SEARCH_TIME).await;
+        sleep(WITHOUT_A_ROUTE).await;
         assert_eq!(lookups + bench.lookups().len(), most);
         assert_eq!(bench.counted(UnknownResult::NotFound), 1);
     }
@@ -208,7 +210,7 @@ async fn a_replica_without_a_route_leaves_the_job_until_it_is_hopeless() {
     let store = shared_store();
     let (bench, job) = (Bench::new(Some(&store)), unanswered("elsewhere"));
     leave_attempt_behind(&store, &job).await;
-    sleep(MAX_SEARCH_TIME - seconds(1)).await;
+    sleep(WITHOUT_A_ROUTE - seconds(1)).await;
     assert!(is_shared(&store, &job).await);
     sleep(seconds(3)).await;
     assert!(!is_shared(&store, &job).await);
@@ -221,7 +223,7 @@ async fn a_replica_gives_nothing_up_before_its_policies_have_loaded() {
     let store = shared_store();
     let bench = Bench::without_policies(Some(&store));
     leave_attempt_behind(&store, &bench.allocated()).await;
-    sleep(MAX_SEARCH_TIME * 2).await;
+    sleep(WITHOUT_A_ROUTE * 2).await;
     bench.load_policies(&[&bench.eu]);
     sleep(seconds(3)).await;
     assert_eq!(bench.counted(UnknownResult::Orphaned), 1);

@@ -33,7 +33,7 @@ impl Bench {
 
     pub fn without_policies(shared: Option<&Arc<Store>>) -> Self {
         let metrics = Metrics::new();
-        let upstreams = Upstreams::new(seconds(900), metrics.clone());
+        let upstreams = Upstreams::new(seconds(0), metrics.clone());
         let [eu, dead] = ["eu", "dead"].map(|name| SimulatedCluster::new(name, Speed::Steady(300)));
         dead.state().lookup_fault = Some(Fault::Hang);
         Self {
@@ -60,6 +60,7 @@ impl Bench {
                 local: false,
             });
         self.upstreams.replace(&Vec::from_iter(specs));
+        self.upstreams.tidy();
     }
 
     /// An attempt that has a server in `eu`.
