@@ -4,7 +4,8 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{
-    Stamp, Tenancy, grpc, pb, schema, stamp,
+    Stamp, Tenancy, grpc, pb, schema,
+    stamp::{self, OwnLabels},
     wire::{self, Malformed},
 };
 
@@ -17,7 +18,8 @@ const METADATA: u32 = 7;
 pub struct Server {
     frame: Bytes,
     pub tenancy: Tenancy,
-    /// Its match label. Few calls need it, so it is parsed only on demand.
+    /// Few calls need these two labels, so they are parsed only on demand.
+    attempt_label: Option<[u8; 32]>,
     match_label: Option<[u8; 32]>,
     /// `false` if it came through another gateway, which puts its own labels in place of ours.
     pub is_findable: bool,
@@ -28,7 +30,7 @@ impl Server {
     /// which is how a cluster configured with status 200 says "empty".
     pub fn from_cluster(message: &[u8], source: &str) -> Result<Option<Self>, Malformed> {
         schema::RESPONSE.check(message)?;
-        let (mut named, mut tenancy, mut began_by) = (false, Tenancy::default(), None);
+        let (mut named, mut labels) = (false, OwnLabels::default());
         let frame = grpc::frame_with(message.len() + source.len() + 4, |out| {
             // Runs of fields that stay as they are go in one copy.
             let (mut copied, mut read) = (0, 0);
@@ -44,7 +46,7 @@ impl Server {
                     _ => {}
                 }
                 if field.number == METADATA {
-                    (tenancy, began_by) = wire::put_message(out, METADATA, |out| {
+                    labels = wire::put_message(out, METADATA, |out| {
                         stamp::copy_without_own_entries(out, field.bytes())
                     });
                 }
@@ -54,8 +56,9 @@ impl Server {
         });
         Ok(named.then_some(Self {
             frame,
-            tenancy,
-            match_label: began_by.and_then(|label| label.try_into().ok()),
+            tenancy: labels.tenancy(),
+            attempt_label: labels.attempt.and_then(|label| label.try_into().ok()),
+            match_label: labels.began_by.and_then(|label| label.try_into().ok()),
             is_findable: true,
         }))
     }
@@ -66,9 +69,15 @@ impl Server {
         Self {
             frame,
             tenancy: Tenancy::default(),
+            attempt_label: None,
             match_label: None,
             is_findable: true,
         }
+    }
+
+    /// The stamp of the last attempt that reached it.
+    pub fn latest_stamp(&self) -> Option<Stamp> {
+        str::from_utf8(&self.attempt_label?).ok()?.parse().ok()
     }
 
     /// The stamp that began its match.

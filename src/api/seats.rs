@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use super::{clip, pb};
+use super::{ATTEMPT_LABEL, Server, Stamp, clip, pb};
 
 pub(super) const MAX_NAME_BYTES: usize = 100;
 /// The largest capacity that an allocation can give a list.
@@ -14,7 +14,7 @@ pub(super) const MAX_LIST_CAPACITY: i64 = 1000;
 /// What a server must have for one request's actions to be applied whole.
 #[derive(Debug, Default)]
 pub struct Seats {
-    /// The conditions, as a selector in which only counters and lists are set.
+    /// The conditions, as a selector to merge into the join's own.
     pub selector: pb::GameServerSelector,
     /// Why the server, as it was last seen, does not meet that selector.
     pub shortfall: Option<String>,
@@ -117,6 +117,13 @@ impl Seats {
         let counters = request.counters.values().map(|action| action.capacity);
         let lists = request.lists.values().map(|action| action.capacity);
         counters.chain(lists).any(|capacity| capacity.is_some())
+    }
+
+    /// Makes the selector match only until another call reaches the server. Room that was worked
+    /// out from a capacity means nothing once another join has changed that capacity.
+    pub fn only_while_unchanged(&mut self, seen: &Server) {
+        let label = |stamp: Stamp| (ATTEMPT_LABEL.into(), stamp.into());
+        (self.selector.match_labels).extend(seen.latest_stamp().map(label));
     }
 
     fn add_counter(

@@ -140,12 +140,25 @@ fn put_entry(out: &mut Vec<u8>, map: u32, key: &[u8], value: &[u8]) {
     });
 }
 
-/// Copies a metadata message, leaving out what the gateway put there. Returns what its labels
-/// said, and the match label.
-pub(super) fn copy_without_own_entries<'m>(
-    out: &mut Vec<u8>,
-    metadata: &'m [u8],
-) -> (Tenancy, Option<&'m [u8]>) {
+/// The values of the attempt label and the match label.
+#[derive(Clone, Copy, Default)]
+pub(super) struct OwnLabels<'m> {
+    pub attempt: Option<&'m [u8]>,
+    pub began_by: Option<&'m [u8]>,
+}
+
+impl OwnLabels<'_> {
+    pub fn tenancy(&self) -> Tenancy {
+        match self.attempt {
+            Some(label) if label == ORPHANED.as_bytes() => Tenancy::Orphaned,
+            Some(_) if self.attempt == self.began_by => Tenancy::Sole,
+            _ => Tenancy::Shared,
+        }
+    }
+}
+
+/// Copies a metadata message, leaving out what the gateway put there.
+pub(super) fn copy_without_own_entries<'m>(out: &mut Vec<u8>, metadata: &'m [u8]) -> OwnLabels<'m> {
     let (mut kept_from, mut read) = (0, 0);
     let (mut attempt, mut began_by) = (None, None);
     for field in wire::valid_fields(metadata) {
@@ -163,10 +176,5 @@ pub(super) fn copy_without_own_entries<'m>(
         kept_from = read;
     }
     out.extend_from_slice(&metadata[kept_from..]);
-    let tenancy = match attempt {
-        Some(label) if label == ORPHANED.as_bytes() => Tenancy::Orphaned,
-        Some(_) if attempt == began_by => Tenancy::Sole,
-        _ => Tenancy::Shared,
-    };
-    (tenancy, began_by)
+    OwnLabels { attempt, began_by }
 }

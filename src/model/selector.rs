@@ -24,12 +24,11 @@ pub fn selectors(request: &pb::AllocationRequest) -> Cow<'_, [pb::GameServerSele
 pub fn looked_up_stamp(request: &pb::AllocationRequest) -> Option<String> {
     match &*selectors(request) {
         [first, ..] if wanted_state(first) == State::Allocated => {
-            // A join selects as a find does, and stamps the server anew.
-            let by_handle = first
-                .match_labels
-                .get(MATCH_LABEL)
-                .filter(|_| request.metadata.is_none());
-            first.match_labels.get(ATTEMPT_LABEL).or(by_handle).cloned()
+            match first.match_labels.get(MATCH_LABEL) {
+                // A join selects as a find does, and stamps the server anew.
+                Some(_) if request.metadata.is_some() => None,
+                by_handle => by_handle.or(first.match_labels.get(ATTEMPT_LABEL)).cloned(),
+            }
         }
         _ => None,
     }

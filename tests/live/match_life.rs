@@ -73,6 +73,36 @@ async fn a_join_is_applied_whole_or_refused() {
     assert_eq!(eu.servers("Allocated").await.len(), 1);
 }
 
+#[needs(agones, redis)]
+#[tokio::test]
+async fn of_joins_that_each_make_the_same_room_only_one_is_applied() {
+    let (eu, redis) = tokio::join!(LiveCluster::start("resizes"), Redis::start());
+    eu.add_fleet(lobby(1)).await;
+    let gateways = eu.replicas(&redis).await;
+    let first = adding(&gateways[0], &["a", "b", "c", "d", "e"])
+        .rest()
+        .await;
+
+    let joins = gateways.iter().enumerate().map(async |(number, gateway)| {
+        let party = [format!("p{number}"), format!("q{number}")];
+        let action = json!({"players": {"capacity": 8, "addValues": party}});
+        let call = gateway.call().field("lists", action);
+        (party, call.header(HANDLE, handle_of(&first)).grpc().await)
+    });
+    let replies = join_all(joins).await.into_iter();
+    let (joined, refused): (Vec<_>, _) = replies.partition(|(_, reply)| reply.is_allocated());
+    for (_, reply) in refused {
+        (reply.assert_status(409, Code::FailedPrecondition)).assert_says("holds 7 of 8");
+    }
+    let [([p, q], _)] = &joined[..] else {
+        panic!("{joined:?}");
+    };
+    assert_eq!(
+        eu.server(first.server()).await.unwrap()["status"]["lists"]["players"],
+        json!({"capacity": 8, "values": ["a", "b", "c", "d", "e", p, q]})
+    );
+}
+
 #[needs(agones)]
 #[tokio::test]
 async fn a_backfill_goes_where_its_whole_party_fits() {

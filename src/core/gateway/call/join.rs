@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{Failure, Handle, Request, Seats};
+use allocgate_api::{Failure, Handle, Request, Seats, Server};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::{
@@ -78,13 +78,12 @@ async fn send_until_sure<'c>(
         return Continue(verdict.into());
     }
 
-    let mut seen = lock
-        .shared()
-        .cloned()
-        .and_then(Result::ok)
-        .map(|found| found.server.decoded());
-    let mut must_look = seen.is_none() && Seats::depend_on_capacity(&actions);
-    if Seats::needed(&actions, seen.as_ref()).shortfall.is_none() {
+    let sets_a_capacity = Seats::depend_on_capacity(&actions);
+    let mut seen = (lock.shared().cloned()).and_then(|learnt| Some(learnt.ok()?.server));
+    let mut must_look = seen.is_none() && sets_a_capacity;
+    let seats_on =
+        |seen: Option<&Server>| Seats::needed(&actions, seen.map(Server::decoded).as_ref());
+    if seats_on(seen.as_ref()).shortfall.is_none() {
         unless_too_late(call, lock.before_asking()).await?;
     }
     let mut tally = Tally::default();
@@ -93,15 +92,20 @@ async fn send_until_sure<'c>(
         // Lookups cannot, because they keep to half of it and share their requests.
         if must_look || seen.is_none() && target.route.is_half_full() {
             let found = unless_too_late(call, wanted.find()).await?;
-            (seen, tally) = (Some(found.server.decoded()), Tally::default());
+            (seen, tally) = (Some(found.server.clone()), Tally::default());
             lock.share(Ok(found));
         }
-        let seats = Seats::needed(&actions, seen.as_ref());
+        let mut seats = seats_on(seen.as_ref());
         if let Some(why) = seats.shortfall {
             return Continue(Failure::DoesNotFit(why));
         }
+        if let Some(seen) = seen.as_ref().filter(|_| sets_a_capacity) {
+            seats.only_while_unchanged(seen);
+        }
         tally.begin(Instant::now());
-        let guarded = call.request.guarded(&seats.selector, seen.as_ref());
+        let guarded = call
+            .request
+            .guarded(&seats.selector, seen.as_ref().map(Server::decoded).as_ref());
         match send(call, &target, &guarded, race).await? {
             Verdict::Empty if way.is_certain => tally.end(Sighting::Miss, Instant::now()),
             Verdict::Empty => tally.end(Sighting::MissElsewhere, Instant::now()),

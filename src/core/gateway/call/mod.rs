@@ -259,11 +259,13 @@ impl<'c> Call<'c> {
     }
 
     /// Agones cuts a party that does not fit, and still answers with the server. Such a server is
-    /// of no use to the caller. A join needs no check, because its selector keeps the seats.
+    /// of no use to the caller. A join's selector keeps its seats, unless both the join and the game
+    /// change a capacity.
     fn accept(&self, served: Served) -> Result<Served, Failure> {
-        if self.request.has_actions()
-            && self.joins.is_none()
-            && let Some(why) = Seats::cut(&self.request.decoded(), &served.server().decoded())
+        let actions = self.request.has_actions().then(|| self.request.decoded());
+        if let Some(actions) = actions
+            && (self.joins.is_none() || Seats::depend_on_capacity(&actions))
+            && let Some(why) = Seats::cut(&actions, &served.server().decoded())
         {
             self.journal.discard(self.record_of(&served));
             return Err(Failure::PartyWasCut(why));
