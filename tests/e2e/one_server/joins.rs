@@ -1,6 +1,7 @@
 //! A join is applied whole or not at all.
 
 use futures_util::future::join_all;
+use tokio::task::JoinHandle;
 
 use super::*;
 
@@ -101,6 +102,44 @@ async fn players_who_are_listed_need_no_seat_and_a_new_capacity_counts() {
     ] {
         (join(&gateway, &handle, invalid).grpc().await).assert_status(400, Code::InvalidArgument);
     }
+}
+
+/// Starts a join that widens the lobby to five, and returns once the cluster is holding it.
+async fn held_join(eu: &Cluster, gateway: &Gateway, handle: &str) -> JoinHandle<Reply> {
+    eu.fail_next(1, Fault::HoldInQueue);
+    let body = json!({"lists": {"players": {"addValues": ["cy"], "capacity": 5}}});
+    let held = tokio::spawn(join(gateway, handle, body).grpc());
+    wait_for_requests(eu, 2).await;
+    held
+}
+
+#[tokio::test]
+async fn a_join_that_sets_a_capacity_drops_nobody_whom_another_replica_has_just_added() {
+    let (eu, gateway, handle) = lobby(ms(0)).await;
+    let other = Gateway::start(&[eu.policy()]).await;
+    let held = held_join(&eu, &gateway, &handle).await;
+    let wider = json!({"lists": {"players": {"addValues": ["a", "b", "c", "d"], "capacity": 8}}});
+    join(&other, &handle, wider).grpc().await.server();
+    eu.release();
+    (held.await.unwrap())
+        .assert_status(409, Code::FailedPrecondition)
+        .assert_says("holds 6, which is more than a capacity of 5");
+    assert_eq!(state(&eu).0, "ana bo a b c d");
+}
+
+#[tokio::test]
+async fn a_join_is_told_if_a_capacity_that_the_game_set_meanwhile_left_it_out() {
+    let (eu, gateway, handle) = lobby(ms(0)).await;
+    let held = held_join(&eu, &gateway, &handle).await;
+    eu.edit_server(&eu.allocated()[0].name, |server| {
+        let players = server.lists.get_mut("players").unwrap();
+        players.capacity = 8;
+        players.values.extend(["a", "b", "c"].map(String::from));
+    });
+    eu.release();
+    (held.await.unwrap())
+        .assert_status(409, Code::FailedPrecondition)
+        .assert_says("left 1 out");
 }
 
 #[tokio::test]
