@@ -10,6 +10,7 @@ use crate::{
 };
 
 const CLIENT_SIDE: &str = "--server-side=false";
+const AS_CI: &str = "--server-side --field-manager=ci";
 
 /// No Job has run yet when this returns.
 fn apply(namespace: &Namespace, flag: &str, values: &Value) {
@@ -89,6 +90,7 @@ async fn a_render_that_asks_the_cluster_upgrades_the_released_chart_and_turns_on
     for (name, earlier, flag) in [
         ("released-client-side", CLIENT_SIDE, CLIENT_SIDE),
         ("released-server-side", "--server-side", "--server-side"),
+        ("released-by-ci", AS_CI, AS_CI),
         (
             "released-by-argo",
             "--field-manager=argocd-controller",

@@ -34,8 +34,9 @@ spec:
   */}}
   {{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "allocgate.fullname" .) }}
   {{- $jobKeepsIt := false }}
+  {{- $isFromHelm := hasKey (.metadata.annotations | default dict) "meta.helm.sh/release-name" }}
   {{- range .metadata.managedFields }}
-  {{- if and (eq .operation "Apply") (ne .manager "kubectl") }}{{ $jobKeepsIt = true }}{{ end }}
+  {{- if and $isFromHelm (eq .operation "Apply") }}{{ $jobKeepsIt = true }}{{ end }}
   {{- end }}
   {{- if not $jobKeepsIt }}
   replicas: {{ int .spec.replicas }}
