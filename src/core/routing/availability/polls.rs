@@ -14,16 +14,21 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use super::{Kind, WaitQueue};
-use crate::routing::timing::ANSWER;
+use crate::routing::{
+    Outcome,
+    timing::{ANSWER, PATIENCE},
+};
 
 /// In polls a second.
 const USUAL_RATE: u32 = 50;
 const TOP_RATE: u32 = 500;
-/// The rate rises until every queue with good or fair odds is polled this often.
+/// The rate rises until every queue but the unlikely ones is polled this often.
 const ROUND_SECONDS: u32 = 3;
-/// A later answer shows that requests are piling up in the allocator. It compares each selector
-/// with every server, so a large cluster cannot take the top rate.
+/// An answer that takes longer, besides its round trip, shows that requests are piling up. Agones
+/// compares each selector with every server, so a large cluster cannot take the top rate.
 const PROMPT: Duration = ANSWER.saturating_add(Duration::from_millis(100));
+/// How much of the rate each such answer takes off.
+const RATE_FALLS_BY_ONE_IN: u32 = 32;
 /// A poll that a timer has woken this much too late does not put off the next one.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 /// A queue is part of a flood if this many of its shape exist, and the last one has just formed.
@@ -33,9 +38,9 @@ const FLOOD_GAP: Duration = Duration::from_secs(1);
 /// How likely a queue is to get a server. [`WaitQueue::odds`] has the rule.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Odds {
-    Good,
-    Fair,
-    Poor,
+    Likely,
+    Unknown,
+    Unlikely,
 }
 
 pub struct Polls {
@@ -44,6 +49,8 @@ pub struct Polls {
     /// For each shape of selectors, how many queues have it, and when the last of those formed.
     shapes: HashMap<u64, (usize, Instant)>,
     rate: u32,
+    /// The quickest answer so far, which hardly waited for its batch.
+    round_trip: Duration,
     not_before: Instant,
 }
 
@@ -75,6 +82,7 @@ impl Polls {
             groups: Default::default(),
             shapes: HashMap::default(),
             rate: USUAL_RATE,
+            round_trip: PATIENCE,
             not_before: now,
         }
     }
@@ -122,33 +130,42 @@ impl Polls {
         self.groups[odds as usize].polled_at = Some(now);
     }
 
-    /// The rate rises by one for each prompt "no server", and falls by a tenth for each late answer.
-    pub fn note_answer(&mut self, is_empty: bool, took: Duration) {
-        let rate = match took <= PROMPT {
+    /// The rate rises by one for each prompt "no server", and falls for each late or failed answer.
+    /// There is no outcome if the attempt was cancelled.
+    pub fn note_answer(&mut self, outcome: Option<&Outcome>, took: Duration) {
+        let is_empty = matches!(outcome, Some(Outcome::Empty));
+        if is_empty {
+            self.round_trip = self.round_trip.min(took);
+        }
+        let is_prompt = took <= PATIENCE.min(self.round_trip + PROMPT);
+        let rate = match is_prompt && outcome.is_none_or(Outcome::is_healthy) {
             true => self.rate + u32::from(is_empty),
-            false => self.rate - self.rate / 10,
+            false => self.rate - self.rate / RATE_FALLS_BY_ONE_IN,
         };
         self.rate = rate.min(self.rate_needed()).clamp(USUAL_RATE, TOP_RATE);
     }
 
     fn rate_needed(&self) -> u32 {
-        let [good, fair, poor] = (self.groups.each_ref()).map(|group| group.queues.len() as u32);
-        let for_the_likely = (good + fair) / ROUND_SECONDS;
-        // The queues with poor odds take their turns in between.
-        for_the_likely + for_the_likely.min(poor).min(USUAL_RATE)
+        let queues = |odds: Odds| self.groups[odds as usize].queues.len() as u32;
+        let rate = (queues(Odds::Likely) + queues(Odds::Unknown)) / ROUND_SECONDS;
+        match queues(Odds::Unlikely) {
+            0 => rate,
+            // That group takes every other poll, up to the usual rate.
+            _ => rate + rate.min(USUAL_RATE),
+        }
     }
 
     fn first_rank(&self) -> Option<Rank> {
         let first = |odds| Some(self.rank(odds, *self.groups[odds as usize].queues.first()?));
-        let firsts = [Odds::Good, Odds::Fair, Odds::Poor].map(first);
+        let firsts = [Odds::Likely, Odds::Unknown, Odds::Unlikely].map(first);
         firsts.into_iter().flatten().min()
     }
 
     fn rank(&self, odds: Odds, due: Due) -> Rank {
         let group_polled_at = self.groups[odds as usize].polled_at;
         let mut may_poll_at = due.at.max(self.not_before);
-        // Queues with poor odds never get more than the usual rate.
-        if let (Odds::Poor, Some(polled_at)) = (odds, group_polled_at) {
+        // The unlikely queues never get more than the usual rate.
+        if let (Odds::Unlikely, Some(polled_at)) = (odds, group_polled_at) {
             may_poll_at = may_poll_at.max(polled_at + spacing(USUAL_RATE));
         }
         Rank {

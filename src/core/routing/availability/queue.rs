@@ -77,10 +77,10 @@ impl WaitQueue {
     pub fn odds(&self) -> Odds {
         let is_wanted_by_several = self.waiting > 1;
         match (self.origin.is_in_a_flood, is_wanted_by_several) {
-            _ if self.origin.was_served_before => Odds::Good,
-            (false, true) => Odds::Good,
-            (false, false) | (true, true) => Odds::Fair,
-            (true, false) => Odds::Poor,
+            _ if self.origin.was_served_before => Odds::Likely,
+            (false, true) => Odds::Likely,
+            (false, false) | (true, true) => Odds::Unknown,
+            (true, false) => Odds::Unlikely,
         }
     }
 

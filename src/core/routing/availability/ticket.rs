@@ -104,6 +104,7 @@ impl Ticket {
         let mut state = hold.state();
         let queue = &state.queues[&hold.kind];
         let (is_poll, odds) = (has_turn && !queue.has_free_turns(), queue.odds());
+        // A poll passes the turn to another group, so the poller can change before the edit.
         let poller_before = state.poller();
         if is_poll {
             state.polls.note_poll(odds, now);
@@ -137,8 +138,7 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let (mut state, now, outcome) = (self.hold.state(), Instant::now(), self.outcome.as_ref());
-        let is_empty = matches!(outcome, Some(Outcome::Empty));
-        state.polls.note_answer(is_empty, now - self.began);
+        state.polls.note_answer(outcome, now - self.began);
         state.edit(self.hold.kind, now, |queue| {
             queue.end_attempt(self.began, outcome, now);
         });

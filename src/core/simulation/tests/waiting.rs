@@ -303,7 +303,6 @@ fn with_an_id() -> String {
     format!("match-{first:04x}-{second:012x}")
 }
 
-/// It differs from `arena` as little as a flood can: only in a number.
 fn a_numbered_arena() -> String {
     format!("arena{}", fastrand::u32(..))
 }
@@ -336,33 +335,48 @@ fn ordinary(at: u64) -> Caller {
 
 #[test]
 fn a_flood_of_ids_keeps_no_ordinary_call_from_its_server_and_gets_the_usual_polls() {
-    for (game, at, calls) in [
-        (numbered as fn() -> String, 4500, 1),
-        (with_an_id, 4500, 1),
-        (a_numbered_arena, 1000, 1),
-        (a_numbered_arena, 9000, 1),
-        (a_numbered_arena, 4500, 2),
-    ] {
-        let world = Scenario::new(&[Batched(0)]).call(calls, ordinary(at));
-        let run = flooded(world, game).at(12_000, 0, Add(2)).run(0);
+    for game in [numbered, with_an_id, a_numbered_arena] {
+        let world = Scenario::new(&[Batched(0)]).call(1, ordinary(4500));
+        let run = flooded(world, game).at(12_000, 0, Add(1)).run(0);
         let served = run.served();
-        assert_eq!(served.len() as u64, calls);
-        assert!(served.iter().all(|(at, _)| *at <= 14_000), "{served:?}");
+        assert!(matches!(served[..], [(..=16_000, _)]), "{served:?}");
         let polls = run.asked(0, 10_000..20_000);
         assert!(polls <= 505, "{polls}");
     }
 }
 
 #[test]
+fn a_call_of_the_floods_own_shape_goes_ahead_if_it_came_apart_from_it_or_has_company() {
+    for (at, calls) in [(1000, 1), (9000, 1), (4500, 2)] {
+        let real = Caller {
+            kind: 1000,
+            ..ordinary(at)
+        };
+        let mut world = Scenario::new(&[Batched(0)]).call(calls, real);
+        // The flood's selectors differ from the real one only in a number. They match the same
+        // servers, so the real call gets one only if it is among the first hundred to poll.
+        world.callers.extend((1..=1500).map(|nth| Caller {
+            at: 3000 + 2 * nth,
+            kind: 1000 + nth,
+            ..waits(20_000)
+        }));
+        let run = world.at(12_000, 0, Add(100)).run(0);
+        let mut real = run.calls.iter().filter(|call| call.caller.kind == 1000);
+        assert!(real.all(|call| call.server().is_some() && call.replied_at() <= 14_000));
+    }
+}
+
+#[test]
 fn a_lone_new_selector_in_a_flood_of_words_is_served_within_five_seconds() {
+    let far_away = Steady(900);
     for (game, clusters, ready_at) in [
-        (a_random_word as fn() -> String, 1, 6000),
-        (a_random_word, 1, 13_100),
-        (a_random_word, 3, 12_000),
-        (either, 1, 12_000),
+        (a_random_word as fn() -> String, &[Batched(0)][..], 6000),
+        (a_random_word, &[far_away], 13_100),
+        (a_random_word, &[Batched(0); 3], 12_000),
+        (either, &[Batched(0)], 12_000),
     ] {
-        let world = Scenario::new(&vec![Batched(0); clusters]).call(1, ordinary(4500));
-        let run = (flooded(world, game).at(ready_at, clusters - 1, Add(1))).run(0);
+        let world = Scenario::new(clusters).call(1, ordinary(4500));
+        let run = (flooded(world, game).at(ready_at, clusters.len() - 1, Add(1))).run(0);
         let served = run.served();
         assert!(
             matches!(served[..], [(at, _)] if at <= ready_at + 5000),
@@ -376,7 +390,9 @@ fn a_lone_new_selector_in_a_flood_of_words_is_served_within_five_seconds() {
 #[test]
 fn a_slow_cluster_gets_no_extra_polls_and_its_likely_queues_still_go_first() {
     for (calls, was_served) in [(1, true), (2, false)] {
-        let mut world = Scenario::new(&[Steady(900)]).call(calls, ordinary(4500));
+        let mut world = Scenario::new(&[Steady(10)])
+            .at(4000, 0, Fail(Some(Late(900))))
+            .call(calls, ordinary(4500));
         if was_served {
             world = world.at(0, 0, Add(1)).call(1, waits(5000));
         }
@@ -387,6 +403,13 @@ fn a_slow_cluster_gets_no_extra_polls_and_its_likely_queues_still_go_first() {
         let polls = run.asked(0, 10_000..20_000);
         assert!(polls <= 505, "{polls}");
     }
+}
+
+#[test]
+fn a_cluster_that_begins_to_fail_gets_no_more_extra_polls() {
+    let world = Scenario::new(&[Batched(0)]).at(10_000, 0, Fail(Some(Refuse)));
+    let run = flooded(world, a_random_word).run(0);
+    assert!(run.asked(0, 8000..10_000) > 500 && run.asked(0, 12_000..20_000) <= 405);
 }
 
 #[test]
