@@ -31,7 +31,7 @@ async fn a_key_has_one_server_on_every_replica_also_once_redis_is_full() {
         |replies: &[Reply]| Vec::from_iter(replies.iter().map(|it| it.server().to_owned()));
 
     // All three replicas get each key at once.
-    let first = join_all((0..3).map(call_with_each_key)).await;
+    let mut first = join_all((0..3).map(call_with_each_key)).await;
     for replies in &first {
         assert_eq!(servers(replies), servers(&first[0]));
     }
@@ -50,8 +50,18 @@ async fn a_key_has_one_server_on_every_replica_also_once_redis_is_full() {
     }
     eu.assert_allocated(&first[0]).await;
 
+    // A full Redis still learns that a match has ended, so its key does not replay it.
+    let ended = &first[0][0];
+    eu.delete("gameservers", ended.server()).await;
+    eu.until_gone(ended.server()).await;
+    let found = find(gateways[1].call(), &handle_of(ended), Via::Tonic).await;
+    found.assert_status(404, Code::NotFound);
+    let afresh = call(2, 0).grpc().await;
+    (afresh.assert_status(503, Code::Unavailable)).assert_says("full");
+
     // Once there is room again, a key that had been evicted would get a second server.
     redis.cli(&["CONFIG", "SET", "maxmemory", "64mb"]).await;
+    first[0][0] = call(2, 0).grpc().await;
     assert_eq!(servers(&call_with_each_key(1).await), servers(&first[0]));
     let new_key = call(2, KEYS).rest().await;
     eu.assert_allocated(first[0].iter().chain([&new_key])).await;

@@ -3,15 +3,19 @@
 //! Many keys can lead to one match, through its joins and backfills, and nothing lists them. So an
 //! ended match leaves a marker among the keys, and each replay looks for it.
 
+use std::future::pending;
+
 use allocgate_api::Stamp;
+use tokio::time::{sleep, timeout};
 
 use super::{
     KeyError,
+    claim::STORE_RETRY_PAUSE,
     keys::{Keys, hash},
     ledger::Ledger,
-    record::{GivenUp, Record},
+    record::Record,
 };
-use crate::store::{self, StoreError, Table};
+use crate::store::{self, Put, StoreError, Table, Write, format};
 
 /// A key's id is a hash of two parts and this is one of three, so no caller's key can collide with it.
 fn marker_id(began_by: Stamp) -> String {
@@ -19,19 +23,52 @@ fn marker_id(began_by: Stamp) -> String {
 }
 
 impl Keys {
-    /// Does nothing if the store is down or full, or has the marker already.
+    /// A store that is down gets the marker when it returns, and a full one takes it all the same.
+    /// Callers can make up any number of handles, so such late markers are limited.
     pub async fn note_ended(&self, began_by: Stamp) {
-        // A record that was handed over lasts for the whole TTL, as the keys that it outdates do.
-        let marker = Record {
-            handed_over_by: Some(store::token()),
-            ..Record::new("")
+        let ledger = self.ledger.clone();
+        let Err(error) = ledger.mark_ended(began_by, false).await else {
+            return;
         };
-        let id = marker_id(began_by);
-        let _ = (self.ledger.write(&id, None, &marker, GivenUp::default())).await;
+        let Ok(permit) = ledger.late_markers.clone().try_acquire_owned() else {
+            return;
+        };
+        let mut is_written =
+            error == StoreError::Full && ledger.mark_ended(began_by, true).await.is_ok();
+        // Ends when the marker would have expired.
+        tokio::spawn(timeout(ledger.ttl, async move {
+            let _permit = permit;
+            while !is_written {
+                sleep(STORE_RETRY_PAUSE).await;
+                is_written = ledger.mark_ended(began_by, true).await.is_ok();
+            }
+            pending::<()>().await;
+        }));
     }
 }
 
 impl Ledger {
+    /// The marker lasts for the whole TTL, as the keys that it outdates do. It is no error if the
+    /// store has it already.
+    async fn mark_ended(&self, began_by: Stamp, may_overfill: bool) -> Result<(), StoreError> {
+        let marker = Record {
+            handed_over_by: Some(store::token()),
+            ..Record::new("")
+        };
+        let write = Write {
+            table: Table::Keys,
+            id: &marker_id(began_by),
+            expected: None,
+            put: Some(Put {
+                body: format::encode(&marker),
+                due_in: self.ttl,
+            }),
+            recoveries: Vec::new(),
+            may_overfill,
+        };
+        self.store.write(write).await.map(drop)
+    }
+
     /// Whether no call owns the record, and its answer is of a match that has a marker.
     pub(super) async fn holds_ended_match(&self, record: &Record) -> Result<bool, KeyError> {
         let attempt = (record.answer.as_ref().filter(|_| record.owner.is_none()))

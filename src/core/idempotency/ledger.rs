@@ -16,13 +16,16 @@ use crate::store::{Put, Revision, Store, StoreError, Stored, Table, Write, Writt
 /// How long a key stays with a call that has stopped renewing it.
 pub const LEASE: Duration = Duration::from_secs(5);
 const MAX_FORGETTING: usize = 10_000;
+const MAX_LATE_MARKERS: usize = 10_000;
 
 pub struct Ledger {
     pub store: Arc<Store>,
     pub recovery: Arc<Recovery>,
     /// Bounds the released keys that wait for the store to return.
     pub forgetting: Arc<Semaphore>,
-    ttl: Duration,
+    /// Bounds the markers of ended matches that overfill the store, or wait for it to return.
+    pub late_markers: Arc<Semaphore>,
+    pub ttl: Duration,
     orphan_after: Duration,
     /// These wake the duplicates in this process when a key loses its owner. Several keys share
     /// each one, because a needless wake-up costs only one read.
@@ -37,6 +40,7 @@ impl Ledger {
             store,
             recovery,
             forgetting: Arc::new(Semaphore::new(MAX_FORGETTING)),
+            late_markers: Arc::new(Semaphore::new(MAX_LATE_MARKERS)),
             ttl: settings.ttl,
             orphan_after: settings.orphan_after.min(settings.ttl),
             releases,
@@ -76,6 +80,7 @@ impl Ledger {
                 expected,
                 put,
                 recoveries,
+                may_overfill: false,
             })
             .await?;
         if let Written::Done(_) = written {

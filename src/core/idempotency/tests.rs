@@ -99,6 +99,7 @@ impl Rig {
             expected,
             put,
             recoveries: vec![],
+            may_overfill: false,
         };
         self.store.write(write).await.unwrap();
     }
@@ -226,6 +227,20 @@ async fn an_owner_that_slept_through_its_keys_whole_life_labels_nothing() {
     claim.finish(Some(answer)).await;
     assert!(rig.labelled_in_the_end().await.is_empty());
     assert_eq!(rig.clusters.counted(UnknownResult::Abandoned), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_store_still_learns_that_a_match_has_ended() {
+    let (rig, began_by) = (Rig::on(Memory::with_limits(1, 100_000)), Stamp::new());
+    let answer = answer_to(SentAttempt {
+        backfilled: Some(began_by),
+        ..unanswered("eu")
+    });
+    deliver(rig.claim("k").await, &answer).await;
+    assert_eq!(rig.replay("k").await, answer);
+    assert_eq!(rig.begin("other").await.err(), Some(KeyError::Full));
+    rig.keys.note_ended(began_by).await;
+    assert_eq!(rig.begin("k").await.err(), Some(KeyError::Full));
 }
 
 #[tokio::test(start_paused = true)]
@@ -395,7 +410,7 @@ async fn cancelling_stops_the_owner_and_its_duplicates_but_not_the_next_call() {
     assert_eq!(running.hand_over(&doomed).await, Err(KeyError::Released));
     running.finish(Some(doomed.clone())).await;
 
-    let deadline = tokio::time::Instant::now() + std::time::Duration::from_secs(1);
+    let deadline = Instant::now() + seconds(1);
     rig.keys
         .forget(&id, stamp(&doomed), deadline)
         .await

@@ -13,7 +13,7 @@ use crate::store::{self, Put, Revision, Store, StoreError, Stored, Table, Write,
 /// A lease grows with the recovery's age, between these two. Old recoveries are many and not
 /// urgent, so renewing them less often spares the store.
 const SHORTEST_LEASE: Duration = Duration::from_secs(5);
-const LONGEST_LEASE: Duration = Duration::from_secs(30);
+const LONGEST_LEASE: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -100,6 +100,7 @@ impl Mirror {
             expected,
             put,
             recoveries: Vec::new(),
+            may_overfill: false,
         };
         self.store.write(write).await
     }

@@ -13,6 +13,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use allocgate_api::Stamp;
@@ -31,6 +32,10 @@ use crate::routing::{Breaker, Evidence};
 pub const MAX_PER_LANE: usize = 10_000;
 /// For all attempts together, and again for all releases.
 const MAX_PENDING: usize = 50_000;
+/// A lane has room for this many even when dead clusters have used that up.
+const MIN_PER_LANE: usize = 1000;
+/// How many lookups of one release may skip the lane, so that a flaky cluster gets few bursts.
+const SKIPS: usize = 3;
 /// Fifty lookups a second. A lookup costs the allocator as much as an allocation.
 pub const SPACING: Duration = Duration::from_millis(20);
 const SPACING_WHILE_FAILING: Duration = Duration::from_secs(1);
@@ -95,6 +100,7 @@ pub struct Job {
     stamp: Stamp,
     number: u64,
     is_for_known_server: bool,
+    skips_made: AtomicUsize,
 }
 
 impl Queue {
@@ -124,7 +130,7 @@ impl Queue {
         }
         let stamps = &mut stamps[usize::from(id.is_for_releases)];
         let in_lane = lanes.get(&id).map_or(0, |(_, jobs, _)| *jobs);
-        if stamps.len() >= MAX_PENDING || in_lane >= MAX_PER_LANE {
+        if in_lane >= MAX_PER_LANE || in_lane >= MIN_PER_LANE && stamps.len() >= MAX_PENDING {
             return Err(Refused::Full);
         }
         stamps.insert(attempt.stamp);
@@ -152,6 +158,7 @@ impl Queue {
             stamp: attempt.stamp,
             number: *jobs_made,
             is_for_known_server,
+            skips_made: AtomicUsize::new(0),
         })
     }
 
@@ -203,7 +210,7 @@ impl Lane {
         given.await.expect("a lane outlives its jobs")
     }
 
-    async fn is_answering(&self) {
+    async fn until_it_answers(&self) {
         let answers_again = self.answers_again.notified();
         if self.breaker.is_open() {
             answers_again.await;
@@ -236,9 +243,14 @@ impl Job {
             &self.lane,
             (strength, Reverse(attempt.sent_at), self.number),
         );
+        let may_skip =
+            attempt.released && tally.misses == 0 && self.skips_made.load(Relaxed) < SKIPS;
         let _permit = tokio::select! {
             biased;
-            () = lane.is_answering(), if attempt.released && tally.misses == 0 => None,
+            () = lane.until_it_answers(), if may_skip => {
+                self.skips_made.fetch_add(1, Relaxed);
+                None
+            }
             permit = lane.permit(priority) => Some(permit),
         };
         Slot { lane, _permit }

@@ -23,6 +23,7 @@ async fn leave_behind(store: &Store, id: &str, body: impl Into<bytes::Bytes>) {
         expected: None,
         put,
         recoveries: vec![],
+        may_overfill: false,
     };
     store.write(write).await.unwrap();
 }
@@ -117,6 +118,17 @@ async fn a_dead_cluster_fills_only_its_own_share() {
     bench.load_policies(&[&bench.eu]);
     sleep(WITHOUT_A_ROUTE + seconds(60)).await;
     assert_eq!(bench.counted(UnknownResult::Abandoned), MAX_PER_LANE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_dead_clusters_leave_room_for_a_working_one() {
+    let bench = Bench::new(None);
+    for cluster in ["a", "b", "c", "d", "e"] {
+        (0..MAX_PER_LANE).for_each(|_| bench.recovery.submit(unanswered(cluster)));
+    }
+    bench.recovery.submit(bench.allocated());
+    sleep(seconds(1)).await;
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 1);
 }
 
 #[tokio::test(start_paused = true)]

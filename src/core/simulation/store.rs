@@ -55,6 +55,7 @@ impl SimulatedStore {
                 expected: None,
                 put: Some(put),
                 recoveries: Vec::new(),
+                may_overfill: false,
             })?;
         }
         // The caller may be dropped between a write and its answer.

@@ -59,7 +59,8 @@ impl Memory {
             return Ok(Written::Conflict(records.read(write.id)));
         }
         // A record that exists may always grow, because its server is already allocated.
-        if !self.has_room(&records) && write.expected.is_none() && write.put.is_some() {
+        let is_new = write.expected.is_none() && write.put.is_some();
+        if is_new && !write.may_overfill && !self.has_room(&records) {
             return Err(StoreError::Full);
         }
         if let Some((id, old)) = records.by_id.remove_entry(write.id) {

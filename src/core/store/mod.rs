@@ -100,6 +100,8 @@ pub struct Write<'a> {
     pub put: Option<Put>,
     /// Records that a shared store adds to [`Table::Recoveries`] in the same atomic step.
     pub recoveries: Vec<(String, Put)>,
+    /// The record is added even to a full store. The writer must bound how often it does that.
+    pub may_overfill: bool,
 }
 
 #[derive(Debug)]

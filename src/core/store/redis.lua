@@ -76,19 +76,20 @@ if operation == 'persist' then
   return count
 end
 
--- 'write'. An empty `expected` means no record; an empty `body` deletes.
+-- 'write'. An empty `expected` means no record; an empty `body` deletes. A `most` of 0 asks for
+-- the record to be added however full Redis is.
 local key, id, expected, revision, body, due_in, most = KEYS[2], unpack(ARGV, 3, 8)
 local current = read(key, id)
 if (current and current[2] or '') ~= expected then return {'conflict', {current}} end
 if body == '' then
   redis.call('DEL', key)
   redis.call('ZREM', index, id)
-elseif not current and redis.call('ZCARD', index) >= tonumber(most) then
+elseif not current and most ~= '0' and redis.call('ZCARD', index) >= tonumber(most) then
   return {'full', {}}
 else
   -- At maxmemory Redis refuses a script's first write unless it frees memory. A call that has
   -- its key must be able to finish.
-  if current then redis.call('DEL', key) end
+  if current or most == '0' then redis.call('DEL', key) end
   put(index, key, id, revision, body, due_in)
 end
 -- KEYS[3] is the recoveries' index. Each key after it has three arguments: id, body and due_in.

@@ -142,7 +142,7 @@ impl Redis {
             revision.0.as_str(),
             body,
             due_in,
-            MAX_RECORDS,
+            if write.may_overfill { 0 } else { MAX_RECORDS },
             recoveries,
         );
         let changed = self

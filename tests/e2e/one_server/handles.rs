@@ -517,3 +517,28 @@ async fn no_key_replays_a_server_that_has_been_called_ended() {
     };
     join_all(["key", "backfill's key", "handle", "release", "join"].map(story)).await;
 }
+
+#[needs(redis)]
+#[tokio::test]
+async fn a_redis_that_is_full_or_failing_still_learns_that_a_match_has_ended() {
+    let story = async |trouble: &[&str]| {
+        let (eu, redis) = (cluster("eu", 2, ms(0)), Redis::start().await);
+        let replica = || Gateway::with(&[eu.policy()]).flag(redis.flag()).start();
+        let (one, other) = tokio::join!(replica(), replica());
+        let call = one.call().header(KEY, "match");
+        let first = call.clone().grpc().await;
+        eu.delete_server(first.server());
+        redis.cli(trouble).await;
+        let told = find(other.call(), &handle_of(&first), Via::Tonic).await;
+        told.assert_status(404, Code::NotFound);
+        redis.cli(&["ACL", "SETUSER", "default", "allkeys"]).await;
+        let has_marker = async || redis.keys("allocgate:key:*").await.len() == 2;
+        eventually("the marker", has_marker).await;
+        redis.cli(&["CONFIG", "SET", "maxmemory", "0"]).await;
+        assert_ne!(call.grpc().await.server(), first.server());
+    };
+    tokio::join!(
+        story(&["CONFIG", "SET", "maxmemory", "1"]),
+        story(&["ACL", "SETUSER", "default", "resetkeys"])
+    );
+}
