@@ -198,7 +198,7 @@ impl StatusTable {
             Failure::KeyHoldsNothing => (not_found, "this idempotency-key holds no server".into()),
             Failure::MayBeShared => (codes(Http::CONFLICT, Code::FailedPrecondition), "another call may be using this server: it was backfilled or joined, or is not tracked".into()),
             Failure::DoesNotFit(why) => (codes(Http::CONFLICT, Code::FailedPrecondition), format!("the join does not fit, and nothing was applied: {why}")),
-            Failure::PartyWasCut(why) => (codes(Http::CONFLICT, Code::FailedPrecondition), format!("the party does not fit on the server that the selectors chose: {why}")),
+            Failure::PartyWasCut(why) => (codes(Http::CONFLICT, Code::FailedPrecondition), format!("the party does not fit on its server: {why}")),
             Failure::Cancelled => (codes(Http::from_u16(499).expect("three digits"), Code::Cancelled), "this call's idempotency-key was released".into()),
             Failure::NotFound => (not_found, "Not Found".into()),
         };

@@ -132,7 +132,7 @@ impl Recovery {
 
     /// Counts and logs an attempt whose server, if there is one, stays unlabelled.
     pub fn abandon(&self, attempt: &SentAttempt, why: &str) {
-        // Without tracking, a backfill is sent whole, and may have taken a Ready server.
+        // Without tracking, a backfill is usually sent whole, and may have taken a Ready server.
         let is_join = attempt.handle.is_some();
         if attempt.backfill && (is_join || !attempt.untracked) {
             let why = "its ALLOCATED selector may have matched a live match";

@@ -15,7 +15,7 @@ use crate::{
 
 /// How long a search goes on if its cluster does not answer. Its servers outlast such an outage.
 pub const MAX_SEARCH_TIME: Duration = Duration::from_secs(24 * 3600);
-/// How long it goes on if no policy leads to its cluster, in case the edit is undone.
+/// A search that has run this long ends as soon as the replica has no route to its cluster.
 pub const WITHOUT_A_ROUTE: Duration = Duration::from_secs(600);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 
