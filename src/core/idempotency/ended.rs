@@ -6,7 +6,10 @@
 use std::future::pending;
 
 use allocgate_api::Stamp;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 
 use super::{
     KeyError,
@@ -26,24 +29,26 @@ impl Keys {
     /// A store that is down gets the marker when it returns, and a full one takes it all the same.
     /// Callers can make up any number of handles, so such late markers are limited.
     pub async fn note_ended(&self, began_by: Stamp) {
-        let ledger = self.ledger.clone();
-        let Err(error) = ledger.mark_ended(began_by, false).await else {
-            return;
-        };
-        let Ok(permit) = ledger.late_markers.clone().try_acquire_owned() else {
-            return;
-        };
-        let mut is_written =
-            error == StoreError::Full && ledger.mark_ended(began_by, true).await.is_ok();
-        // Ends when the marker would have expired.
+        let (ledger, (first_try, first_try_ended)) =
+            (self.ledger.clone(), oneshot::channel::<()>());
+        // The task outlives a caller whose deadline passes, and ends when the marker would expire.
         tokio::spawn(timeout(ledger.ttl, async move {
-            let _permit = permit;
+            let Err(error) = ledger.mark_ended(began_by, false).await else {
+                return;
+            };
+            let Ok(_permit) = ledger.late_markers.try_acquire() else {
+                return;
+            };
+            let mut is_written =
+                error == StoreError::Full && ledger.mark_ended(began_by, true).await.is_ok();
+            drop(first_try);
             while !is_written {
                 sleep(STORE_RETRY_PAUSE).await;
                 is_written = ledger.mark_ended(began_by, true).await.is_ok();
             }
             pending::<()>().await;
         }));
+        let _ = first_try_ended.await;
     }
 }
 

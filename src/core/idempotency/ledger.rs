@@ -24,7 +24,7 @@ pub struct Ledger {
     /// Bounds the released keys that wait for the store to return.
     pub forgetting: Arc<Semaphore>,
     /// Bounds the markers of ended matches that overfill the store, or wait for it to return.
-    pub late_markers: Arc<Semaphore>,
+    pub late_markers: Semaphore,
     pub ttl: Duration,
     orphan_after: Duration,
     /// These wake the duplicates in this process when a key loses its owner. Several keys share
@@ -40,7 +40,7 @@ impl Ledger {
             store,
             recovery,
             forgetting: Arc::new(Semaphore::new(MAX_FORGETTING)),
-            late_markers: Arc::new(Semaphore::new(MAX_LATE_MARKERS)),
+            late_markers: Semaphore::new(MAX_LATE_MARKERS),
             ttl: settings.ttl,
             orphan_after: settings.orphan_after.min(settings.ttl),
             releases,
