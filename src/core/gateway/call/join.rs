@@ -67,7 +67,7 @@ async fn send_until_sure<'c>(
     race: &mut Race<'c>,
     earlier: &Earlier<'c>,
 ) -> Flow<Failure> {
-    let (actions, target) = (call.request.decoded(), Target::direct(way.route.clone()));
+    let target = Target::direct(way.route.clone());
     // An earlier call under the same key may have taken the last seats for these very players, so
     // its attempt must be looked for before the server is called full.
     if earlier.bars(target.cluster).is_some() {
@@ -78,12 +78,10 @@ async fn send_until_sure<'c>(
         return Continue(verdict.into());
     }
 
-    let sets_a_capacity = Seats::depend_on_capacity(&actions);
     let mut seen = (lock.shared().cloned()).and_then(|learnt| Some(learnt.ok()?.server));
-    let mut must_look = seen.is_none() && sets_a_capacity;
-    let seats_on =
-        |seen: Option<&Server>| Seats::needed(&actions, seen.map(Server::decoded).as_ref());
-    if seats_on(seen.as_ref()).shortfall.is_none() {
+    let mut must_look = seen.is_none() && Seats::depend_on_capacity(&call.request.decoded());
+    // A join that is already known not to fit is refused without waiting.
+    if guarded(call.request, seen.as_ref()).is_ok() {
         unless_too_late(call, lock.before_asking()).await?;
     }
     let mut tally = Tally::default();
@@ -95,18 +93,12 @@ async fn send_until_sure<'c>(
             (seen, tally) = (Some(found.server.clone()), Tally::default());
             lock.share(Ok(found));
         }
-        let mut seats = seats_on(seen.as_ref());
-        if let Some(why) = seats.shortfall {
-            return Continue(Failure::DoesNotFit(why));
-        }
-        if let Some(seen) = seen.as_ref().filter(|_| sets_a_capacity) {
-            seats.only_while_unchanged(seen);
-        }
+        let request = match guarded(call.request, seen.as_ref()) {
+            Ok(request) => request,
+            Err(does_not_fit) => return Continue(does_not_fit),
+        };
         tally.begin(Instant::now());
-        let guarded = call
-            .request
-            .guarded(&seats.selector, seen.as_ref().map(Server::decoded).as_ref());
-        match send(call, &target, &guarded, race).await? {
+        match send(call, &target, &request, race).await? {
             Verdict::Empty if way.is_certain => tally.end(Sighting::Miss, Instant::now()),
             Verdict::Empty => tally.end(Sighting::MissElsewhere, Instant::now()),
             verdict => return Continue(verdict.into()),
@@ -118,6 +110,19 @@ async fn send_until_sure<'c>(
         }
         must_look = call.request.has_actions() && tally.misses_anywhere() >= MISSES_BEFORE_A_LOOKUP;
     }
+}
+
+/// The join, with a selector that keeps its seats on the server as it was `seen`.
+fn guarded(join: &Request, seen: Option<&Server>) -> Result<Request, Failure> {
+    let (actions, state) = (join.decoded(), seen.map(Server::decoded));
+    let mut seats = Seats::needed(&actions, state.as_ref());
+    if let Some(why) = seats.shortfall {
+        return Err(Failure::DoesNotFit(why));
+    }
+    if let Some(seen) = seen.filter(|_| Seats::depend_on_capacity(&actions)) {
+        seats.only_while_unchanged(seen);
+    }
+    Ok(join.guarded(&seats.selector, state.as_ref()))
 }
 
 /// One attempt and its resends. There is no other cluster to hedge with, so each runs to its end.

@@ -27,7 +27,7 @@ const ROUND_SECONDS: u32 = 3;
 /// An answer that takes longer, besides its round trip, shows that requests are piling up. Agones
 /// compares each selector with every server, so a large cluster cannot take the top rate.
 const PROMPT: Duration = ANSWER.saturating_add(Duration::from_millis(100));
-/// How much of the rate each such answer takes off.
+/// Each such answer takes one part in this many off the rate.
 const RATE_FALLS_BY_ONE_IN: u32 = 32;
 /// A poll that a timer has woken this much too late does not put off the next one.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
