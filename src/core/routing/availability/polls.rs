@@ -28,7 +28,7 @@ const ROUND_SECONDS: u32 = 3;
 /// compares each selector with every server, so a large cluster cannot take the top rate.
 const PROMPT: Duration = ANSWER.saturating_add(Duration::from_millis(100));
 /// Each such answer takes one part in this many off the rate.
-const RATE_FALLS_BY_ONE_IN: u32 = 32;
+const RATE_FALLS_BY_ONE_IN: u32 = 10;
 /// A poll that a timer has woken this much too late does not put off the next one.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 /// A queue is part of a flood if this many of its shape exist, and the last one has just formed.
