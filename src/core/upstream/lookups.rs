@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Semaphore, oneshot},
+    sync::{Semaphore, SemaphorePermit, oneshot},
     time::timeout,
 };
 
@@ -39,6 +39,9 @@ pub(super) struct Lookups {
     /// The finds that are queueing for `callers`, under random numbers. A lookup gives one server at
     /// most, so finds of live matches that came together must not all be put in one.
     finds: Mutex<BTreeMap<u64, QueuedFind>>,
+    /// A join whose server has not been seen is as likely to miss as a find. Such joins get a
+    /// quarter of `allocgate.dev/max-in-flight`.
+    blind_joins: Semaphore,
 }
 
 /// Which label to select by, and its value.
@@ -55,11 +58,13 @@ impl Lookups {
     pub(super) fn new(max_in_flight: Option<u32>) -> Arc<Self> {
         let half = max_in_flight.map_or(usize::MAX, |all| all as usize / 2);
         let limit = half.clamp(1, MAX_IN_FLIGHT);
+        let quarter = max_in_flight.map_or(Semaphore::MAX_PERMITS, |all| all.div_ceil(4) as usize);
         Arc::new(Self {
             limit,
             all: Semaphore::new(limit),
             callers: Semaphore::new(limit),
             finds: Mutex::default(),
+            blind_joins: Semaphore::new(quarter),
         })
     }
 
@@ -85,6 +90,11 @@ impl Lookups {
 }
 
 impl Route {
+    /// The right to send a join without first looking whether its match still exists.
+    pub fn try_blind_join(&self) -> Option<SemaphorePermit<'_>> {
+        self.lookups.blind_joins.try_acquire().ok()
+    }
+
     /// A lookup is no attempt, so no breaker or metric sees it. Its time limit starts once the
     /// lookups ahead of it have gone.
     pub async fn look_up(

@@ -121,11 +121,6 @@ impl Route {
         (self.max_in_flight).is_some_and(|limit| !self.cluster.has_permit(limit))
     }
 
-    /// Whether half of `allocgate.dev/max-in-flight` is in use.
-    pub fn is_half_full(&self) -> bool {
-        (self.max_in_flight).is_some_and(|limit| !self.cluster.has_permit(limit.div_ceil(2)))
-    }
-
     /// A stream for an attempt, and its permit under `allocgate.dev/max-in-flight`. This sends
     /// nothing, so it is safe to drop.
     pub async fn connect(

@@ -29,6 +29,9 @@ use crate::{
 /// A server is hidden far more often than it is full, and a lookup costs a batch. So a join is
 /// sent this many times before a lookup asks which it is.
 const MISSES_BEFORE_A_LOOKUP: usize = 2;
+/// A lookup that hits hides the server for the rest of its batch, which a busy allocator drags out.
+/// Another lookup too soon would only hide it again.
+const MISSES_AFTER_A_LOOKUP: usize = 6;
 const TOO_LATE: Failure = Failure::Deadline(
     "the deadline passed before this server could be joined; nothing was applied",
 );
@@ -84,14 +87,17 @@ async fn send_until_sure<'c>(
     if guarded(call.request, seen.as_ref()).is_ok() {
         unless_too_late(call, lock.before_asking()).await?;
     }
-    let mut tally = Tally::default();
+    let (mut tally, mut misses_before_a_lookup) = (Tally::default(), MISSES_BEFORE_A_LOOKUP);
     loop {
-        // Joins of ended matches could fill the cluster's limit with attempts that only miss.
-        // Lookups cannot, because they keep to half of it and share their requests.
-        if must_look || seen.is_none() && target.route.is_half_full() {
+        // Joins of ended matches could fill the cluster's limit with attempts that only miss. Past
+        // their share of it they look first, because lookups can share a request.
+        let is_blind = seen.is_none() && !must_look;
+        let permit = is_blind.then(|| way.route.try_blind_join()).flatten();
+        if must_look || is_blind && permit.is_none() {
             let found = unless_too_late(call, wanted.find()).await?;
             (seen, tally) = (Some(found.server.clone()), Tally::default());
             lock.share(Ok(found));
+            misses_before_a_lookup = MISSES_AFTER_A_LOOKUP;
         }
         let request = match guarded(call.request, seen.as_ref()) {
             Ok(request) => request,
@@ -103,12 +109,13 @@ async fn send_until_sure<'c>(
             Verdict::Empty => tally.end(Sighting::MissElsewhere, Instant::now()),
             verdict => return Continue(verdict.into()),
         }
+        drop(permit);
         match schedule::for_match(&tally) {
             Some(next) => sleep_until(next.min(call.options.deadline)).await,
             None if tally.shows_match_ended() => return Break(Err(Failure::Ended)),
             None => return Continue(Failure::Unavailable(NO_ROUTE)),
         }
-        must_look = call.request.has_actions() && tally.misses_anywhere() >= MISSES_BEFORE_A_LOOKUP;
+        must_look = call.request.has_actions() && tally.misses_anywhere() >= misses_before_a_lookup;
     }
 }
 
