@@ -82,7 +82,15 @@ fn attempts_keep_to_the_rules(
             && let Some((_, again)) = later.find(|(next, _)| next == cluster)
         {
             let has_aged_out = call.caller.wait.is_some() && again.at >= request.at + 3000;
-            assert!(has_aged_out, "asked again while in doubt: {}", context());
+            // To the gateway, a second name that leads there is another cluster.
+            let has_a_second_name = scenario.changes.iter().any(|&(at, policy, change)| {
+                change == Change::Repoint(*cluster) && policy != *cluster && at <= again.at
+            });
+            assert!(
+                has_aged_out || has_a_second_name,
+                "asked again while in doubt: {}",
+                context()
+            );
         }
     }
 }
@@ -159,7 +167,7 @@ fn was_jammed(scenario: &Scenario, cluster: usize, requests: &[Request], at: u64
     scenario.changes.iter().any(is_limit) && requests.iter().any(is_hung)
 }
 
-/// Whether the cluster was drained, down or failing at any time between the two.
+/// Whether the cluster was drained, down, failing or allowed no request at any time between the two.
 fn was_out_of_use(scenario: &Scenario, cluster: usize, since: u64, until: u64) -> bool {
     let mut changes = Vec::from_iter(
         scenario
@@ -168,7 +176,7 @@ fn was_out_of_use(scenario: &Scenario, cluster: usize, since: u64, until: u64) -
             .filter(|(at, index, _)| *index == cluster && *at <= until),
     );
     changes.sort_by_key(|(at, ..)| *at);
-    let mut troubles = [false; 4];
+    let mut troubles = [false; 5];
     for (at, _, change) in changes {
         if *at >= since && troubles.contains(&true) {
             return true;
@@ -178,6 +186,7 @@ fn was_out_of_use(scenario: &Scenario, cluster: usize, since: u64, until: u64) -
             Change::Down(is_so) => troubles[1] = *is_so,
             Change::Fail(fault) => troubles[2] = fault.is_some(),
             Change::Repoint(_) | Change::EndMatches => troubles[3] = true,
+            Change::MaxInFlight(limit) => troubles[4] = *limit == Some(0),
             _ => {}
         }
     }
