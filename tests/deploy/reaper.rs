@@ -12,7 +12,7 @@ use tokio::{
 
 use crate::{
     api_server::{Kubernetes, Namespace},
-    chart::{helm, items, text},
+    chart::{helm, text},
     programs::{command, in_repository, read, run, until_served},
     support::*,
 };
@@ -39,21 +39,9 @@ impl Reaper {
     }
 
     async fn start_on(namespace: &Namespace, api: &ReservedPort) -> Self {
-        let pod = &namespace.get("deployment/allocgate-reaper")["spec"]["template"]["spec"];
-        let token = namespace.kubectl(&format!(
-            "create token {}",
-            text(&pod["serviceAccountName"])
-        ));
-        let kubeconfig = NamedTempFile::new().unwrap();
-        fs::write(
-            &kubeconfig,
-            namespace.kubernetes.kubeconfig(api, token.trim()),
-        )
-        .unwrap();
-        let mut command = allocgate(items(&pod["containers"][0]["args"]).iter().map(text));
-        command
-            .arg("--admin-port=0")
-            .env("KUBECONFIG", kubeconfig.path());
+        let deployment = namespace.get("deployment/allocgate-reaper");
+        let (mut command, kubeconfig) = namespace.pod_process(&deployment, api);
+        command.arg("--admin-port=0");
         let process = Process::spawn(command);
         Self {
             admin: text(&process.wait_for_log("listening").await["admin"]).into(),

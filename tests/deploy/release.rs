@@ -96,18 +96,22 @@ impl Namespace {
         .await;
     }
 
-    /// The process of a Job, under its service account, and the file with that account's token.
     pub fn job_process(&self, job: &Value) -> (Command, NamedTempFile) {
         let pod = &job["spec"]["template"]["spec"];
         assert_eq!(pod["automountServiceAccountToken"], true);
+        self.pod_process(job, &self.kubernetes.port)
+    }
+
+    /// The process of a Job or Deployment, under its service account, and the file with that
+    /// account's token.
+    pub fn pod_process(&self, workload: &Value, api: &ReservedPort) -> (Command, NamedTempFile) {
+        let pod = &workload["spec"]["template"]["spec"];
         let token = self.kubectl(&format!(
             "create token {}",
             text(&pod["serviceAccountName"])
         ));
         let kubeconfig = NamedTempFile::new().unwrap();
-        let content = self
-            .kubernetes
-            .kubeconfig(&self.kubernetes.port, token.trim());
+        let content = self.kubernetes.kubeconfig(api, token.trim());
         std::fs::write(&kubeconfig, content).unwrap();
         let mut process = allocgate(items(&pod["containers"][0]["args"]).iter().map(text));
         process.env("KUBECONFIG", kubeconfig.path());

@@ -1,4 +1,4 @@
-//! The chart as a conditional subchart beside Agones's own, with the values for a mesh and a private CA.
+//! Both charts as conditional subcharts beside Agones's own, with the values for a mesh and a private CA.
 
 use super::installed::policy_values;
 use crate::{
@@ -20,6 +20,7 @@ async fn a_subchart_beside_agones_allocates_with_mesh_values_and_a_private_ca() 
     let chart = parent_chart(&[
         (&agones_source().join("install/helm/agones"), "agones"),
         (&in_repository(CHART), "allocgate"),
+        (&in_repository("deploy/helm/allocgate-reaper"), "reaper"),
     ]);
     let mut parent = json!({
         "global": {"team": "sre"},
@@ -35,6 +36,13 @@ async fn a_subchart_beside_agones_allocates_with_mesh_values_and_a_private_ca() 
             "gameservers": {"namespaces": [namespace.name]},
         },
         "allocgate": PrivateRedis::values(),
+        "reaper": {
+            "namespaces": [eu.name],
+            "players": "ignore",
+            "grace": "1s",
+            "bindAddress": "127.0.0.1",
+            "labels": {"sidecar.istio.io/inject": "true"},
+        },
     });
     let values = &mut parent["allocgate"];
     values["policies"] = policy_values(&eu, &namespace);
@@ -49,12 +57,14 @@ async fn a_subchart_beside_agones_allocates_with_mesh_values_and_a_private_ca() 
     ]});
     let mut upgrade = |is_enabled: bool| {
         parent["allocgate"]["enabled"] = is_enabled.into();
+        parent["reaper"]["enabled"] = is_enabled.into();
         namespace
             .upgrade(chart.path(), &[], parent.clone())
             .unwrap();
         let deployments = namespace.kubectl("get deployments -o name");
         assert!(deployments.contains("/agones-allocator\n"), "{deployments}");
         assert_eq!(deployments.contains("/allocgate\n"), is_enabled);
+        assert_eq!(deployments.contains("/allocgate-reaper\n"), is_enabled);
         assert!(!deployments.contains("valkey"), "{deployments}");
     };
     upgrade(false);
@@ -77,4 +87,15 @@ async fn a_subchart_beside_agones_allocates_with_mesh_values_and_a_private_ca() 
     eu.assert_allocated(&replies).await;
     assert_eq!(eu.allocated().await.len(), 1);
     assert_eq!(store.redis.keys("allocgate:key:*").await.len(), 1);
+
+    // The subchart's role lets its reaper delete a released server in the games' namespace.
+    let deployment = namespace.get("deployment/allocgate-reaper");
+    let (mut command, _kubeconfig) = namespace.pod_process(&deployment, &namespace.kubernetes.port);
+    command.arg("--admin-port=0");
+    let reaper = Process::spawn(command);
+    let call = gateways[0].call().plaintext();
+    let released = release(call, &handle_of(&replies[0]), Via::Tonic).await;
+    assert_eq!(released.code, Code::Ok);
+    eu.until_gone(replies[0].server()).await;
+    reaper.wait_for_log("deleted a GameServer").await;
 }
