@@ -25,6 +25,10 @@ pub struct Server {
     pub is_findable: bool,
 }
 
+fn stamp_in(label: [u8; 32]) -> Option<Stamp> {
+    str::from_utf8(&label).ok()?.parse().ok()
+}
+
 impl Server {
     /// Sets `source` and takes our labels out. `None`: the answer names no server,
     /// which is how a cluster configured with status 200 says "empty".
@@ -77,12 +81,12 @@ impl Server {
 
     /// The stamp of the last attempt that reached it.
     pub fn latest_stamp(&self) -> Option<Stamp> {
-        str::from_utf8(&self.attempt_label?).ok()?.parse().ok()
+        stamp_in(self.attempt_label?)
     }
 
     /// The stamp that began its match.
     pub fn match_stamp(&self) -> Option<Stamp> {
-        str::from_utf8(&self.match_label?).ok()?.parse().ok()
+        stamp_in(self.match_label?)
     }
 
     pub fn message(&self) -> &[u8] {

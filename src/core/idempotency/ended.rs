@@ -29,8 +29,9 @@ impl Keys {
     /// A store that is down gets the marker when it returns, and a full one takes it all the same.
     /// Callers can make up any number of handles, so such late markers are limited.
     pub async fn note_ended(&self, began_by: Stamp) {
-        let (ledger, (first_try, first_try_ended)) =
-            (self.ledger.clone(), oneshot::channel::<()>());
+        let ledger = self.ledger.clone();
+        // The caller goes on when the task drops `first_try`, and so does not wait for the retries.
+        let (first_try, first_try_ended) = oneshot::channel::<()>();
         // The task outlives a caller whose deadline passes, and ends when the marker would expire.
         tokio::spawn(timeout(ledger.ttl, async move {
             let Err(error) = ledger.mark_ended(began_by, false).await else {
@@ -46,6 +47,7 @@ impl Keys {
                 sleep(STORE_RETRY_PAUSE).await;
                 is_written = ledger.mark_ended(began_by, true).await.is_ok();
             }
+            // The marker counts against the limit for as long as it is in the store.
             pending::<()>().await;
         }));
         let _ = first_try_ended.await;

@@ -239,10 +239,8 @@ impl Job {
             Evidence::Server | Evidence::Silence => 1,
             Evidence::Interruption | Evidence::Error => 2,
         };
-        let (lane, priority) = (
-            &self.lane,
-            (strength, Reverse(attempt.sent_at), self.number),
-        );
+        let lane = &self.lane;
+        let priority = (strength, Reverse(attempt.sent_at), self.number);
         let may_skip =
             attempt.released && tally.misses == 0 && self.skips_made.load(Relaxed) < SKIPS;
         let _permit = tokio::select! {

@@ -63,14 +63,15 @@ pub async fn run(
         }
 
         let has_route = (upstreams.ways_to(&attempt.place).iter()).any(|way| way.is_certain);
-        let time_left = match has_route {
-            true => MAX_SEARCH_TIME.saturating_sub(started.elapsed()),
-            false => WITHOUT_A_ROUTE.saturating_sub(started.elapsed()),
+        let limit = match has_route {
+            true => MAX_SEARCH_TIME,
+            false => WITHOUT_A_ROUTE,
         };
+        let time_left = limit.saturating_sub(started.elapsed());
         if time_left.is_zero() {
             return giving_up(&tally, started);
         }
-        // The route may go while the job waits for its slot.
+        // The wait for a slot is cut short now and then, to see whether the route has gone.
         let slot = timeout(time_left.min(WITHOUT_A_ROUTE), job.slot(attempt, &tally));
         let Ok(slot) = Box::pin(slot).await else {
             continue;

@@ -39,8 +39,8 @@ pub(super) struct Lookups {
     /// The finds that are queueing for `callers`, under random numbers. A lookup gives one server at
     /// most, so finds of live matches that came together must not all be put in one.
     finds: Mutex<BTreeMap<u64, QueuedFind>>,
-    /// A join whose server has not been seen is as likely to miss as a find. Such joins get a
-    /// quarter of `allocgate.dev/max-in-flight`.
+    /// A *blind* join is sent before any lookup has seen its server, so its match may have ended.
+    /// Such joins get a quarter of `allocgate.dev/max-in-flight`.
     blind_joins: Semaphore,
 }
 
@@ -108,8 +108,8 @@ impl Route {
             (Purpose::Caller, Lookup::FindMatch) => {
                 return self.find_together((lookup, stamp), time_limit).await;
             }
-            // A label names its stamp, so releases cannot share a request. One that would have to
-            // queue shares a find first, and is sent only if its server is there.
+            // Each release writes its own stamp on the server, so two cannot share a request. One
+            // that would have to queue shares a find first, and is sent only if its server is there.
             (Purpose::Caller, Lookup::MarkOrphaned) => match self.lookups.callers.try_acquire() {
                 Ok(permit) => Some(permit),
                 Err(_) => match self.find_together((Lookup::Find, stamp), time_limit).await {
