@@ -1,5 +1,6 @@
 # For the cluster "cloud". With no `buffer` and no `min`, the fleet has no servers until calls
-# want some. The first calls wait for one start-up, so they need allocgate-wait.
+# want some. The first calls wait for one start-up, so send them with `allocgate-wait: 2m`,
+# and give the client a timeout above that. A matchmaker that retries a 429 needs no header.
 apiVersion: autoscaling.agones.dev/v1
 kind: FleetAutoscaler
 metadata:

@@ -1,5 +1,5 @@
 # For the cluster "metal", which policies.yaml puts first. `max` is what its machines hold. What
-# goes beyond that starts the fleet of from-zero.yaml.
+# goes beyond that starts the fleet of from-zero.yaml, whose comment says how calls wait for it.
 apiVersion: autoscaling.agones.dev/v1
 kind: FleetAutoscaler
 metadata:

@@ -21,6 +21,7 @@ mod agones;
 mod api;
 mod autoscaler;
 mod cluster;
+mod history;
 mod node;
 mod sandbox;
 mod sdk;
@@ -30,6 +31,7 @@ pub use self::{
     api::Api,
     autoscaler::{autoscaler, webhook},
     cluster::{LiveAllocator, LiveCluster, Reaper, fleet},
-    node::START_SECONDS,
+    history::History,
+    node::{MATCH_SECONDS, RESERVES, START_SECONDS},
     sdk::Sdk,
 };

@@ -1,5 +1,5 @@
 //! Plays the scheduler, the kubelet and the game on one node. No container runs: a pod is Running
-//! at once, and its game calls `Ready()`.
+//! at once, and its game calls `Ready()`. Annotations give a game other habits.
 
 use std::{collections::HashSet, sync::Arc, thread};
 
@@ -15,6 +15,12 @@ use crate::{api_server::Kubernetes, support::*};
 
 /// A GameServer annotation: how long its game takes to be Ready. The default is no time.
 pub const START_SECONDS: &str = "test.allocgate.dev/start-seconds";
+
+/// A GameServer annotation: its game shuts down this long after it is Allocated. The default is never.
+pub const MATCH_SECONDS: &str = "test.allocgate.dev/match-seconds";
+
+/// A GameServer annotation: once its game is Ready, it calls `Reserve()` with no time limit.
+pub const RESERVES: &str = "test.allocgate.dev/reserves";
 
 const NODE: &str = "node-1";
 
@@ -34,12 +40,13 @@ async fn play(kubernetes: &Kubernetes) {
     let pods = watch(&api, GroupVersionKind::gvk("", "v1", "Pod"), |path, pod| {
         tokio::spawn(run_pod(api.clone(), path, pod));
     });
-    let mut started = HashSet::new();
+    let mut seen = HashSet::new();
     let kind = GroupVersionKind::gvk("agones.dev", "v1", "GameServer");
     let games = watch(&api, kind, |path, server| {
-        let is_scheduled = server.data["status"]["state"] == "Scheduled";
-        if is_scheduled && started.insert(server.metadata.uid.clone()) {
-            tokio::spawn(start_game(api.clone(), path, server));
+        if let Some(step) = next_step(&server)
+            && seen.insert((server.metadata.uid, step.from))
+        {
+            tokio::spawn(take_step(api.clone(), path, step));
         }
     });
     tokio::join!(pods, games);
@@ -75,19 +82,40 @@ async fn run_pod(api: Api, path: String, pod: DynamicObject) {
     api.send(method, &(path + ending), &body).await.ok();
 }
 
-async fn start_game(api: Api, path: String, server: DynamicObject) {
-    let annotations = server.metadata.annotations.unwrap_or_default();
-    let seconds = annotations.get(START_SECONDS);
-    let seconds = seconds.map_or(0.0, |seconds| seconds.parse().unwrap());
-    tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
+/// A change of state that a game makes through its SDK server.
+struct Step {
+    from: &'static str,
+    to: &'static str,
+    after: Duration,
+}
+
+fn next_step(server: &DynamicObject) -> Option<Step> {
+    let annotation = |name: &str| server.metadata.annotations.as_ref()?.get(name);
+    let seconds = |name| annotation(name).map(|text| text.parse().unwrap());
+    let (from, to, seconds) = match server.data["status"]["state"].as_str()? {
+        "Scheduled" => (
+            "Scheduled",
+            "RequestReady",
+            seconds(START_SECONDS).unwrap_or(0.0),
+        ),
+        "Ready" => ("Ready", "Reserved", annotation(RESERVES).map(|_| 0.0)?),
+        "Allocated" => ("Allocated", "Shutdown", seconds(MATCH_SECONDS)?),
+        _ => return None,
+    };
+    let after = Duration::from_secs_f64(seconds);
+    Some(Step { from, to, after })
+}
+
+async fn take_step(api: Api, path: String, step: Step) {
+    tokio::time::sleep(step.after).await;
     // The version in the patch keeps it from reviving a server that has been shut down meanwhile.
     while let Some(server) = api.get(&path).await
-        && server["status"]["state"] == "Scheduled"
+        && server["status"]["state"] == step.from
     {
-        let ready = json!({
+        let patch = json!({
             "metadata": {"resourceVersion": server["metadata"]["resourceVersion"]},
-            "status": {"state": "RequestReady"},
+            "status": {"state": step.to},
         });
-        api.send(Method::PATCH, &path, &ready).await.ok();
+        api.send(Method::PATCH, &path, &patch).await.ok();
     }
 }

@@ -1,6 +1,6 @@
 //! What Agones's autoscaler controller makes of the scaling port's refusals.
 
-use crate::{harness::*, support::*};
+use super::*;
 
 /// Every token in these tests contains it.
 const SECRET: &str = "s3cret";
@@ -19,11 +19,6 @@ async fn until_event(cluster: &LiveCluster, autoscaler: &str, text: &str) {
         events.iter().any(|event| event.contains(text))
     })
     .await;
-}
-
-async fn until_sized(cluster: &LiveCluster, fleet: &str, replicas: u32) {
-    let is_sized = |fleet: &Value| fleet["spec"]["replicas"] == replicas;
-    cluster.until("fleets", fleet, "its size", is_sized).await;
 }
 
 async fn assert_no_token_is_shown(cluster: &LiveCluster, gateway: &Gateway) {
@@ -87,8 +82,7 @@ async fn a_refused_review_fails_and_the_token_stays_out_of_events_and_logs() {
 #[tokio::test]
 async fn a_chain_follows_the_gateway_and_falls_back_in_silence_when_it_is_gone() {
     let eu = LiveCluster::start("fallback").await;
-    let setup = Gateway::with(&[eu.scaled_policy()]).flag("--scaling-port=0");
-    let gateway = setup.start().await;
+    let gateway = scaling_gateway(&eu).await;
     let url = eu.scaling_url(&gateway, "max=2&min=2");
     for (name, policy) in [("bare", webhook(&url)), ("chained", with_fallback(&url, 3))] {
         eu.create(fleet(name, 0, json!({}))).await;

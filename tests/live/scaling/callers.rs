@@ -1,0 +1,60 @@
+//! Matchmakers that were written for Agones's own allocator, and send none of the gateway's headers.
+
+use super::*;
+
+const STARTUP: u64 = 8;
+
+async fn from_zero(name: &'static str) -> Scaled {
+    let query = format!("max=300&startup={STARTUP}s");
+    Scaled::start(name, slow_fleet("arena", STARTUP), &query).await
+}
+
+/// The number of servers created for matches that begin together, and retry until they are served.
+async fn created_for_retrying(name: &'static str, matches: usize) -> usize {
+    let eu = from_zero(name).await;
+    let one_match = |_| retry_each_second(eu.gateway.call(), LIMIT);
+    let ends = join_all((0..matches).map(one_match)).await;
+    assert_served(ends.iter().map(|(reply, _)| reply));
+    assert!(ends.iter().all(|(_, retries)| *retries >= 2), "{ends:?}");
+    // The refusals and the allocations could still raise the fleet once the calls have ended.
+    after_reviews(&eu.gateway, STARTUP as u32).await;
+    let created = eu.history.created();
+    println!("{created} servers were created for {matches} matches");
+    created
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn one_match_that_retries_each_second_starts_at_most_four_servers() {
+    let created = created_for_retrying("retries-one", 1).await;
+    assert!((1..=4).contains(&created), "{created} were created");
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn fifteen_matches_that_retry_each_second_start_about_one_server_each() {
+    let created = created_for_retrying("retries-fifteen", 15).await;
+    assert!((15..=25).contains(&created), "{created} were created");
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn callers_that_never_retry_have_their_fleet_within_three_start_ups() {
+    let eu = from_zero("never-retry").await;
+    let per_startup = 2 * STARTUP;
+    let call = async |number: u64| {
+        sleep(ms(500 * number)).await;
+        eu.gateway.call().grpc().await.is_allocated()
+    };
+    let calls = join_all((0..5 * per_startup).map(call)).await;
+    let served = |calls: &[bool]| calls.iter().filter(|is_served| **is_served).count();
+    let served = Vec::from_iter(calls.chunks(per_startup as usize).map(served));
+    let summary = format!("of {per_startup} calls in each start-up, {served:?} were served");
+    println!(
+        "{summary}, and {} servers were created",
+        eu.history.created()
+    );
+    assert_eq!(served[0], 0, "{summary}");
+    let is_most = |served: &usize| 4 * *served as u64 >= 3 * per_startup;
+    assert!(served[3..].iter().all(is_most), "{summary}");
+}

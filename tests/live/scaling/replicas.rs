@@ -1,0 +1,119 @@
+//! Replicas that cannot share their demand, behind one load balancer.
+
+use std::net::SocketAddr;
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::*;
+
+const STARTUP: u64 = 8;
+const MATCHES: usize = 5;
+
+/// A TCP load balancer that gives each connection to the next replica.
+struct Balancer {
+    address: SocketAddr,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Balancer {
+    async fn start<F: Future<Output = ()> + Send + 'static>(
+        replicas: Vec<SocketAddr>,
+        relay: fn(TcpStream, TcpStream) -> F,
+    ) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let task = tokio::spawn(async move {
+            let mut relays = JoinSet::new();
+            for replica in replicas.iter().cycle() {
+                let (caller, _) = listener.accept().await.unwrap();
+                relays.spawn(relay(caller, TcpStream::connect(replica).await.unwrap()));
+            }
+        });
+        Self {
+            address,
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+}
+
+async fn relay(mut caller: TcpStream, mut replica: TcpStream) {
+    copy_bidirectional(&mut caller, &mut replica).await.ok();
+}
+
+/// Agones keeps its connection open, and would send every review to one replica. Closing it between
+/// two syncs sends the next review to the next replica.
+async fn relay_until_idle(mut caller: TcpStream, mut replica: TcpStream) {
+    let (mut up, mut down) = ([0; 4096], [0; 4096]);
+    let mut pass_on = async || {
+        tokio::select! {
+            Ok(count @ 1..) = caller.read(&mut up) => replica.write_all(&up[..count]).await.ok(),
+            Ok(count @ 1..) = replica.read(&mut down) => caller.write_all(&down[..count]).await.ok(),
+            else => None,
+        }
+    };
+    while let Ok(Some(())) = timeout(ms(600), pass_on()).await {}
+}
+
+/// With `redis`, the replicas share it at first, and it is killed before the calls come.
+async fn five_matches_wait_on_three_replicas(name: &'static str, redis: Option<Redis>) {
+    let eu = LiveCluster::start(name).await;
+    let replica = |_| {
+        let setup = Gateway::with(&[eu.scaled_policy()]).flag("--scaling-port=0");
+        match &redis {
+            Some(redis) => setup.flag(redis.flag()).start(),
+            None => setup.start(),
+        }
+    };
+    let replicas = join_all((0..3).map(replica)).await;
+    let ports = |port: fn(&Gateway) -> _| replicas.iter().filter_map(port).collect();
+    let calls = Balancer::start(ports(|replica| replica.grpc), relay).await;
+    let reviews = Balancer::start(ports(|replica| replica.scaling), relay_until_idle).await;
+
+    let url = eu.scaling_url(&replicas[0], &format!("max=100&startup={STARTUP}s"));
+    let first = replicas[0].scaling.unwrap().to_string();
+    let url = url.replace(&first, &reviews.address.to_string());
+    let history = eu.history();
+    eu.create(slow_fleet("arena", STARTUP)).await;
+    eu.create(autoscaler("arena", webhook(&url))).await;
+    let each_is_reviewed = || join_all(replicas.iter().map(|replica| after_reviews(replica, 1)));
+    each_is_reviewed().await;
+    if let Some(mut redis) = redis {
+        redis.kill();
+        for replica in &replicas {
+            (replica.wait_for_metric("allocgate_idempotency_store_up", "", 0.0)).await;
+        }
+    }
+
+    let call = |_| waiting(Call::to(Some(calls.address), None), 50).grpc();
+    let started = Instant::now();
+    let replies = join_all((0..MATCHES).map(call)).await;
+    let (deleted, waited) = (history.deleted_while_starting(), started.elapsed());
+    each_is_reviewed().await;
+    let created = history.created();
+    println!("{created} created, {deleted} deleted while starting, the last waited {waited:.0?}");
+    assert_served(&replies);
+    assert_eq!(deleted, 0, "starting servers were deleted");
+    assert!(created <= 3 * MATCHES, "{created} were created");
+    for replica in &replicas {
+        let served = replica.metric("allocgate_requests_total", "code=OK").await;
+        assert!(served >= 1.0, "the calls did not go round the replicas");
+    }
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn replicas_without_redis_leave_each_others_starting_servers_alone() {
+    five_matches_wait_on_three_replicas("unshared", None).await;
+}
+
+#[needs(agones, redis)]
+#[tokio::test]
+async fn replicas_whose_redis_is_down_leave_each_others_starting_servers_alone() {
+    five_matches_wait_on_three_replicas("redis-down", Some(Redis::start().await)).await;
+}
