@@ -10,6 +10,7 @@ mod explain;
 mod flags;
 #[cfg(feature = "production")]
 mod reap;
+mod replay;
 pub mod serve;
 #[cfg(feature = "production")]
 mod setup;
@@ -57,6 +58,8 @@ enum Command {
     Check(check::CheckArgs),
     /// Show which clusters a request would try, and why the others are left out.
     Explain(explain::ExplainArgs),
+    /// Show what the scaling webhook would have done with past calls.
+    Replay(Box<replay::ReplayArgs>),
     /// Make certificates for development.
     Certs(certs::CertsArgs),
     /// Make a static bearer token, and its entry for the clients file.
@@ -103,6 +106,7 @@ fn execute(command: Command) -> Result<ExitCode, Error> {
             Command::Simulate(args) => simulate::run(*args).await,
             Command::Check(args) => check::run(args).await,
             Command::Explain(args) => explain::run(args).await,
+            Command::Replay(args) => replay::run(*args),
             Command::Certs(args) => certs::run(args).await,
             Command::Token(args) => token::run(args),
             #[cfg(feature = "production")]
