@@ -26,10 +26,9 @@ pub fn for_allocation(
         let node = inventory.node(server);
         Reverse((node.count(State::Allocated), node.count(State::Ready)))
     };
-    let lot = |server: &GameServer| FixedState::with_seed(shuffle).hash_one(&server.name);
     let by_strategy = match request.scheduling() {
         SchedulingStrategy::Packed => fullest(a).cmp(&fullest(b)),
-        SchedulingStrategy::Distributed if request.priorities.is_empty() => lot(a).cmp(&lot(b)),
+        SchedulingStrategy::Distributed if request.priorities.is_empty() => by_lot(shuffle, a, b),
         SchedulingStrategy::Distributed => Ordering::Equal,
     };
     by_strategy
@@ -53,10 +52,21 @@ pub fn for_scale_down(
     match fleet.scheduling {
         SchedulingStrategy::Packed => (load(a), &a.node_name, a.state)
             .cmp(&(load(b), &b.node_name, b.state))
-            .then_with(priorities),
+            .then_with(priorities)
+            .then_with(|| match a.state {
+                // Agones goes by name, and its names are random. Ours sort by age, so they would
+                // always give up the server that is nearest to Ready.
+                State::Starting => by_lot(0, a, b),
+                State::Ready | State::Allocated => Ordering::Equal,
+            }),
         SchedulingStrategy::Distributed => priorities().then(a.created.cmp(&b.created)),
     }
     .then_with(|| a.name.cmp(&b.name))
+}
+
+fn by_lot(seed: u64, a: &GameServer, b: &GameServer) -> Ordering {
+    let lot = |server: &GameServer| FixedState::with_seed(seed).hash_one(&server.name);
+    lot(a).cmp(&lot(b))
 }
 
 /// Compares available capacity. A server without the counter or list goes last

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use pb::allocation_request::SchedulingStrategy;
+
 use super::*;
 use crate::{FleetReading, ScalingPolicy};
 
@@ -128,4 +130,34 @@ fn counter_and_list_policies_keep_free_places() {
         });
         assert_eq!(sizes, expected, "{settings}");
     }
+}
+
+/// Server 1 is Ready, and ten more were started a second apart on its node. Returns the number of
+/// the one that a scale-down by one deletes. `seed` picks the names.
+fn first_deleted(scheduling: SchedulingStrategy, seed: i64) -> u64 {
+    let fleet = Fleet {
+        scheduling,
+        ..Fleet::new("a", 1)
+    };
+    let settings = ClusterSettings {
+        nodes: 1,
+        startup_delay: seconds(60),
+        ..ClusterSettings::default()
+    };
+    let epoch = Timestamp::from_second(seed).unwrap();
+    let mut cluster = Cluster::new(settings, vec![fleet.clone()], epoch);
+    for replicas in 2..=11 {
+        cluster.set_replicas(&fleet, replicas, seconds(replicas as u64));
+    }
+    cluster.set_replicas(&fleet, 10, seconds(20));
+    let left = cluster.numbers(State::Ready, seconds(100));
+    (1..=11).find(|number| !left.contains(number)).unwrap()
+}
+
+#[test]
+fn packed_deletes_a_starting_server_of_any_age_and_distributed_the_oldest_server() {
+    let deleted =
+        |scheduling| BTreeSet::from_iter((0..200).map(|seed| first_deleted(scheduling, seed)));
+    assert_eq!(deleted(SchedulingStrategy::Packed), (2..=11).collect());
+    assert_eq!(deleted(SchedulingStrategy::Distributed), [1].into());
 }
