@@ -12,6 +12,8 @@ mod read;
 mod report;
 mod settings;
 mod starting;
+#[cfg(test)]
+mod tests;
 
 pub use self::{
     calls::Selection,

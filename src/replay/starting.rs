@@ -7,7 +7,7 @@ use std::{
 
 use crate::Millis;
 
-const SEED: u64 = 1;
+pub const SEED: u64 = 1;
 
 pub struct Starting {
     /// When each server will be Ready, oldest first. A deleted one is `None`, and never in front.

@@ -58,7 +58,9 @@ async fn every_flag_is_documented() {
         &pages().iter().map(|page| read(page)).collect::<String>(),
         "--",
     );
-    for command in ["demo", "reap", "check", "explain", "simulate", "certs"] {
+    for command in [
+        "demo", "reap", "check", "explain", "replay", "simulate", "certs",
+    ] {
         let missing: Vec<_> = flags_of(command)
             .await
             .difference(&anywhere)

@@ -18,6 +18,7 @@ mod policy_reload;
 mod pressure;
 mod protocols;
 mod recipes;
+mod replay;
 mod rest_json;
 mod scaling;
 mod secret_reload;

@@ -3,36 +3,18 @@
 use allocgate_config::policy::quote;
 
 use super::{
-    DateOrder, Format,
+    DateOrder, DecimalMark, Format,
+    names::{DURATIONS, ENDS, Name, REGIONS, STARTS, words},
     table::{Rows, cell},
     time::{duration, instant, is_date},
 };
-use crate::{DAY, HOUR, MINUTE, Millis, SECOND};
+use crate::Millis;
 
 /// A comma comes last, because it also stands in numbers and dates.
 const SEPARATORS: [u8; 4] = *b"\t;|,";
 /// The header must be among this many rows.
 const FIRST_ROWS: usize = 50;
 
-// The usual names of each column, the likeliest first, as `Name::stem` leaves them.
-const STARTS: &str = "start started starts begin began arrival arrived requested request allocated \
-    allocation created creation timestamp datetime time ts t when date";
-const DURATIONS: &str = "duration length dur elapsed lasted runtime playtime";
-const ENDS: &str = "end ended ends finish finished stop stopped completed closed";
-const REGIONS: &str = "region regionname regionid location datacenter datacentre zone cluster";
-const DATES: &str = "startdate date day";
-/// Words that add nothing to a name, as in "Match start time (UTC)".
-const FILLERS: &str = "match game session server call time timestamp date datetime ts at on in of \
-    utc gmt local unix epoch iso";
-const UNITS: [(&str, Millis); 5] = [
-    ("ms msec millis milliseconds", 1),
-    ("s sec secs seconds", SECOND),
-    ("m min mins minutes", MINUTE),
-    ("h hr hrs hours", HOUR),
-    ("days", DAY),
-];
-
-#[derive(Clone)]
 pub struct Column {
     pub index: usize,
     /// How to speak of it to the user.
@@ -55,60 +37,6 @@ pub struct Columns {
     pub region: Option<Column>,
 }
 
-/// A cell of a header, in lower-case words.
-struct Name(Vec<String>);
-
-fn is_in(list: &str, word: &str) -> bool {
-    list.split(' ').any(|listed| listed == word)
-}
-
-fn unit_of(word: &str) -> Option<Millis> {
-    (UNITS.iter().find(|(names, _)| is_in(names, word))).map(|(_, unit)| *unit)
-}
-
-impl Name {
-    fn new(text: &str) -> Self {
-        let mut spaced = String::new();
-        let mut was_lower = false;
-        for c in text.chars().take(200) {
-            if was_lower && c.is_uppercase() {
-                spaced.push(' ');
-            }
-            spaced.extend(c.to_lowercase());
-            was_lower = c.is_lowercase();
-        }
-        let words = spaced.split(|c: char| !c.is_alphanumeric());
-        Self(
-            words
-                .filter(|word| !word.is_empty())
-                .map(String::from)
-                .collect(),
-        )
-    }
-
-    fn unit(&self) -> Option<Millis> {
-        self.0.iter().rev().find_map(|word| unit_of(word))
-    }
-
-    /// The name without its unit and its fillers. Of fillers alone, the last that can name a start.
-    fn stem(&self) -> String {
-        let words = self.0.iter().filter(|word| unit_of(word).is_none());
-        let stem = String::from_iter(words.clone().filter(|it| !is_in(FILLERS, it)).cloned());
-        match words.rev().find(|word| is_in(STARTS, word)) {
-            Some(filler) if stem.is_empty() => filler.clone(),
-            _ if stem.is_empty() && self.0.iter().any(|word| word == "unix") => "time".into(),
-            None if stem.is_empty() && self.0.len() == 1 && self.unit().is_some() => {
-                "length".into()
-            }
-            // Some databases run the words together, as in STARTTIME.
-            _ => match stem.strip_suffix("time").or(stem.strip_suffix("at")) {
-                Some(rest) if is_in(STARTS, rest) || is_in(ENDS, rest) => rest.to_owned(),
-                _ => stem,
-            },
-        }
-    }
-}
-
 /// One of the file's first rows, under one separator.
 struct Row {
     separator: u8,
@@ -122,7 +50,7 @@ impl Row {
         Column {
             index,
             label: name.map_or(format!("column {}", index + 1), |name| quote(name)),
-            unit: name.and_then(|name| Name::new(name).unit()),
+            unit: name.and_then(|name| Name::new(name).unit),
         }
     }
 
@@ -130,21 +58,15 @@ impl Row {
     fn usual(&self, names: &str) -> Option<usize> {
         let ranks = self.cells.iter().enumerate().filter_map(|(index, cell)| {
             let name = Name::new(cell);
-            let spelled = if names == DATES {
-                name.0.concat()
-            } else {
-                name.stem()
-            };
-            let rank = names.split(' ').position(|usual| usual == spelled)?;
-            Some((rank, name.0.last().is_some_and(|it| it == "date"), index))
+            Some((name.rank(names)?, name.is_day(), index))
         });
         ranks.min().map(|(.., index)| index)
     }
 
     /// The column with the name that a flag gave.
     fn named(&self, wanted: &str) -> Option<usize> {
-        let wanted = Name::new(wanted).0.concat();
-        (self.cells.iter()).position(|cell| Name::new(cell).0.concat() == wanted)
+        let wanted = words(wanted).concat();
+        (self.cells.iter()).position(|cell| words(cell).concat() == wanted)
     }
 
     /// How many of its cells name a column that matters.
@@ -173,8 +95,8 @@ impl Row {
 /// Reads a cell before the file's habits are known, only to tell data from words.
 fn as_time(cell: &str) -> Option<Millis> {
     let readings = [
-        (DateOrder::DayFirst, super::DecimalMark::Point),
-        (DateOrder::MonthFirst, super::DecimalMark::Comma),
+        (DateOrder::DayFirst, DecimalMark::Point),
+        (DateOrder::MonthFirst, DecimalMark::Comma),
     ];
     readings.into_iter().find_map(|(order, mark)| {
         let format = Format {
@@ -280,7 +202,9 @@ impl Columns {
             first_line: row.line + u64::from(is_header),
             width,
             start: row.column(start, is_header),
-            date: column(other(usual(DATES))),
+            date: column(other(
+                row.cells.iter().position(|cell| Name::new(cell).is_day()),
+            )),
             duration: column(lasts),
             end: column(end),
             region: column(given(&format.region_column, other(region))?),

@@ -3,6 +3,7 @@
 mod columns;
 mod date;
 mod log;
+mod names;
 mod number;
 mod table;
 mod time;

@@ -72,6 +72,7 @@ pub fn read(text: &str, format: &Format, progress: &mut Progress) -> Result<Call
         columns,
     };
     let (mut calls, mut without_duration) = (Calls::default(), 0);
+    let mut has_no_dates = false;
     let mut rows = Rows::new(text, table.columns.separator);
     while let Some((line, record)) = rows.next() {
         progress.reading(line);
@@ -81,6 +82,7 @@ pub fn read(text: &str, format: &Format, progress: &mut Progress) -> Result<Call
         let mut add = || {
             table.check_shape(record, text)?;
             let at = table.time(record, &table.columns.start, "start")?;
+            has_no_dates |= !is_date(at) && is_time_of_day(cell(record, table.columns.start.index));
             let duration = table.duration(record, at)?;
             without_duration += usize::from(duration.is_none());
             let region = table.columns.region.as_ref();
@@ -96,6 +98,17 @@ pub fn read(text: &str, format: &Format, progress: &mut Progress) -> Result<Call
     }
     table.check_for_day_numbers(&calls.all)?;
     calls.notes.push(table.columns.describe());
+    if without_duration < calls.all.len() {
+        // Minutes or milliseconds in a column that does not name its unit are plain to see here.
+        let total: Millis = calls.all.iter().map(|call| call.duration).sum();
+        let mean = length(total / calls.all.len() as Millis);
+        calls.notes.push(format!("The mean duration is {mean}."));
+    }
+    if has_no_dates {
+        calls
+            .notes
+            .push("The times have no date, so they are taken to be of one day.".into());
+    }
     if without_duration > 0 {
         calls.notes.push(format!(
             "With no duration, {} took the {} of --duration.",

@@ -23,7 +23,11 @@ pub fn instant(text: &str, unit: Option<Millis>, format: &Format) -> Result<Mill
     let Some(value) = number(text, format.decimal_mark) else {
         return match is_time_of_day(text) {
             true => clock(text).map_or_else(|| time_of_day(text), Ok),
-            false => date_time(text, format.date_order),
+            false => date_time(text, format.date_order).or_else(|cause| {
+                let offset =
+                    spelled_duration(text).filter(|offset| !is_date(offset.saturating_abs()));
+                offset.ok_or(cause)
+            }),
         };
     };
     let value = value?;
