@@ -101,9 +101,9 @@ pub struct ServeArgs {
     /// Time for a whole call. A caller's grpc-timeout shortens it.
     #[arg(long, env, default_value = "30s", value_parser = flags::timeout, help_heading = "Calls")]
     total_remote_allocation_timeout: Duration,
-    /// The longest allocgate-wait, up to 10m. Default: --total-remote-allocation-timeout.
-    #[arg(long, env, value_parser = flags::max_wait, help_heading = "Calls")]
-    max_wait: Option<Duration>,
+    /// The longest allocgate-wait, up to 10m.
+    #[arg(long, env, default_value = "10m", value_parser = flags::max_wait, help_heading = "Calls")]
+    max_wait: Duration,
     /// What follows an attempt that may have allocated and could not be recovered.
     #[arg(
         long,
@@ -205,9 +205,7 @@ impl ServeArgs {
                     fail_on_unknown: self.on_unknown_outcome == OnUnknown::Fail,
                     stamped: self.track_attempts,
                 },
-                max_wait: self
-                    .max_wait
-                    .unwrap_or(self.total_remote_allocation_timeout),
+                max_wait: self.max_wait,
                 total_timeout: self.total_remote_allocation_timeout,
                 remember_empty: self.remember_empty,
                 max_in_flight: self.max_in_flight.get(),

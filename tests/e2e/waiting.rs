@@ -178,15 +178,15 @@ async fn concurrent_calls_with_one_key_share_one_refusal() {
 }
 
 #[tokio::test]
-async fn only_max_wait_lets_a_wait_outlast_the_timeout_and_shutdown_ends_it() {
+async fn a_wait_outlasts_the_timeout_unless_max_wait_cuts_it_and_shutdown_ends_it() {
     let eu = Cluster::start("eu", 0);
     let setup = || Gateway::with(&[eu.policy()]).flag("--total-remote-allocation-timeout=1500ms");
-    let (plain, patient) = (
+    let (strict, patient) = (
+        setup().flag("--max-wait=1500ms").start().await,
         setup().start().await,
-        setup().flag("--max-wait=10m").start().await,
     );
     let replies = line_up(&patient, &eu, patient.call().header(WAIT, "9m"), 3).await;
-    let cut = plain.call().header(WAIT, "9m").grpc().await;
+    let cut = strict.call().header(WAIT, "9m").grpc().await;
     cut.assert_status(429, Code::ResourceExhausted)
         .assert_says("--max-wait cut the wait to 1.5s");
     assert_eq!(patient.metric(WAITING, "").await, 3.0);

@@ -202,7 +202,7 @@ onUnknownOutcome: failover
 trackAttempts: true
 # How long a cluster that had no server goes last. `0s`: never.
 rememberEmpty: 1s
-# The longest `allocgate-wait`, up to `10m`. Empty: `totalRemoteAllocationTimeout`.
+# The longest `allocgate-wait`, up to `10m`, which is also the default.
 maxWait: ""
 # Calls in flight on one replica; more are refused at once.
 maxInFlight: 10000
