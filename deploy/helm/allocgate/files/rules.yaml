@@ -86,6 +86,16 @@ groups:
           summary: The scaling webhook keeps refusing reviews ({{ $labels.status }}).
           runbook_url: docs/runbook.md#allocgatereviewsrefused
 
+      # It must hold for longer than its window, so that one stray call does not raise it.
+      - alert: AllocgateDemandUnmatched
+        expr: sum by (namespace, job) (increase(allocgate_scaling_unmatched_calls_total[5m])) > 0
+        for: 6m
+        labels:
+          severity: warning
+        annotations:
+          summary: Calls keep finding no server, and no fleet that the gateway scales meets their selectors.
+          runbook_url: docs/runbook.md#allocgatedemandunmatched
+
       - alert: AllocgateConfigRefused
         expr: min by (namespace, job, kind) (allocgate_config_valid) == 0
         for: 2m
