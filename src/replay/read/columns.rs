@@ -58,7 +58,7 @@ impl Row {
     fn usual(&self, names: &str) -> Option<usize> {
         let ranks = self.cells.iter().enumerate().filter_map(|(index, cell)| {
             let name = Name::new(cell);
-            Some((name.rank(names)?, name.is_day(), index))
+            Some((name.rank(names)?, name.ends_in_date(), index))
         });
         ranks.min().map(|(.., index)| index)
     }

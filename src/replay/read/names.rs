@@ -67,6 +67,10 @@ impl Name {
         is_in("date day startdate matchdate", &self.words.concat())
     }
 
+    pub fn ends_in_date(&self) -> bool {
+        self.words.last().is_some_and(|word| word.ends_with("date"))
+    }
+
     /// The name without its unit and its fillers.
     fn stem(&self) -> String {
         let words = self.words.iter().filter(|word| unit_of(word).is_none());

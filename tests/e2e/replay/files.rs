@@ -68,6 +68,11 @@ async fn every_spelling_gives_the_same_figures() {
         file("time,elapsed,zone", "{offset} s,0 days {clock},eu", ""),
         file("", "{start},{end},eu", "%s"),
         file("", "{start};PT{seconds}S;eu", "%d.%m.%Y %T"),
+        file(
+            "Start date,Start time,End date,End time,Region",
+            "{start},{end},eu",
+            "%F,%T",
+        ),
         plain("%FT%TZ"),
         plain("%F %T.000000+00"),
         plain("%Y/%m/%d %T UTC"),
