@@ -1,23 +1,29 @@
 //! The fleets as `/capacity`, the status page and the metrics show them.
 
-use std::sync::{Arc, Weak};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
-use prometheus::{
-    GaugeVec, Opts,
-    core::{Collector, Desc},
-    proto::MetricFamily,
-};
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::{
-    Scaling,
-    sites::Sites,
-    spread::{Access, World, spread},
-};
+use super::{Seconds, fleet::Access, planner::Planner, sites::Sites, unmatched::Unmatched};
 
 #[derive(Debug, Default)]
 pub struct Capacity {
     pub fleets: Vec<FleetCapacity>,
+    /// Those with the most calls come first.
+    unmatched: Vec<UnmatchedCalls>,
+    /// A running count of this replica's unmatched calls that found no server.
+    pub(super) unmatched_calls: u64,
+}
+
+/// Recent calls whose selectors no reporting fleet meets.
+#[derive(Debug)]
+struct UnmatchedCalls {
+    selectors: Vec<String>,
+    /// Each with the namespaces of the policies that lead to it.
+    clusters: Vec<(String, Arc<Vec<String>>)>,
+    calls: u64,
+    waiting: u32,
 }
 
 #[derive(Debug, Serialize)]
@@ -28,6 +34,7 @@ pub struct FleetCapacity {
     pub namespace: String,
     pub fleet: String,
     pub ready: u32,
+    pub starting: u32,
     pub allocated: u32,
     pub replicas: u32,
     pub target: u32,
@@ -37,6 +44,12 @@ pub struct FleetCapacity {
     pub unmet: u32,
     pub age_seconds: u64,
     pub state: FleetState,
+    #[serde(skip)]
+    pub(super) at_once_target: f64,
+    /// Running counts of the calls that had it as their first choice: those that were served at
+    /// once, and the others.
+    #[serde(skip)]
+    pub(super) calls: [f64; 2],
     /// The namespaces of the policies that lead to this fleet.
     #[serde(skip)]
     namespaces: Arc<Vec<String>>,
@@ -57,128 +70,86 @@ pub enum FleetState {
 impl Capacity {
     /// The body of `/capacity`, with only the fleets of the namespaces that `allows` accepts.
     pub fn to_json(&self, allows: impl Fn(&str) -> bool) -> String {
-        let fleets = self.fleets.iter();
-        let visible = fleets.filter(|fleet| fleet.namespaces.iter().any(|name| allows(name)));
-        serde_json::json!({"fleets": Vec::from_iter(visible)}).to_string()
+        let is_visible = |namespaces: &[String]| namespaces.iter().any(|name| allows(name));
+        let fleets = Vec::from_iter(self.fleets.iter().filter(|it| is_visible(&it.namespaces)));
+        let unmatched = self.unmatched.iter().filter_map(|it| {
+            let clusters = it.clusters.iter().filter(|(_, lead)| is_visible(lead));
+            let clusters = BTreeSet::from_iter(clusters.map(|(name, _)| name));
+            (!clusters.is_empty()).then(|| {
+                json!({"selectors": it.selectors, "clusters": clusters, "calls": it.calls, "waiting": it.waiting})
+            })
+        });
+        #[derive(Serialize)]
+        struct Body<'a> {
+            fleets: Vec<&'a FleetCapacity>,
+            unmatched: Vec<Value>,
+        }
+        let unmatched = unmatched.collect();
+        serde_json::to_string(&Body { fleets, unmatched }).expect("every key is text")
     }
 
-    pub(super) fn new(world: World<'_>, sites: &Sites) -> Self {
+    pub(super) fn new(now: Seconds, planner: &Planner, sites: &Sites) -> Self {
         let mut fleets = Vec::new();
         // A call can be split between fleets. Rounding the running sum makes it count once in all.
         let mut waiting_so_far = 0.0_f64;
-        for (fleet, load) in world.fleets.all().iter().zip(spread(world, None)) {
-            let ((pool, name), last) = (fleet.id(), fleet.last());
-            let Some(site) = sites.get(pool) else {
+        for fleet in planner.fleets.sorted() {
+            let (report, last, load) = (&fleet.report, fleet.last(), fleet.load);
+            let Some(site) = sites.get(&report.pool) else {
                 continue;
             };
-            let (status, max) = (fleet.report.status, fleet.report.limits.max);
+            let (status, max, target) = (report.status, report.limits.max, fleet.answer.size);
             let waiting_before = waiting_so_far.round();
             waiting_so_far += load.waiting_calls;
             fleets.push(FleetCapacity {
-                cluster: pool.cluster.clone(),
+                cluster: report.pool.cluster.clone(),
                 region: site.region.clone(),
-                namespace: pool.namespace.clone(),
-                fleet: name.into(),
+                namespace: report.pool.namespace.clone(),
+                fleet: report.name.clone(),
                 ready: status.ready_replicas,
+                starting: (f64::from(status.replicas) - last.in_use - last.ready) as u32,
                 allocated: status.allocated_replicas,
                 replicas: status.replicas,
-                target: last.target,
+                target,
                 max,
                 waiting: (waiting_so_far.round() - waiting_before) as u32,
                 unmet: load.unmet.round() as u32,
-                namespaces: site.namespaces.clone(),
-                age_seconds: (world.now - last.at) as u64,
-                state: match (world.access)(pool) {
-                    _ if !fleet.is_reporting(world.now) => FleetState::NotReporting,
+                age_seconds: (now - last.at) as u64,
+                state: match fleet.access {
+                    _ if !fleet.is_reporting(now) => FleetState::NotReporting,
                     Access::Drained => FleetState::Drained,
                     Access::Down => FleetState::Down,
-                    Access::Open if load.is_slow => FleetState::NotDelivering,
-                    Access::Open if last.target >= max => FleetState::AtMax,
+                    Access::Open if fleet.slow_delivery.is_some() => FleetState::NotDelivering,
+                    Access::Open if target >= max => FleetState::AtMax,
                     Access::Open => FleetState::Scaling,
                 },
+                at_once_target: report.limits.at_once,
+                calls: [fleet.demand.at_once, fleet.demand.not_at_once],
+                namespaces: site.namespaces.clone(),
             });
         }
-        Self { fleets }
-    }
-}
-
-type Figure = fn(&FleetCapacity) -> u32;
-
-const GAUGES: [(&str, &str, Figure); 7] = [
-    (
-        "allocgate_fleet_ready",
-        "Ready servers in a fleet's last report.",
-        |fleet| fleet.ready,
-    ),
-    (
-        "allocgate_fleet_allocated",
-        "Allocated servers in a fleet's last report.",
-        |fleet| fleet.allocated,
-    ),
-    (
-        "allocgate_fleet_target",
-        "The last answer to a fleet's autoscaler.",
-        |fleet| fleet.target,
-    ),
-    (
-        "allocgate_fleet_max",
-        "The max in a fleet's webhook URL.",
-        |fleet| fleet.max,
-    ),
-    (
-        "allocgate_fleet_waiting",
-        "Calls that wait for a fleet's servers.",
-        |fleet| fleet.waiting,
-    ),
-    (
-        "allocgate_fleet_unmet",
-        "Servers that a fleet's calls want and no fleet can hold.",
-        |fleet| fleet.unmet,
-    ),
-    (
-        "allocgate_fleet_reporting",
-        "1 while a fleet's autoscaler calls the webhook.",
-        |fleet| (fleet.state != FleetState::NotReporting).into(),
-    ),
-];
-
-/// The gauges are made anew for each scrape, so that a fleet's series end when it is forgotten.
-#[derive(Clone)]
-pub struct FleetGauges {
-    scaling: Weak<Scaling>,
-    described: [GaugeVec; GAUGES.len()],
-}
-
-impl FleetGauges {
-    pub fn new(scaling: Weak<Scaling>) -> Self {
-        let described = Self::empty();
-        Self { scaling, described }
-    }
-
-    fn empty() -> [GaugeVec; GAUGES.len()] {
-        // The label is not called `namespace`, because Prometheus uses that for the pod that it
-        // scrapes.
-        let labels = ["cluster", "fleet_namespace", "fleet"];
-        GAUGES.map(|(name, help, _)| {
-            GaugeVec::new(Opts::new(name, help), &labels).expect("a valid metric name")
-        })
-    }
-}
-
-impl Collector for FleetGauges {
-    fn desc(&self) -> Vec<&Desc> {
-        self.described.iter().flat_map(Collector::desc).collect()
-    }
-
-    fn collect(&self) -> Vec<MetricFamily> {
-        let capacity = self.scaling.upgrade().map(|s| s.capacity());
-        let gauges = Self::empty();
-        for fleet in capacity.unwrap_or_default().fleets {
-            let labels = [&fleet.cluster, &fleet.namespace, &fleet.fleet];
-            for (gauge, (.., figure)) in gauges.iter().zip(GAUGES) {
-                gauge.with_label_values(&labels).set(figure(&fleet).into());
-            }
+        Self {
+            fleets,
+            unmatched: unmatched(planner, sites),
+            unmatched_calls: planner.unmatched_calls,
         }
-        gauges.iter().flat_map(Collector::collect).collect()
     }
+}
+
+fn unmatched(planner: &Planner, sites: &Sites) -> Vec<UnmatchedCalls> {
+    let entries = planner.unmatched.entries().map(|entry| {
+        let key = Unmatched::key(&entry.kind);
+        let waiting = planner.waiting.iter();
+        let waiting = waiting.filter(|(it, _)| it.selectors == key.0 && Unmatched::key(it) == key);
+        let clusters = (key.1.iter())
+            .filter_map(|pool| Some((pool.cluster.clone(), sites.get(pool)?.namespaces.clone())));
+        UnmatchedCalls {
+            selectors: entry.selectors(),
+            clusters: clusters.collect(),
+            calls: entry.calls,
+            waiting: waiting.map(|(_, calls)| calls).sum::<f64>() as u32,
+        }
+    });
+    let mut entries = Vec::from_iter(entries);
+    entries.sort_by_key(|entry| Reverse(entry.calls));
+    entries
 }

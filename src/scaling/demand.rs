@@ -1,97 +1,136 @@
-//! What the calls of one kind add up to, on one replica or on all of them.
+//! The calls whose first choice is one fleet.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Seconds, kind::Kind};
+use super::{
+    Seconds,
+    forecast::{Forecast, Terms},
+    kind::Kind,
+    retries::{Pace, Retries},
+};
 
-/// Arrivals are counted over each of these spans, in seconds. A count over any other span is
-/// interpolated.
-pub const SPANS: [f64; 28] = [
-    1., 2., 3., 4., 5., 6., 8., 10., 12., 16., 20., 24., 32., 40., 48., 64., 80., 96., 128., 160.,
-    192., 256., 320., 384., 512., 640., 768., 1024.,
-];
-pub const LONGEST_SPAN: f64 = SPANS[SPANS.len() - 1];
-/// Until calls that may share a server have been served, this many are taken to fill one.
-const ASSUMED_SHARERS: f64 = 10.0;
+/// A fleet remembers this many kinds of call, to know where its overflow would go.
+const MAX_KINDS: usize = 32;
+/// A kind's weight among those fades over about this many later calls.
+const KIND_MEMORY: f64 = 100.0;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Demand {
-    pub kind: Arc<Kind>,
-    pub waiting: u32,
-    /// Parallel to [`SPANS`].
-    pub arrivals: [u32; SPANS.len()],
-    /// The age of the oldest arrival that is remembered.
-    pub age: Seconds,
-    /// For the latest calls, the stop that served each. `None`: it waited or was refused.
-    pub endings: Vec<Option<usize>>,
-    pub sharing: Sharing,
+/// What an idempotency key tells of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Try {
+    First,
+    Retry,
+    /// The call has no key.
+    Unknown,
 }
 
-/// How calls that may share a server have been served lately.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sharing {
-    pub calls: f64,
-    pub new_servers: f64,
-    /// Hashes of the latest new servers' names.
-    pub latest: Vec<u32>,
+#[derive(Clone, Debug)]
+pub struct Demand {
+    pub forecast: Forecast,
+    pub retries: Retries,
+    /// The kinds of the latest calls, each with its weight.
+    pub kinds: Vec<(Arc<Kind>, f64)>,
+    /// The part of a server that the latest call wanted, if it had this fleet alone to go to.
+    pub servers_per_call: f64,
+    /// Every call so far, with a caller's retries as one: those served at once, and the others.
+    pub at_once: f64,
+    pub not_at_once: f64,
+    /// `servers_per_call`, less the part that went to the other fleets of its tier.
+    call_size: f64,
+}
+
+/// Some calls of one kind, as far as they fall on one fleet.
+#[derive(Clone, Copy)]
+pub struct Calls {
+    pub count: f64,
+    /// The fleet's part of each call, where a tier has several fleets.
+    pub part: f64,
+    pub servers_per_call: f64,
+}
+
+/// How a call began.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Served,
+    /// It got a server at once, from a later choice. That is a miss for this fleet's margin.
+    ServedElsewhere,
+    Unserved,
+}
+
+impl Calls {
+    pub fn servers(self) -> f64 {
+        self.count * self.part * self.servers_per_call
+    }
 }
 
 impl Demand {
-    /// Calls that arrived in the last `span` seconds.
-    pub fn arrived_within(&self, span: f64) -> f64 {
-        let mut shorter = (0.0, 0.0);
-        for (known, count) in SPANS.into_iter().zip(self.arrivals.map(f64::from)) {
-            if span <= known {
-                return shorter.1 + (count - shorter.1) * (span - shorter.0) / (known - shorter.0);
-            }
-            shorter = (known, count);
+    pub fn new(forecast: Forecast) -> Self {
+        Self {
+            forecast,
+            retries: Retries::default(),
+            kinds: Vec::new(),
+            servers_per_call: 1.0,
+            at_once: 0.0,
+            not_at_once: 0.0,
+            call_size: 1.0,
         }
-        shorter.1
     }
 
-    /// The part of the latest calls that this stop served.
-    pub fn served_by(&self, stop: usize) -> f64 {
-        let served = self.endings.iter().filter(|ending| **ending == Some(stop));
-        served.count() as f64 / self.endings.len().max(1) as f64
+    /// Counts calls that got a server or began to wait, or that have a key.
+    pub fn come(&mut self, now: Seconds, calls: Calls, attempt: Try, start: Start) {
+        let new = (self.retries).come(now, calls.servers(), attempt != Try::First);
+        self.count(calls, if attempt == Try::Retry { 0.0 } else { new }, start);
     }
 
-    pub fn servers_per_call(&self) -> f64 {
-        if !self.kind.shares {
-            return 1.0;
-        }
-        let Sharing {
-            calls,
-            new_servers,
-            latest,
-        } = &self.sharing;
-        // Each replica counts a server as new when it first meets it, so the repeats are taken out.
-        let distinct = latest.iter().collect::<HashSet<_>>().len();
-        let really_new = new_servers * distinct as f64 / latest.len().max(1) as f64;
-        (really_new + 1.0) / (calls + ASSUMED_SHARERS)
+    /// Counts calls without a key that were refused.
+    pub fn refuse(&mut self, now: Seconds, calls: Calls, arrived: Seconds) {
+        let new = self.retries.refuse(now, arrived, calls.servers());
+        self.count(calls, new, Start::Unserved);
     }
 
-    /// Joins replicas' figures, kind by kind.
-    pub fn sum(parts: impl IntoIterator<Item = Self>) -> Vec<Self> {
-        let mut sums = Vec::<Self>::new();
-        let mut places = foldhash::HashMap::default();
-        for part in parts {
-            let place = *places.entry(part.kind.clone()).or_insert(sums.len());
-            let Some(sum) = sums.get_mut(place) else {
-                sums.push(part);
-                continue;
-            };
-            sum.waiting = sum.waiting.saturating_add(part.waiting);
-            for (total, count) in sum.arrivals.iter_mut().zip(part.arrivals) {
-                *total = total.saturating_add(count);
-            }
-            sum.age = sum.age.max(part.age);
-            sum.endings.extend(part.endings);
-            sum.sharing.calls += part.sharing.calls;
-            sum.sharing.new_servers += part.sharing.new_servers;
-            sum.sharing.latest.extend(part.sharing.latest);
+    pub fn note_kind(&mut self, kind: &Arc<Kind>, calls: f64) {
+        let fading = (-calls / KIND_MEMORY).exp();
+        self.kinds
+            .iter_mut()
+            .for_each(|(_, weight)| *weight *= fading);
+        if let Some((_, weight)) = self.kinds.iter_mut().find(|(it, _)| Arc::ptr_eq(it, kind)) {
+            *weight += calls;
+            return;
         }
-        sums
+        if self.kinds.len() == MAX_KINDS {
+            self.kinds.sort_by(|a, b| b.1.total_cmp(&a.1));
+            self.kinds.pop();
+        }
+        self.kinds.push((kind.clone(), calls));
+    }
+
+    pub fn update(&mut self, now: Seconds, startup: Seconds, terms: Terms, has_ready: bool) {
+        let pace = Pace {
+            startup,
+            horizon: terms.horizon,
+            call_size: self.call_size,
+        };
+        self.retries.update(now, pace, has_ready);
+        let least_rate = self.retries.believed_rate();
+        self.forecast.update(
+            now,
+            Terms {
+                least_rate,
+                ..terms
+            },
+        );
+    }
+
+    /// `new` is the servers wanted by those of the calls that are no retries.
+    fn count(&mut self, calls: Calls, new: f64, start: Start) {
+        self.servers_per_call = calls.servers_per_call;
+        self.call_size = calls.part * calls.servers_per_call;
+        self.forecast
+            .count(new, self.call_size, start != Start::Served);
+        match start {
+            Start::Unserved => self.not_at_once += new / calls.servers_per_call,
+            _ => self.at_once += new / calls.servers_per_call,
+        }
     }
 }

@@ -1,10 +1,16 @@
 //! A fleet's recent reports and our answers to them, and what follows from those alone.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Seconds, kind::Pool};
+use super::{
+    Seconds,
+    demand::Demand,
+    forecast::{Forecast, Terms},
+    kind::Sharing,
+    review::Report,
+    rule::Answer,
+    spread::Load,
+};
 
 /// The sync interval is taken to be Agones's default until the reviews show the real one.
 const ASSUMED_SYNC: Seconds = 30.0;
@@ -12,172 +18,232 @@ const GROWTH_SPAN: Seconds = 20.0;
 const SAMPLES: f64 = 24.0;
 /// A silent fleet is forgotten after this long. Nothing tells us when a fleet is deleted.
 const FORGOTTEN_AFTER: Seconds = 900.0;
+/// More servers than this in one sync are a fault in the figures.
+const MOST_TAKEN: f64 = 1e6;
+/// Where nothing tells how many calls share a server, it is taken to be this many at first.
+const ASSUMED_SEATS: f64 = 10.0;
+/// A capacity in the fleet's figures counts as much as seeing this many servers filled.
+const CAPACITY_WEIGHT: f64 = 10.0;
+/// How full shared servers get is measured over about this many of them.
+const SHARING_MEMORY: f64 = 20.0;
 
-/// One review: the fleet, its figures, and the webhook URL's query.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Report {
-    pub pool: Pool,
-    pub name: String,
-    pub limits: Limits,
-    pub status: Status,
+/// Whether new matches can be placed in a fleet's pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Open,
+    Down,
+    Drained,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Limits {
-    pub max: u32,
-    pub min: u32,
-    pub buffer: u32,
-    pub startup: Seconds,
-    /// The labels that the fleet's servers carry, `agones.dev/fleet` included.
-    pub labels: BTreeMap<String, String>,
-}
-
-/// A fleet's status, as Agones sends it.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Status {
-    pub replicas: u32,
-    pub ready_replicas: u32,
-    pub reserved_replicas: u32,
-    pub allocated_replicas: u32,
-    /// A running count of allocations. It is always 0 before Agones 1.59.
-    pub allocations: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Fleet {
-    pub report: Report,
-    /// Of two replicas' copies, the one with more reviews is newer.
-    pub reviews: u64,
+    pub report: Arc<Report>,
+    pub answer: Answer,
+    /// Whether the latest review came to this replica.
+    pub is_ours: bool,
+    pub access: Access,
+    pub demand: Demand,
+    pub load: Load,
+    /// When calls that no replica has told us of last took servers, or the fleet grew without our
+    /// asking.
+    pub met_others_at: Seconds,
+    /// When a server was last seen Ready, or taken.
+    pub worked_at: Seconds,
+    /// When the fleet last served a call of the gateway's.
+    pub served_at: Seconds,
+    /// If the fleet fails to deliver the servers asked of it, how many a second it does deliver.
+    pub slow_delivery: Option<f64>,
     /// The times between the latest reviews, newest first.
     gaps: Vec<Seconds>,
+    sync: Seconds,
     /// The reviews, oldest first and thinned out. There is always at least one.
     samples: Vec<Sample>,
-    pub grant: Grant,
+    /// Since the last review: the calls that it served a server each, and those that may share one.
+    served: (f64, f64),
+    /// Served calls that the fleet's figures have not shown yet.
+    unreported: f64,
+    /// Fading sums of the served calls that may share a server, and of the servers that they took.
+    shared: (f64, f64),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub at: Seconds,
     pub ready: f64,
-    pub taken: f64,
-    /// The answer to this review.
-    pub target: u32,
-    /// Servers that calls have taken so far. A lower bound without [`Status::allocations`].
-    pub took: f64,
-    /// Servers that have become Ready so far, as far as `took` shows them.
-    delivered: f64,
-}
-
-/// The servers that the last answer asked for beyond those in use.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Grant {
-    pub for_waiting: f64,
-    pub spare: f64,
-    /// How much longer the `spare` servers are kept even if they are not needed.
-    pub held_for: Seconds,
-    /// For this much longer, a rise in replicas that we did not order is taken to be a rolling
-    /// update's surge.
-    pub wary_for: Seconds,
-    /// Whether the fleet was failing to deliver the servers that it had been asked for.
-    pub was_slow: bool,
-}
-
-impl Status {
     /// Servers that no new match can have, and that scaling down leaves alone.
-    pub fn taken(&self) -> f64 {
-        f64::from(self.allocated_replicas) + f64::from(self.reserved_replicas)
+    pub in_use: f64,
+    /// A running count of the servers that calls have taken.
+    pub took: f64,
+    pub size: u32,
+    pub protected: f64,
+}
+
+impl Sample {
+    fn of(report: &Report, at: Seconds, took: f64) -> Self {
+        let status = &report.status;
+        Self {
+            at,
+            ready: status.ready_replicas.into(),
+            in_use: f64::from(status.allocated_replicas) + f64::from(status.reserved_replicas),
+            took,
+            size: status.replicas,
+            protected: 0.0,
+        }
     }
 }
 
 impl Fleet {
-    /// The fleet after this report, with no answer yet.
-    pub fn observe(known: Option<&Self>, report: Report, now: Seconds) -> Self {
-        let status = report.status;
-        let mut sample = Sample {
-            at: now,
-            ready: status.ready_replicas.into(),
-            taken: status.taken(),
-            target: status.replicas,
-            took: 0.0,
-            delivered: 0.0,
-        };
-        let Some(known) = known else {
-            return Self {
-                report,
-                reviews: 1,
-                gaps: Vec::new(),
-                samples: vec![sample],
-                grant: Grant::default(),
-            };
-        };
-        let (last, before) = (known.last(), known.report.status);
-        let took = (status.allocations.saturating_sub(before.allocations) as f64)
-            .max(sample.taken - last.taken);
-        sample.at = now.max(last.at);
-        sample.took = last.took + took;
-        sample.delivered = last.delivered + (sample.ready - last.ready + took).max(0.0);
-
-        let mut fleet = Self {
+    pub fn new(now: Seconds, report: Arc<Report>) -> Self {
+        Self {
+            samples: vec![Sample::of(&report, now, 0.0)],
             report,
-            reviews: known.reviews + 1,
-            ..known.clone()
-        };
-        fleet.gaps.truncate(2);
-        fleet.gaps.insert(0, sample.at - last.at);
-        let span = GROWTH_SPAN.max(2.0 * fleet.horizon());
-        if let [.., older, newer] = fleet.samples[..]
-            && newer.at - older.at < span / SAMPLES
-        {
-            fleet.samples.pop();
+            answer: Answer::default(),
+            is_ours: false,
+            access: Access::Open,
+            demand: Demand::new(Forecast::new(now)),
+            load: Load::default(),
+            met_others_at: f64::MIN,
+            worked_at: now,
+            served_at: f64::MIN,
+            slow_delivery: None,
+            gaps: Vec::new(),
+            sync: ASSUMED_SYNC,
+            served: (0.0, 0.0),
+            unreported: 0.0,
+            shared: (0.0, 0.0),
         }
-        fleet.samples.push(sample);
-        let old = fleet.samples.len() - fleet.since(span).len();
-        fleet.samples.drain(..old);
-        fleet
     }
 
-    pub fn answer(&mut self, target: u32, grant: Grant) {
-        self.samples.last_mut().expect("never empty").target = target;
-        self.grant = grant;
+    pub fn note_served(&mut self, now: Seconds, calls: f64, may_share: bool) {
+        self.served_at = now;
+        match may_share {
+            false => self.served.0 += calls,
+            true => self.served.1 += calls,
+        }
     }
 
-    /// Moves its times from another replica's clock to ours.
-    pub fn shift(&mut self, by: Seconds) {
-        self.samples.iter_mut().for_each(|sample| sample.at += by);
+    /// Takes in a later review. Returns how many servers calls have taken since the last.
+    pub fn observe(&mut self, at: Seconds, report: Arc<Report>) -> f64 {
+        let (last, before, status) = (*self.last(), self.report.status, report.status);
+        let at = at.max(last.at);
+        self.report = report;
+        self.note_gap(at - last.at);
+
+        // Before Agones 1.59 there is no count of allocations, and a match that ends hides one that
+        // begins.
+        let rise = status
+            .allocated_replicas
+            .saturating_sub(before.allocated_replicas);
+        let counted = status.allocations.saturating_sub(before.allocations);
+        let reported = (counted.max(rise.into()) as f64).min(MOST_TAKEN);
+        let (alone, sharing) = std::mem::take(&mut self.served);
+        self.unreported *= (-(at - last.at) / (8.0 * self.horizon())).exp();
+        self.unreported += alone + sharing - reported;
+        if self.unreported < -0.5 {
+            self.advance(at);
+            (self.demand.forecast).count_unseen(last.at, at, -self.unreported);
+            (self.unreported, self.met_others_at) = (0.0, at);
+        }
+        if self.shared.0 + sharing > 0.0 {
+            let servers = (reported - alone).max(0.0);
+            let fading = (-servers / SHARING_MEMORY).exp();
+            self.shared = (
+                self.shared.0 * fading + sharing,
+                self.shared.1 * fading + servers,
+            );
+        }
+
+        let took = if status.allocations > 0 {
+            reported
+        } else {
+            reported.max(alone)
+        };
+        if took > 0.0 || status.ready_replicas > 0 || before.replicas <= before.allocated_replicas {
+            self.worked_at = at;
+        }
+        self.add_sample(Sample::of(&self.report, at, last.took + took));
+        self.slow_delivery = self.find_slow_delivery();
+        took
     }
 
-    pub fn is_whole(&self) -> bool {
-        !self.samples.is_empty()
+    pub fn note_answer(&mut self, answer: Answer) {
+        let last = self.samples.last_mut().expect("never empty");
+        (last.size, last.protected) = (answer.size, last.protected.max(answer.protected.into()));
+        self.answer = answer;
     }
 
-    pub fn id(&self) -> (&Pool, &str) {
-        (&self.report.pool, &self.report.name)
+    /// Whether another replica's answer at that time is later than the last that we know of. The
+    /// times are only roughly comparable, so the answers' numbers decide between close ones.
+    pub fn is_behind(&self, at: Seconds, answer: &Answer) -> bool {
+        let later_by = at - self.last().at;
+        later_by > 0.5 || later_by > -0.5 && answer.number > self.answer.number
+    }
+
+    pub fn assume_sync(&mut self, sync: Seconds) {
+        self.sync = sync.max(1.0);
+    }
+
+    /// Moves the forecast's clock, before calls are counted.
+    pub fn advance(&mut self, now: Seconds) {
+        let (horizon, at_once) = (self.horizon(), self.report.limits.at_once);
+        self.demand.forecast.advance(now, horizon, at_once);
+    }
+
+    /// Brings the forecast up to date.
+    pub fn update(&mut self, now: Seconds) {
+        let limits = &self.report.limits;
+        let terms = Terms {
+            horizon: self.horizon(),
+            sync: self.sync,
+            at_once: limits.at_once,
+            ending_rate: self.ending_rate(),
+            is_supplied: self.is_usable(now)
+                && self.slow_delivery.is_none()
+                && self.answer.size < limits.max,
+            least_rate: 0.0,
+        };
+        let has_ready = self.report.status.ready_replicas > 0;
+        self.demand.update(now, limits.startup, terms, has_ready);
+    }
+
+    /// The part of a server that a call needs.
+    pub fn servers_per_call(&self, sharing: Option<&Sharing>) -> f64 {
+        let Some(sharing) = sharing else {
+            return 1.0;
+        };
+        if let Some(seats) = self.report.limits.seats {
+            return 1.0 / f64::from(seats);
+        }
+        let (seats, weight) = match &sharing.takes {
+            Some((room, amount)) => match self.report.capacities.get(room) {
+                Some(capacity) => ((capacity / f64::from(*amount)).max(1.0), CAPACITY_WEIGHT),
+                // The first server will show the capacity, so one is enough until then.
+                None if self.report.status.replicas == 0 => return 1e-3,
+                None => (ASSUMED_SEATS, 1.0),
+            },
+            None => (ASSUMED_SEATS, 1.0),
+        };
+        let (calls, servers) = self.shared;
+        ((servers + weight) / (calls + weight * seats)).min(1.0)
     }
 
     pub fn last(&self) -> &Sample {
         self.samples.last().expect("never empty")
     }
 
-    /// The autoscaler's sync interval. It is the median gap, since an edit brings a review early
-    /// and an outage brings one late.
-    pub fn sync(&self) -> Seconds {
-        let mut gaps = self.gaps.clone();
-        gaps.sort_by(f64::total_cmp);
-        match gaps[..] {
-            [] | [..0.5] => ASSUMED_SYNC,
-            _ => gaps[gaps.len() / 2].max(1.0),
-        }
-    }
-
     /// How far ahead an answer must provide: a server that is not asked for now can serve no
     /// call before then.
     pub fn horizon(&self) -> Seconds {
-        self.report.limits.startup + self.sync()
+        self.report.limits.startup + self.sync
     }
 
     pub fn is_reporting(&self, now: Seconds) -> bool {
-        now - self.last().at <= (3.0 * self.sync()).max(10.0)
+        now - self.last().at <= (3.0 * self.sync).max(10.0)
+    }
+
+    /// Whether calls can reach the fleet, and our answers size it.
+    pub fn is_usable(&self, now: Seconds) -> bool {
+        self.access == Access::Open && self.is_reporting(now)
     }
 
     pub fn is_forgotten(&self, now: Seconds) -> bool {
@@ -191,77 +257,58 @@ impl Fleet {
         &self.samples[within.saturating_sub(1)..]
     }
 
-    /// By how much a figure rose over the last `span` seconds.
-    pub fn rise(&self, span: Seconds, figure: impl Fn(&Sample) -> f64) -> f64 {
-        let (last, from) = (self.last(), self.last().at - span);
-        let start = match self.since(span) {
-            [a, b, ..] if a.at < from => {
-                figure(a) + (figure(b) - figure(a)) * (from - a.at) / (b.at - a.at)
-            }
-            samples => figure(&samples[0]),
-        };
-        (figure(last) - start).max(0.0)
-    }
-
     /// How fast the number of servers in use is rising, in servers a second.
     pub fn growth(&self) -> f64 {
-        self.rise(GROWTH_SPAN, |sample| sample.taken) / GROWTH_SPAN
+        let (first, last) = (self.since(GROWTH_SPAN)[0], self.last());
+        (last.in_use - first.in_use).max(0.0) / (last.at - first.at).max(GROWTH_SPAN)
     }
 
-    /// If the fleet has had ample time for the servers asked of it and has not delivered them,
-    /// returns how many a second it does deliver. `serving` is how many a second we see calls take
-    /// from it.
-    pub fn slow_delivery(&self, serving: f64) -> Option<f64> {
+    /// How many matches have lately ended in a second.
+    fn ending_rate(&self) -> f64 {
+        let (first, last) = (self.samples[0], self.last());
+        let ended = (last.took - first.took) - (last.in_use - first.in_use);
+        ended.max(0.0) / (last.at - first.at).max(self.horizon())
+    }
+
+    /// The sync interval is the median gap, since an edit brings a review early and an outage
+    /// brings one late.
+    fn note_gap(&mut self, gap: Seconds) {
+        self.gaps.truncate(2);
+        self.gaps.insert(0, gap);
+        self.sync = match self.gaps[..] {
+            [..0.5] => ASSUMED_SYNC,
+            [a, b, c] => a.min(b).max(a.max(b).min(c)),
+            _ => self.gaps.iter().copied().fold(0.0, f64::max),
+        };
+        self.sync = self.sync.max(1.0);
+    }
+
+    fn add_sample(&mut self, mut sample: Sample) {
+        let span = GROWTH_SPAN.max(2.0 * self.horizon());
+        if let [.., older, newer] = self.samples[..]
+            && newer.at - older.at < span / SAMPLES
+        {
+            self.samples.pop();
+            sample.protected = newer.protected;
+        }
+        self.samples.push(sample);
+        let old = self.samples.len() - self.since(span).len();
+        self.samples.drain(..old);
+    }
+
+    /// A fleet is slow if it has had ample time for the servers asked of it, and has not delivered
+    /// them.
+    fn find_slow_delivery(&self) -> Option<f64> {
         let patience = 1.5 * self.report.limits.startup + 2.0;
         let samples = self.since(patience);
         let (last, earlier) = samples.split_last()?;
         let first = earlier.first().filter(|s| s.at <= last.at - patience)?;
-        let missing = |sample: &Sample| f64::from(sample.target) - sample.taken - sample.ready;
+        let missing = |sample: &Sample| f64::from(sample.size) - sample.in_use - sample.ready;
         let owed = earlier.iter().map(missing).fold(f64::MAX, f64::min);
-        let (time, reported) = (last.at - first.at, last.delivered - first.delivered);
-        let delivered = reported.max(last.ready - first.ready + serving * time);
-        // Both counts can miss servers, so a fleet that always has one Ready is never called slow.
-        let is_dry = reported == 0.0 || samples.iter().any(|sample| sample.ready == 0.0);
-        let is_behind = self.grant.was_slow || delivered < owed;
-        (owed >= 1.0 && is_behind && is_dry).then_some(delivered / time)
-    }
-}
-
-/// Every fleet that is known, sorted by pool and name.
-#[derive(Clone, Debug, Default)]
-pub struct Fleets(Vec<Arc<Fleet>>);
-
-impl Fleets {
-    pub fn all(&self) -> &[Arc<Fleet>] {
-        &self.0
-    }
-
-    /// The fleets of one pool, each with its index in [`all`](Self::all).
-    pub fn in_pool(&self, pool: &Pool) -> impl Iterator<Item = (usize, &Fleet)> {
-        let start = self.0.partition_point(|fleet| fleet.id().0 < pool);
-        let rest = (start..).zip(self.0[start..].iter().map(|fleet| &**fleet));
-        rest.take_while(move |(_, fleet)| fleet.id().0 == pool)
-    }
-
-    pub fn get(&self, id: (&Pool, &str)) -> Option<&Fleet> {
-        self.find(id).ok().map(|place| &*self.0[place])
-    }
-
-    /// Adds or replaces a fleet, and returns its index.
-    pub fn put(&mut self, fleet: Arc<Fleet>) -> usize {
-        let found = self.find(fleet.id());
-        match found {
-            Ok(place) => self.0[place] = fleet,
-            Err(place) => self.0.insert(place, fleet),
-        }
-        found.unwrap_or_else(|place| place)
-    }
-
-    pub fn retain(&mut self, keep: impl Fn(&Fleet) -> bool) {
-        self.0.retain(|fleet| keep(fleet));
-    }
-
-    fn find(&self, id: (&Pool, &str)) -> Result<usize, usize> {
-        self.0.binary_search_by(|fleet| fleet.id().cmp(&id))
+        let delivered = (last.ready - first.ready + last.took - first.took).max(0.0);
+        // `took` can miss servers, so a fleet that always has one Ready is never called slow.
+        let is_dry = delivered == 0.0 || samples.iter().any(|sample| sample.ready == 0.0);
+        let is_behind = self.slow_delivery.is_some() || delivered < owed;
+        (owed >= 1.0 && is_behind && is_dry).then_some(delivered / (last.at - first.at))
     }
 }

@@ -5,21 +5,21 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::pb::{
-    self, game_server_selector::GameServerState, label_match_expressions::Operator,
-};
+use allocgate_api::pb::{self, game_server_selector::GameServerState};
 use allocgate_config::policy::Policy;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::{CallPlan, Candidate};
+use super::{CallPlan, Candidate, selector::Selector};
 
 const MAX_STOPS: usize = 128;
 const MAX_SELECTORS: usize = 16;
 const MAX_SELECTOR_BYTES: usize = 2048;
+const MAX_ROOM_BYTES: usize = 512;
 
 /// A namespace in a cluster: where a policy leads, and where fleets live.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "(String, String)", into = "(String, String)")]
 pub struct Pool {
     pub cluster: String,
     pub namespace: String,
@@ -32,9 +32,9 @@ pub struct Kind {
     pub stops: Vec<Stop>,
     /// The calls' selectors for Ready servers.
     pub selectors: Vec<Selector>,
-    /// Whether there is also a selector for Allocated servers, so that the call may need no new
+    /// `Some` if there is also a selector for Allocated servers, so that the call may need no new
     /// one.
-    pub shares: bool,
+    pub sharing: Option<Sharing>,
     /// Whether the calls have `allocgate-prefer: selectors`.
     pub by_selector: bool,
 }
@@ -46,17 +46,63 @@ pub struct Stop {
     pub weight: u64,
 }
 
-/// A selector's conditions on labels. Counters and lists are left out, because a server that has
-/// not started has none to compare.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Selector(Vec<Condition>);
+pub struct Sharing {
+    /// The list or counter that holds a server's seats, and how many of them the call takes.
+    pub takes: Option<(Room, u32)>,
+}
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-struct Condition {
-    key: String,
-    /// The values that the label may have. `None` allows any.
-    values: Option<Vec<String>>,
-    negated: bool,
+/// The name of a list or of a counter.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Room(String);
+
+// Replicas send each other many pools, so one is written without the names of its fields.
+impl From<(String, String)> for Pool {
+    fn from((cluster, namespace): (String, String)) -> Self {
+        Self { cluster, namespace }
+    }
+}
+
+impl From<Pool> for (String, String) {
+    fn from(pool: Pool) -> Self {
+        (pool.cluster, pool.namespace)
+    }
+}
+
+impl Room {
+    pub fn list(name: &str) -> Self {
+        Self(format!("list:{name}"))
+    }
+
+    pub fn counter(name: &str) -> Self {
+        Self(format!("counter:{name}"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Sharing {
+    /// Reads the seats that a call takes from its actions or, if it has none, from the free seats
+    /// that its selector asks for.
+    fn of(selector: &pb::GameServerSelector, request: &pb::AllocationRequest) -> Self {
+        let added = request.lists.iter();
+        let added = added.map(|(name, it)| (Room::list(name), it.add_values.len() as i64));
+        let raised = (request.counters.iter())
+            .filter(|(_, it)| it.action.as_deref() == Some("Increment"))
+            .map(|(name, it)| (Room::counter(name), it.amount.unwrap_or(0)));
+        let lists = selector.lists.iter();
+        let counters = selector.counters.iter();
+        let asked = (lists.map(|(name, it)| (Room::list(name), it.min_available)))
+            .chain(counters.map(|(name, it)| (Room::counter(name), it.min_available)));
+        let mut rooms = added.chain(raised).chain(asked);
+        let takes = rooms.find_map(|(room, seats)| {
+            let seats = u32::try_from(seats).ok().filter(|seats| *seats > 0)?;
+            (room.0.len() <= MAX_ROOM_BYTES).then_some((room, seats))
+        });
+        Self { takes }
+    }
 }
 
 impl Pool {
@@ -70,11 +116,13 @@ impl Pool {
 
 impl Kind {
     /// `None` if the call can take no new server from a cluster that scales through us.
-    /// `patience` is how long it would wait, for its latency cap to relax.
+    /// `patience` is how long it would wait, for its latency cap to relax. `request` is decoded
+    /// only for a call that may share a server.
     pub fn of(
         plan: &impl CallPlan,
         policies: &[Policy],
         selectors: impl Iterator<Item = pb::GameServerSelector>,
+        request: impl Fn() -> pb::AllocationRequest,
         patience: Duration,
     ) -> Option<Self> {
         let reachable = plan
@@ -107,13 +155,13 @@ impl Kind {
         let mut kind = scales.then_some(Self {
             stops,
             selectors: Vec::new(),
-            shares: false,
+            sharing: None,
             by_selector: choices.iter().any(|choice| choice.by_selector),
         })?;
         let mut bytes = 0;
         for selector in selectors.take(MAX_SELECTORS) {
             if selector.game_server_state() == GameServerState::Allocated {
-                kind.shares = true;
+                (kind.sharing).get_or_insert_with(|| Sharing::of(&selector, &request()));
             } else {
                 bytes += selector.encoded_len();
                 if bytes > MAX_SELECTOR_BYTES {
@@ -124,34 +172,15 @@ impl Kind {
         }
         (!kind.selectors.is_empty()).then_some(kind)
     }
-}
 
-impl From<pb::GameServerSelector> for Selector {
-    fn from(selector: pb::GameServerSelector) -> Self {
-        let labels = selector.match_labels.into_iter();
-        let labels = labels.map(|(key, value)| Condition {
-            key,
-            values: Some(vec![value]),
-            negated: false,
-        });
-        let expressions = selector.match_expressions.into_iter().map(|expression| {
-            let operator = expression.operator();
-            Condition {
-                key: expression.key,
-                values: matches!(operator, Operator::In | Operator::NotIn)
-                    .then_some(expression.values),
-                negated: matches!(operator, Operator::NotIn | Operator::DoesNotExist),
-            }
-        });
-        Self(labels.chain(expressions).collect())
-    }
-}
-
-impl Selector {
-    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.0.iter().all(|condition| {
-            let allowed = |value| condition.values.as_ref().is_none_or(|v| v.contains(value));
-            labels.get(&condition.key).is_some_and(allowed) != condition.negated
-        })
+    /// The same calls, as if they tried only their first `tiers` tiers.
+    pub fn shortened(&self, tiers: usize) -> Self {
+        let kept = self.stops.chunk_by(|a, b| a.tier == b.tier).take(tiers);
+        Self {
+            stops: kept.flatten().cloned().collect(),
+            selectors: self.selectors.clone(),
+            sharing: self.sharing.clone(),
+            by_selector: self.by_selector,
+        }
     }
 }

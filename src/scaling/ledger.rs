@@ -1,315 +1,186 @@
-//! One replica's count of its calls: each call once, a key's retries as one, in bounded memory.
+//! What this replica's calls have done since the planner last looked. It is all of scaling that a
+//! call touches, so each step here takes constant time.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    hash::BuildHasher,
-    num::NonZeroUsize,
-    sync::Arc,
-};
+use std::{num::NonZeroUsize, sync::Arc};
 
-use foldhash::{HashMap, quality::FixedState};
+use aws_lc_rs::digest::{Context, SHA256};
+use indexmap::IndexMap;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Seconds,
-    demand::{Demand, LONGEST_SPAN, SPANS, Sharing},
-    kind::Kind,
-};
+use super::{Seconds, demand::Try, kind::Kind, retries};
 
-pub const MAX_KINDS: usize = 1024;
-/// Callers' latencies can order the regions in countless ways. Once the ledger is half full of
-/// kinds, a new kind keeps only this many tiers.
-const TIERS_WHEN_CROWDED: usize = 3;
-/// The ledger remembers this many keys, and as many servers.
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
-const BIN: Seconds = 0.25;
-const ENDINGS: usize = 20;
-const LATEST_SERVERS: usize = 64;
-/// A served call's weight in [`Sharing`] fades over about this many later ones.
-const SHARING_MEMORY: f64 = 200.0;
-const MAX_NEWS: usize = 1024;
-const NEWS_LIFETIME: Seconds = 3.0;
+/// Calls of further kinds are not counted until the planner has looked. Waiting calls always are,
+/// since the limit on waiting calls bounds those.
+const MAX_KINDS: usize = 1 << 14;
+const REMEMBERED_KEYS: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Event {
+    /// `attempt` is `None` for a call that had waited.
+    Served {
+        attempt: Option<Try>,
+        cluster: String,
+        fleet: String,
+    },
+    Waits(Try),
+    /// A waiting call ended without a server.
+    GaveUp,
+    /// `arrived` counts [`retries::BIN`]s, on the clock of the call's replica.
+    Refused {
+        attempt: Try,
+        arrived: i64,
+    },
+}
+
+/// The calls of one kind that wait now, and how often each event has happened lately.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub waiting: u32,
+    pub events: IndexMap<Event, u32>,
+}
+
+pub type Tallies = IndexMap<Arc<Kind>, Tally, foldhash::fast::RandomState>;
+
+/// The hash of a caller's scope and idempotency key. It is the same in every build.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key(u64);
 
 pub struct Ledger {
-    numbers: HashMap<Arc<Kind>, u64>,
-    /// The tallies, by their kind's number. A number is never used again, so a call whose kind was
-    /// dropped changes nothing when it ends.
-    tallies: BTreeMap<u64, Tally>,
-    last_number: u64,
-    /// For each key that may be retried, its latest try.
-    keys: LruCache<u64, Arrival>,
-    /// Tries that other replicas have yet to hear of, and when each was noted.
-    news: VecDeque<(Seconds, Try)>,
-    /// The hashes of the servers that calls got, which tell a new server from a shared one.
-    servers: LruCache<u64, ()>,
+    tallies: Tallies,
+    /// The keys of calls that found no server, on any replica. A call with one of these is a retry.
+    tried: LruCache<Key, ()>,
+    /// The keys that this replica has added to `tried` since the planner last looked.
+    new_keys: Vec<Key>,
 }
 
-struct Tally {
-    kind: Arc<Kind>,
-    waiting: u32,
-    /// The time of a bin's first arrival, and its count. Oldest first.
-    bins: VecDeque<(Seconds, u32)>,
-    endings: VecDeque<Option<usize>>,
-    sharing: Sharing,
-}
-
-#[derive(Clone, Copy)]
-struct Arrival {
-    at: Seconds,
-    /// The number of the call's kind, or `None` if another replica counts the call.
-    kind: Option<u64>,
-}
-
-/// A key's hash and when it was tried. Of two replicas, the one with the later time counts the
-/// key, whether or not their clocks agree.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Try(u64, Seconds);
-
-/// A call that has been counted and has not ended.
+/// A call that has not ended.
 pub struct Entry {
-    arrival: Arrival,
-    key: Option<u64>,
-    is_retry: bool,
+    pub kind: Arc<Kind>,
+    pub key: Option<Key>,
+    pub arrived: Seconds,
     pub waits: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum End<'a> {
+    /// `fleet` is empty for a server that belongs to none.
     Served {
         cluster: &'a str,
-        server: &'a str,
+        fleet: &'a str,
     },
     Unserved,
-    /// The call should not have been counted under this kind, and is taken out again.
+    /// More servers would not have helped the call.
     Withdrawn,
+}
+
+impl Event {
+    /// Each call has exactly one such event.
+    pub fn begins_a_call(&self) -> bool {
+        !matches!(self, Self::GaveUp | Self::Served { attempt: None, .. })
+    }
+}
+
+impl Key {
+    pub fn new(scope: &str, key: &[u8]) -> Self {
+        let mut digest = Context::new(&SHA256);
+        for part in [&(scope.len() as u64).to_be_bytes(), scope.as_bytes(), key] {
+            digest.update(part);
+        }
+        let first = digest.finish().as_ref().first_chunk().copied();
+        Self(u64::from_be_bytes(first.expect("a digest has 32 bytes")))
+    }
 }
 
 impl Default for Ledger {
     fn default() -> Self {
         Self {
-            numbers: HashMap::default(),
-            tallies: BTreeMap::new(),
-            last_number: 0,
-            keys: LruCache::sparse(REMEMBERED),
-            news: VecDeque::new(),
-            servers: LruCache::sparse(REMEMBERED),
+            tallies: Tallies::default(),
+            tried: LruCache::sparse(REMEMBERED_KEYS),
+            new_keys: Vec::new(),
         }
     }
 }
 
 impl Ledger {
-    /// When kinds must be dropped, those for which `has_fleet` holds go last.
-    pub fn arrive(
-        &mut self,
-        now: Seconds,
-        kind: Kind,
-        key: Option<u64>,
-        has_fleet: impl Fn(&Kind) -> bool,
-    ) -> Entry {
-        let number = self.number(kind, has_fleet);
-        let tally = self.tallies.get_mut(&number).expect("just made or found");
-        match tally.bins.back_mut() {
-            Some((start, count)) if now < *start + BIN => *count += 1,
-            _ => tally.bins.push_back((now, 1)),
-        }
-        tally.forget_old(now);
-        let arrival = Arrival {
-            at: now,
-            kind: Some(number),
-        };
-        let earlier = key.and_then(|key| self.keys.pop(&key));
-        if let Some((key, earlier)) = key.zip(earlier) {
-            self.withdraw(earlier);
-            self.note_try(now, key, arrival);
-        }
-        Entry {
-            arrival,
-            key,
-            is_retry: earlier.is_some(),
-            waits: false,
-        }
-    }
-
     /// Records that the call has found no server, and now waits for one.
     pub fn wait(&mut self, entry: &mut Entry) {
-        if !std::mem::replace(&mut entry.waits, true)
-            && let Some(tally) = self.tally(entry.arrival)
+        entry.waits = true;
+        self.tallies.entry(entry.kind.clone()).or_default().waiting += 1;
+        let attempt = self.note_miss(entry.key);
+        self.note(entry, Event::Waits(attempt));
+    }
+
+    /// Gives a call the kind that it has after a reload.
+    pub fn change_kind(&mut self, entry: &mut Entry, kind: Arc<Kind>) {
+        if entry.waits {
+            self.tallies[&entry.kind].waiting -= 1;
+            self.tallies.entry(kind.clone()).or_default().waiting += 1;
+        }
+        entry.kind = kind;
+    }
+
+    pub fn end(&mut self, entry: &Entry, end: End<'_>) {
+        if entry.waits {
+            self.tallies[&entry.kind].waiting -= 1;
+        }
+        let event = match end {
+            End::Served { cluster, fleet } => Event::Served {
+                attempt: (!entry.waits).then(|| self.attempt(entry.key)),
+                cluster: cluster.into(),
+                fleet: fleet.into(),
+            },
+            End::Unserved if entry.waits => Event::GaveUp,
+            End::Unserved => Event::Refused {
+                attempt: self.note_miss(entry.key),
+                arrived: (entry.arrived / retries::BIN) as i64,
+            },
+            End::Withdrawn => return,
+        };
+        self.note(entry, event);
+    }
+
+    /// Hands over the events so far, and the keys that other replicas should hear of.
+    pub fn take(&mut self) -> (Tallies, Vec<Key>) {
+        let still_waiting = self.tallies.iter().filter(|(_, it)| it.waiting > 0);
+        let still_waiting =
+            Tallies::from_iter(still_waiting.map(|(kind, &Tally { waiting, .. })| {
+                let events = IndexMap::new();
+                (kind.clone(), Tally { waiting, events })
+            }));
+        let tallies = std::mem::replace(&mut self.tallies, still_waiting);
+        (tallies, std::mem::take(&mut self.new_keys))
+    }
+
+    /// Takes in the keys of other replicas' calls that found no server.
+    pub fn hear(&mut self, keys: &[Key]) {
+        for key in keys {
+            self.tried.put(*key, ());
+        }
+    }
+
+    fn attempt(&self, key: Option<Key>) -> Try {
+        match key {
+            None => Try::Unknown,
+            Some(key) if self.tried.contains(&key) => Try::Retry,
+            Some(_) => Try::First,
+        }
+    }
+
+    fn note_miss(&mut self, key: Option<Key>) -> Try {
+        let attempt = self.attempt(key);
+        if let Some(key) = key
+            && self.tried.put(key, ()).is_none()
         {
-            tally.waiting += 1;
-            tally.note_ending(None);
+            self.new_keys.push(key);
         }
+        attempt
     }
 
-    pub fn end(&mut self, now: Seconds, entry: &Entry, end: End<'_>) {
-        if let Some(tally) = self.tally(entry.arrival) {
-            tally.waiting -= u32::from(entry.waits);
-        }
-        match end {
-            End::Served { cluster, server } => {
-                let name = FixedState::default().hash_one((cluster, server));
-                let is_new = self.servers.put(name, ()).is_none();
-                if let Some(tally) = self.tally(entry.arrival) {
-                    tally.note_served(cluster, is_new.then_some(name as u32));
-                }
-            }
-            End::Unserved => {
-                if let Some(tally) = self.tally(entry.arrival) {
-                    tally.note_ending(None);
-                }
-                if let Some(key) = entry.key.filter(|_| !entry.is_retry) {
-                    self.note_try(now, key, entry.arrival);
-                }
-            }
-            End::Withdrawn => {
-                let noted = entry.key.and_then(|key| self.keys.pop(&key));
-                self.withdraw(noted.filter(|_| entry.is_retry).unwrap_or(entry.arrival));
-            }
-        }
-    }
-
-    pub fn demand(&mut self, now: Seconds) -> Vec<Demand> {
-        self.retain(|_, tally| {
-            tally.forget_old(now);
-            tally.waiting > 0 || !tally.bins.is_empty()
-        });
-        let tallies = self.tallies.values();
-        tallies.map(|tally| tally.demand(now)).collect()
-    }
-
-    pub fn news(&self, now: Seconds) -> Vec<Try> {
-        let fresh = self.news.iter().filter(|(at, _)| now < at + NEWS_LIFETIME);
-        fresh.map(|(_, tried)| *tried).collect()
-    }
-
-    /// Takes in another replica's [`news`](Self::news).
-    pub fn hear(&mut self, news: &[Try]) {
-        for &Try(key, at) in news {
-            self.keep_later(key, Arrival { at, kind: None });
-        }
-    }
-
-    fn note_try(&mut self, now: Seconds, key: u64, arrival: Arrival) {
-        self.keep_later(key, arrival);
-        if self.news.len() == MAX_NEWS {
-            self.news.pop_front();
-        }
-        self.news.push_back((now, Try(key, arrival.at)));
-    }
-
-    fn keep_later(&mut self, key: u64, arrival: Arrival) {
-        let Some(known) = self.keys.put(key, arrival) else {
-            return;
-        };
-        if known.at < arrival.at {
-            return self.withdraw(known);
-        }
-        self.keys.put(key, known);
-        if known.at > arrival.at {
-            self.withdraw(arrival);
-        }
-    }
-
-    fn withdraw(&mut self, arrival: Arrival) {
-        if let Some(Tally { bins, .. }) = self.tally(arrival) {
-            let after = bins.partition_point(|(start, _)| *start <= arrival.at);
-            if let Some((_, count)) = bins.range_mut(..after).next_back() {
-                *count = count.saturating_sub(1);
-            }
-        }
-    }
-
-    fn tally(&mut self, arrival: Arrival) -> Option<&mut Tally> {
-        self.tallies.get_mut(&arrival.kind?)
-    }
-
-    fn number(&mut self, mut kind: Kind, has_fleet: impl Fn(&Kind) -> bool) -> u64 {
-        if self.tallies.len() >= MAX_KINDS / 2 && !self.numbers.contains_key(&kind) {
-            let first = kind.stops.first().map_or(0, |stop| stop.tier);
-            kind.stops
-                .retain(|stop| stop.tier < first + TIERS_WHEN_CROWDED);
-        }
-        if let Some(number) = self.numbers.get(&kind) {
-            return *number;
-        }
-        if self.tallies.len() == MAX_KINDS {
-            self.drop_least_useful(has_fleet);
-        }
-        let kind = Arc::new(kind);
-        self.last_number += 1;
-        self.numbers.insert(kind.clone(), self.last_number);
-        let tally = Tally {
-            kind,
-            waiting: 0,
-            bins: VecDeque::new(),
-            endings: VecDeque::new(),
-            sharing: Sharing::default(),
-        };
-        self.tallies.insert(self.last_number, tally);
-        self.last_number
-    }
-
-    /// Drops a quarter of the kinds at a time, so that a flood of new kinds causes few scans.
-    fn drop_least_useful(&mut self, has_fleet: impl Fn(&Kind) -> bool) {
-        let mut ranked = Vec::from_iter(self.tallies.iter().map(|(number, tally)| {
-            let worth = (has_fleet(&tally.kind), tally.waiting, tally.bins.len());
-            (worth, *number)
-        }));
-        ranked.sort_unstable();
-        for (_, number) in &ranked[..MAX_KINDS / 4] {
-            self.tallies.remove(number);
-        }
-        self.retain(|_, _| true);
-    }
-
-    fn retain(&mut self, keep: impl FnMut(&u64, &mut Tally) -> bool) {
-        self.tallies.retain(keep);
-        self.numbers
-            .retain(|_, number| self.tallies.contains_key(number));
-    }
-}
-
-impl Tally {
-    fn forget_old(&mut self, now: Seconds) {
-        let is_old = |(start, _): &mut (Seconds, u32)| *start < now - LONGEST_SPAN;
-        while self.bins.pop_front_if(is_old).is_some() {}
-    }
-
-    fn note_ending(&mut self, stop: Option<usize>) {
-        self.endings.truncate(ENDINGS - 1);
-        self.endings.push_front(stop);
-    }
-
-    fn note_served(&mut self, cluster: &str, new_server: Option<u32>) {
-        let mut stops = self.kind.stops.iter();
-        let stop = stops.position(|stop| stop.pool.cluster == cluster);
-        self.note_ending(stop);
-        if self.kind.shares {
-            let (sharing, fading) = (&mut self.sharing, 1.0 - 1.0 / SHARING_MEMORY);
-            sharing.calls = sharing.calls * fading + 1.0;
-            sharing.new_servers *= fading;
-            if let Some(name) = new_server {
-                sharing.new_servers += 1.0;
-                sharing.latest.truncate(LATEST_SERVERS - 1);
-                sharing.latest.insert(0, name);
-            }
-        }
-    }
-
-    fn demand(&self, now: Seconds) -> Demand {
-        let (mut bins, mut total) = (self.bins.iter().rev().peekable(), 0);
-        Demand {
-            kind: self.kind.clone(),
-            waiting: self.waiting,
-            arrivals: SPANS.map(|span| {
-                while let Some((_, count)) = bins.next_if(|(at, _)| now - at - BIN / 2.0 <= span) {
-                    total += count;
-                }
-                total
-            }),
-            age: self.bins.front().map_or(0.0, |(at, _)| now - at),
-            endings: self.endings.iter().copied().collect(),
-            sharing: self.sharing.clone(),
+    fn note(&mut self, entry: &Entry, event: Event) {
+        if self.tallies.len() < MAX_KINDS || self.tallies.contains_key(&entry.kind) {
+            let tally = self.tallies.entry(entry.kind.clone()).or_default();
+            *tally.events.entry(event).or_default() += 1;
         }
     }
 }

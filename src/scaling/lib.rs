@@ -1,70 +1,95 @@
 //! The webhook that tells each cluster's FleetAutoscaler how many servers the calls need.
 //!
-//! Each call is counted under its [`Kind`], which says where it could be served. On each sync an
-//! autoscaler sends a review with its fleet's figures, and is answered with a size. Replicas
-//! publish their counts, called shares, to each other.
+//! On each sync an autoscaler sends a review with its fleet's figures, and is answered with a size.
+//! From a call to that answer:
 //!
-//! - `rule::decide` is the whole decision. It is pure, as is all that it reads. Only this file and
-//!   `port` hold the clock, the lock and the sockets.
-//! - Neither a call nor a review waits for Redis: one task exchanges shares through it.
-//! - Nothing here changes where a call goes.
+//! 1. The call notes what became of it in the `ledger`, under its [`Kind`], which says where it
+//!    could be served.
+//! 2. A few times a second the `planner` takes those notes, and those of the other replicas. Each
+//!    kind's `path` counts them as the `demand` of the calls' first choice.
+//! 3. That demand has a `forecast`, and an estimate of the callers whose `retries` are no new calls.
+//! 4. `spread` lays waiting calls on fleets, and passes on what a fleet cannot hold.
+//! 5. The `rule` adds these up for one fleet, and decides how far it may be cut.
+//!
+//! All of those are pure. Only this file and `port` hold the clock, the locks and the sockets.
+//! Neither a call nor a review waits for Redis, and nothing here changes where a call goes.
 
 mod capacity;
 mod demand;
 mod fleet;
+mod fleets;
 mod forecast;
+mod history;
 mod inputs;
 mod kind;
 mod ledger;
+mod lone;
+mod metrics;
+mod path;
+mod paths;
+mod planner;
 mod port;
-mod replica;
+mod retries;
 mod review;
 mod rule;
+mod selector;
+mod share;
 mod sites;
 mod spread;
 #[cfg(test)]
 mod tests;
+mod unmatched;
 
 use std::{
-    hash::BuildHasher,
     sync::Arc,
-    time::{Duration, Instant, UNIX_EPOCH},
+    time::{Duration, Instant},
 };
 
 use allocgate_config::policy::Policy;
-use allocgate_telemetry::register;
+use allocgate_telemetry::{LogLimit, register};
 use arc_swap::ArcSwap;
-use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 use prometheus::{IntCounterVec, Opts, Registry};
+use tokio::sync::Semaphore;
 
-use self::{
-    capacity::FleetGauges,
-    fleet::Report,
-    ledger::Entry,
-    replica::{Replica, SHARE_LIFETIME, TooManyFleets},
-    sites::Sites,
-    spread::World,
-};
 pub use self::{
     capacity::{Capacity, FleetCapacity, FleetState},
     inputs::{CallPlan, Candidate, Peers, Reachable},
     kind::Kind,
     ledger::End,
+    lone::LoneFleet,
     port::{is_review, refuse_misdirected_review},
+    review::{FLEET_LABEL, Status},
+};
+use self::{
+    fleets::TooManyFleets,
+    ledger::{Entry, Key, Ledger},
+    metrics::FleetMetrics,
+    planner::{Planner, SHARE_LIFETIME},
+    review::Report,
+    share::Share,
+    sites::Sites,
+    unmatched::Warning,
 };
 
 /// A duration, or a point in time on one replica's clock.
 type Seconds = f64;
 
-/// Replicas exchange shares this often, so on average demand takes this long to reach another
-/// replica.
-const EXCHANGE_INTERVAL: Duration = Duration::from_millis(250);
+/// The pause between two plans, and between two exchanges of shares. It is `PAUSE_FACTOR` times as
+/// long as the last one took, within these bounds, so that many fleets cost little of a core.
+const PAUSE: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(1));
+const PAUSE_FACTOR: u32 = 10;
+
+static UNMATCHED_LOG: LogLimit = LogLimit::new();
 
 pub struct Scaling {
-    replica: Mutex<Replica>,
+    /// The only lock that a call takes.
+    ledger: Mutex<Ledger>,
+    planner: Mutex<Planner>,
+    /// Keeps all work on the planner to one thread.
+    turn: Arc<Semaphore>,
     sites: ArcSwap<Sites>,
-    started: (Instant, Seconds),
+    started: Instant,
     reviews: IntCounterVec,
     /// The latest answer for callers, and when its computation began.
     latest_capacity: tokio::sync::Mutex<(Instant, Arc<Capacity>)>,
@@ -90,15 +115,16 @@ impl Scaling {
         for status in ["200", "400", "401", "403"] {
             reviews.with_label_values(&[status]);
         }
-        let since_epoch = UNIX_EPOCH.elapsed().unwrap_or_default();
         let scaling = Arc::new(Self {
-            replica: Mutex::default(),
+            ledger: Mutex::default(),
+            planner: Planner::new(fastrand::u64(..)).into(),
+            turn: Semaphore::new(1).into(),
             sites: ArcSwap::default(),
-            started: (Instant::now(), since_epoch.as_secs_f64()),
+            started: Instant::now(),
             reviews,
             latest_capacity: (Instant::now(), Arc::default()).into(),
         });
-        register(registry, Ok(FleetGauges::new(Arc::downgrade(&scaling))));
+        register(registry, Ok(FleetMetrics::new(Arc::downgrade(&scaling))));
         scaling
     }
 
@@ -109,87 +135,173 @@ impl Scaling {
 
     /// `key` is the caller's scope and its idempotency key.
     pub fn count(&self, kind: Kind, key: Option<(&str, &[u8])>) -> Counted<'_> {
-        let key = key.map(|key| FixedState::default().hash_one(key));
+        let entry = Entry {
+            kind: Arc::new(kind),
+            key: key.map(|(scope, key)| Key::new(scope, key)),
+            arrived: self.now(),
+            waits: false,
+        };
         Counted {
             scaling: self,
-            entry: Some(self.with(|replica, now| replica.arrive(now, kind, key))),
+            entry: Some(entry),
         }
     }
 
-    /// Takes time in proportion to the kinds of call, so it belongs on a blocking thread.
+    /// Takes time in proportion to the fleets, so it belongs on a blocking thread.
     pub fn capacity(&self) -> Capacity {
-        self.look(Capacity::new)
+        self.with(|planner, now| {
+            if planner.is_small() {
+                self.plan(planner, now);
+            }
+            Capacity::new(now, planner, &self.sites.load())
+        })
     }
 
-    /// Callers who ask at the same time share one answer, so that together they take one thread at
-    /// most.
+    /// Callers who ask at the same time share one answer.
     pub async fn capacity_for_caller(self: &Arc<Self>) -> Arc<Capacity> {
         let asked = Instant::now();
         let mut latest = self.latest_capacity.lock().await;
         if latest.0 <= asked {
-            let (scaling, now) = (self.clone(), Instant::now());
-            let capacity = tokio::task::spawn_blocking(move || scaling.capacity());
-            *latest = (now, Arc::new(capacity.await.unwrap_or_default()));
+            let (now, capacity) = (Instant::now(), self.off_runtime(Self::capacity).await);
+            *latest = (now, Arc::new(capacity.unwrap_or_default()));
         }
         latest.1.clone()
     }
 
-    /// Forgets silent fleets and trades shares with the other replicas, until it is dropped.
+    /// Plans, and trades shares with the other replicas, until it is dropped. The two run side by
+    /// side, so that a slow Redis delays no plan.
     pub async fn keep_up(self: Arc<Self>, peers: Option<impl Peers>) {
-        loop {
-            let sites = self.sites.load_full();
-            self.with(|replica, now| replica.tidy(now, |pool| sites.get(pool).is_some()));
-            if let Some(peers) = &peers
-                && let Some(others) = peers.exchange(&self.with(Replica::share)).await
-            {
-                let shares = others.into_iter();
-                let shares = shares.map(|(age, share)| (age.as_secs_f64(), share));
-                self.with(|replica, now| replica.hear(now, shares));
+        let planning = async {
+            loop {
+                let began = Instant::now();
+                self.off_runtime(Self::plan_and_warn).await;
+                pause_after(began).await;
             }
-            tokio::time::sleep(EXCHANGE_INTERVAL).await;
+        };
+        let exchanging = async {
+            while let Some(peers) = &peers {
+                let began = Instant::now();
+                self.exchange(peers).await;
+                pause_after(began).await;
+            }
+        };
+        tokio::join!(planning, exchanging);
+    }
+
+    fn plan_and_warn(&self) {
+        let warnings = self.with(|planner, now| {
+            let sites = self.sites.load();
+            planner.tidy(now, |pool| sites.get(pool).is_some());
+            self.plan(planner, now);
+            planner
+                .unmatched
+                .due_for_log(now, &planner.fleets, || UNMATCHED_LOG.allow().is_some())
+        });
+        for Warning {
+            selectors,
+            clusters,
+            advice,
+        } in warnings
+        {
+            let message = "no fleet meets these calls' selectors";
+            tracing::warn!(selectors, clusters, advice, "{message}");
         }
     }
 
-    fn review(&self, report: Report) -> Result<u32, TooManyFleets> {
-        let fleet = self.look(|world, _| rule::decide(world, report));
-        let target = fleet.last().target;
-        self.with(|replica, now| replica.record(now, fleet))?;
-        Ok(target)
-    }
-
-    /// Visits a copy of the state, so that no call waits for the lock meanwhile.
-    fn look<T>(&self, visit: impl FnOnce(World<'_>, &Sites) -> T) -> T {
-        let (now, fleets, demand) =
-            self.with(|replica, now| (now, replica.fleets.clone(), replica.demand(now)));
-        let sites = self.sites.load_full();
-        let world = World {
-            now,
-            fleets: &fleets,
-            demand: &demand,
-            access: &|pool| sites.access(pool),
+    async fn exchange(self: &Arc<Self>, peers: &impl Peers) -> Option<()> {
+        let share = self.off_runtime(|scaling| {
+            scaling.with(|planner, now| {
+                scaling.count_calls(planner, now);
+                planner.share(now)
+            })
+        });
+        let others: Vec<(Duration, Share)> = peers.exchange(&share.await?).await?;
+        let read_at = self.now();
+        let hear = move |scaling: &Self| {
+            for (_, share) in &others {
+                scaling.ledger.lock().hear(&share.keys);
+            }
+            scaling.with(|planner, now| {
+                let aged = |(age, share): (Duration, _)| (age.as_secs_f64() + now - read_at, share);
+                scaling.count_calls(planner, now);
+                planner.hear(now, others.into_iter().map(aged).collect());
+            });
         };
-        visit(world, &sites)
+        self.off_runtime(hear).await
     }
 
-    /// The clock is read under the lock, so the replica never sees it go back.
-    fn with<T>(&self, visit: impl FnOnce(&mut Replica, Seconds) -> T) -> T {
-        let mut replica = self.replica.lock();
-        let (instant, since_epoch) = self.started;
-        visit(&mut replica, since_epoch + instant.elapsed().as_secs_f64())
+    fn review(&self, report: Report) -> Result<u32, TooManyFleets> {
+        self.with(|planner, now| {
+            // The calls are counted first, so that the servers which the review shows as taken are
+            // known to be theirs.
+            if planner.is_small() {
+                self.count_calls(planner, now);
+            }
+            let asked = planner.ask(now, report)?;
+            if planner.is_small() {
+                self.plan(planner, now);
+            }
+            Ok(planner.answer(now, asked))
+        })
     }
+
+    fn count_calls(&self, planner: &mut Planner, now: Seconds) {
+        let taken = self.ledger.lock().take();
+        planner.count(now, taken);
+    }
+
+    fn plan(&self, planner: &mut Planner, now: Seconds) {
+        self.count_calls(planner, now);
+        let sites = self.sites.load();
+        planner.plan(now, |pool| sites.access(pool));
+    }
+
+    /// Runs work on the planner where it holds up no call and no probe. `None` if it panicked.
+    async fn off_runtime<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (scaling, turn) = (self.clone(), self.turn.clone().acquire_owned().await);
+        let done = tokio::task::spawn_blocking(move || (work(&scaling), turn));
+        done.await.ok().map(|(result, _)| result)
+    }
+
+    /// The clock is read under the lock, so the planner never sees it go back.
+    fn with<T>(&self, visit: impl FnOnce(&mut Planner, Seconds) -> T) -> T {
+        let mut planner = self.planner.lock();
+        visit(&mut planner, self.now())
+    }
+
+    fn now(&self) -> Seconds {
+        self.started.elapsed().as_secs_f64()
+    }
+}
+
+async fn pause_after(began: Instant) {
+    tokio::time::sleep((began.elapsed() * PAUSE_FACTOR).clamp(PAUSE.0, PAUSE.1)).await;
 }
 
 impl Counted<'_> {
     /// Records that the call has found no server, and now waits for one.
     pub fn waits(&mut self) {
         if let Some(entry) = self.entry.as_mut().filter(|entry| !entry.waits) {
-            self.scaling.with(|replica, _| replica.ledger.wait(entry));
+            self.scaling.ledger.lock().wait(entry);
+        }
+    }
+
+    /// Takes the kind that the call has now. A reload can change it.
+    pub fn follow(&mut self, kind: Kind) {
+        if let Some(entry) = self.entry.as_mut().filter(|entry| *entry.kind != kind) {
+            self.scaling
+                .ledger
+                .lock()
+                .change_kind(entry, Arc::new(kind));
         }
     }
 
     pub fn end(&mut self, end: End<'_>) {
         if let Some(entry) = self.entry.take() {
-            (self.scaling).with(|replica, now| replica.ledger.end(now, &entry, end));
+            self.scaling.ledger.lock().end(&entry, end);
         }
     }
 }

@@ -180,11 +180,10 @@ impl Scaling {
             );
             return Err((StatusCode::FORBIDDEN, cause));
         }
-        // With a thousand kinds of call, the rule takes long enough to hold up probes.
-        let scaling = self.clone();
-        let replicas = tokio::task::spawn_blocking(move || scaling.review(report))
-            .await
-            .map_err(|_| (StatusCode::INTERNAL_SERVER_ERROR, "the rule failed".into()))?
+        let replicas = (self
+            .off_runtime(move |scaling| scaling.review(report))
+            .await)
+            .ok_or_else(|| (StatusCode::INTERNAL_SERVER_ERROR, "the rule failed".into()))?
             .map_err(|full| (StatusCode::TOO_MANY_REQUESTS, full.to_string()))?;
         Ok(json!({"response": {"uid": uid, "scale": true, "replicas": replicas}}).to_string())
     }

@@ -4,18 +4,68 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allocgate_api::parse_duration;
 use allocgate_config::policy::{closest, is_secret_name, quote};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
-    fleet::{Limits, Report, Status},
-    kind::Pool,
+    Seconds,
+    kind::{Pool, Room},
 };
 
-const KEYS: &[&str] = &["max", "min", "buffer", "startup", "labels"];
-const FLEET_LABEL: &str = "agones.dev/fleet";
+const KEYS: &[&str] = &[
+    "max", "min", "buffer", "startup", "at-once", "seats", "labels",
+];
+pub const FLEET_LABEL: &str = "agones.dev/fleet";
 const MAX_QUERY_BYTES: usize = 2048;
 const MAX_NAME_BYTES: usize = 253;
 const MAX_STARTUP_SECONDS: f64 = 3600.0;
+/// Of a Fleet's own labels, and of the names of its lists and counters, this many bytes are kept.
+const MAX_KEPT_BYTES: usize = 1024;
+
+type Labels = BTreeMap<String, String>;
+
+/// One review: the fleet, its figures, and the webhook URL's query.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub pool: Pool,
+    pub name: String,
+    pub limits: Limits,
+    pub status: Status,
+    /// The Fleet's own labels. Its servers often have the same, but Agones does not copy them.
+    pub fleet_labels: Labels,
+    /// The mean capacity of a server's lists and counters.
+    pub capacities: BTreeMap<Room, f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub max: u32,
+    pub min: u32,
+    pub buffer: u32,
+    pub startup: Seconds,
+    pub at_once: f64,
+    pub seats: Option<u32>,
+    /// The labels that the fleet's servers carry, `agones.dev/fleet` included.
+    pub labels: Labels,
+}
+
+/// A fleet's status, as Agones sends it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    pub replicas: u32,
+    pub ready_replicas: u32,
+    pub reserved_replicas: u32,
+    pub allocated_replicas: u32,
+    /// A running count of the servers that became Allocated. It is always 0 before Agones 1.59.
+    pub allocations: u64,
+}
+
+impl Report {
+    /// The value that the fleet's servers are taken to have for a label.
+    pub fn label(&self, key: &str) -> Option<&String> {
+        (self.limits.labels.get(key)).or_else(|| self.fleet_labels.get(key))
+    }
+}
 
 #[derive(Deserialize)]
 struct Review {
@@ -27,7 +77,23 @@ struct Request {
     uid: String,
     name: String,
     namespace: String,
-    status: Status,
+    status: WholeStatus,
+    labels: Option<Labels>,
+}
+
+#[derive(Deserialize)]
+struct WholeStatus {
+    #[serde(flatten)]
+    servers: Status,
+    lists: Option<BTreeMap<String, Total>>,
+    counters: Option<BTreeMap<String, Total>>,
+}
+
+/// A list or a counter, summed over all of a fleet's servers.
+#[derive(Deserialize)]
+struct Total {
+    #[serde(default)]
+    capacity: f64,
 }
 
 /// The review's `uid`, and its report. The error is the cause.
@@ -45,6 +111,7 @@ pub fn read(cluster: &str, query: &str, body: &[u8]) -> Result<(String, Report),
         return Err(format!("request.uid is longer than {MAX_NAME_BYTES} bytes"));
     }
     (limits.labels).insert(FLEET_LABEL.into(), request.name.clone());
+    let labels = request.labels.into_iter().flatten();
     let report = Report {
         pool: Pool {
             cluster: cluster.into(),
@@ -52,21 +119,41 @@ pub fn read(cluster: &str, query: &str, body: &[u8]) -> Result<(String, Report),
         },
         name: request.name,
         limits,
-        status: request.status,
+        status: request.status.servers,
+        fleet_labels: first_few(labels, |(key, value)| key.len() + value.len()).collect(),
+        capacities: capacities(request.status),
     };
     Ok((request.uid, report))
 }
 
-fn limits(query: &str) -> Result<Limits, String> {
+fn capacities(status: WholeStatus) -> BTreeMap<Room, f64> {
+    let servers = f64::from(status.servers.replicas);
+    let lists = status.lists.into_iter().flatten();
+    let counters = status.counters.into_iter().flatten();
+    let rooms = (lists.map(|(name, total)| (Room::list(&name), total.capacity)))
+        .chain(counters.map(|(name, total)| (Room::counter(&name), total.capacity)))
+        .filter(|(_, capacity)| servers > 0.0 && *capacity > 0.0)
+        .map(|(room, capacity)| (room, capacity / servers));
+    first_few(rooms, |(room, _)| room.as_str().len()).collect()
+}
+
+fn first_few<T>(all: impl Iterator<Item = T>, bytes: fn(&T) -> usize) -> impl Iterator<Item = T> {
+    let mut kept = 0;
+    all.take_while(move |item| {
+        // Even an empty entry takes memory.
+        kept += bytes(item).max(32);
+        kept <= MAX_KEPT_BYTES
+    })
+}
+
+pub fn limits(query: &str) -> Result<Limits, String> {
     if query.len() > MAX_QUERY_BYTES {
         return Err(format!("longer than {MAX_QUERY_BYTES} bytes"));
     }
     let mut limits = Limits {
-        max: 0,
-        min: 0,
-        buffer: 0,
         startup: 30.0,
-        labels: BTreeMap::new(),
+        at_once: 0.99,
+        ..Limits::default()
     };
     let mut seen = BTreeSet::new();
     for (key, value) in form_urlencoded::parse(query.as_bytes()) {
@@ -76,6 +163,8 @@ fn limits(query: &str) -> Result<Limits, String> {
             "min" => count(value).map(|min| limits.min = min),
             "buffer" => count(value).map(|buffer| limits.buffer = buffer),
             "startup" => startup(value).map(|startup| limits.startup = startup),
+            "at-once" => share(value).map(|share| limits.at_once = share),
+            "seats" => seats(value).map(|seats| limits.seats = Some(seats)),
             "labels" => labels(value).map(|labels| limits.labels = labels),
             _ => {
                 let advice = match closest(key, KEYS) {
@@ -105,6 +194,16 @@ fn count(text: &str) -> Result<u32, String> {
     number.ok_or_else(|| format!("expected a whole number from 0 to {}", i32::MAX))
 }
 
+fn seats(text: &str) -> Result<u32, String> {
+    let seats = count(text).ok().filter(|seats| *seats > 0);
+    seats.ok_or_else(|| format!("expected a whole number from 1 to {}", i32::MAX))
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    let share = text.parse().ok().filter(|it| (0.5..=0.9999).contains(it));
+    share.ok_or_else(|| "expected a share from 0.5 to 0.9999, such as 0.99 for 99%".into())
+}
+
 fn startup(text: &str) -> Result<f64, String> {
     match parse_duration(text)?.as_secs_f64() {
         seconds @ ..=MAX_STARTUP_SECONDS => Ok(seconds),
@@ -112,7 +211,7 @@ fn startup(text: &str) -> Result<f64, String> {
     }
 }
 
-fn labels(text: &str) -> Result<BTreeMap<String, String>, String> {
+fn labels(text: &str) -> Result<Labels, String> {
     let is_label = |text: &str| {
         text.chars()
             .all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))

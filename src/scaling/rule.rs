@@ -2,132 +2,167 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     Seconds,
-    fleet::{Fleet, Grant, Report},
-    spread::{Load, World, spread},
+    fleet::{Access, Fleet},
+    review::Report,
 };
 
-/// After steady traffic, spare servers that are not needed are kept for this many horizons.
-const STEADY_HOLD: f64 = 3.0;
-/// The spare servers count as needed while the forecast is above this share of them.
-const STILL_NEEDED: f64 = 0.8;
-/// Agones's default `maxSurge`: a rolling update may run this far above our answer.
-const SURGE: f64 = 1.25;
+/// The spare servers are cut only when they are this many more than needed, because each cut may
+/// delete a server that is about to be Ready.
+const SLACK: f64 = 1.5;
+/// A waiting call ends up to this long before the fleet's figures show that it took a server.
+const REPORT_LAG: Seconds = 3.0;
+/// Signs of other replicas or callers are heeded for this many horizons.
+const WARY_HORIZONS: f64 = 4.0;
+/// Starting servers are given up on when none has been Ready for this long, and for two horizons.
+const STUCK_AFTER: Seconds = 600.0;
 
-/// The fleet as it is known after this review. Its last sample's `target` is the answer.
-pub fn decide(world: World<'_>, report: Report) -> Fleet {
-    let known = world.fleets.get((&report.pool, &report.name));
-    let mut fleet = Fleet::observe(known, report, world.now);
-    let mut fleets = world.fleets.clone();
-    let place = fleets.put(Arc::new(fleet.clone()));
-    let fleets = &fleets;
-    let load = spread(World { fleets, ..world }, Some(place))[place];
+/// An answer, with what the next one needs to know of it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Answer {
+    pub size: u32,
+    /// How many reviews the fleet has had, as far as the answering replica knew.
+    pub number: u64,
+    /// The time between reviews.
+    pub sync: f32,
+    /// The servers that the rule wanted beyond the Allocated ones.
+    spare: u32,
+    /// The part of `spare` that was for waiting calls.
+    waiting: f32,
+    /// For how long `waiting` has been more than the calls that wait.
+    waiting_held_for: f32,
+    /// For one horizon, no cut leaves fewer spare servers than this.
+    pub protected: f32,
+}
 
-    let Report { limits, status, .. } = &fleet.report;
-    let coming = load.coming.max(own_forecast(&fleet, &load));
-    let is_needed = known.is_none_or(|known| coming > STILL_NEEDED * known.grant.spare);
-    let mut grant = left_over(known, &fleet, load.waiting, is_needed);
-    grant.spare = grant.spare.max(coming).max(limits.buffer.into());
-    if is_needed {
-        let steadiness = load.steady / load.coming.max(f64::MIN_POSITIVE);
-        grant.held_for = half_life(&fleet).max(STEADY_HOLD * steadiness * fleet.horizon());
+/// What a review has changed.
+#[derive(Clone, Copy)]
+pub struct Change {
+    gap: Seconds,
+    took: f64,
+    /// By how much the fleet is larger than we have asked it to be.
+    excess: f64,
+}
+
+/// Takes in a review of a known fleet.
+pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>) -> Change {
+    // A cut takes a moment to show, so the last size is no surprise either.
+    let explained = fleet.answer.size.max(fleet.report.status.replicas);
+    let excess = report.status.replicas.saturating_sub(explained).into();
+    let gap = at - fleet.last().at;
+    let took = fleet.observe(at, report);
+    if excess > 0.0 {
+        fleet.met_others_at = at;
     }
-    grant.was_slow = load.is_slow;
-    let wanted = (status.taken() + grant.for_waiting + grant.spare - 1e-6).ceil() as u32;
-    // The grant is cut to what `max` allows, so that servers it refused are not asked for later.
-    let room = (f64::from(limits.max) - status.taken()).max(0.0);
-    (grant.for_waiting, grant.spare) = (grant.for_waiting.min(room), grant.spare.min(room));
-    fleet.answer(wanted.max(limits.min).min(limits.max), grant);
-    fleet
+    Change { gap, took, excess }
 }
 
-/// Forecasts the servers needed from the fleet's own figures, which covers calls that this replica
-/// does not see.
-fn own_forecast(fleet: &Fleet, load: &Load) -> f64 {
-    // Where calls share servers, `allocations` may count each of them, so the servers in use are
-    // counted instead.
-    let took = |span| fleet.rise(span, |s| if load.is_shared { s.taken } else { s.took });
-    // A backlog that is served all at once would look like a high rate over one horizon, so two are
-    // checked as well.
-    took(fleet.horizon()).min(took(2.0 * fleet.horizon()) / 2.0)
-}
+/// Answers the review that the fleet has just taken in. `change` is `None` for its first.
+pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
+    let Report { limits, status, .. } = &*fleet.report;
+    let (allocated, last) = (f64::from(status.allocated_replicas), fleet.answer);
 
-/// What remains of the last grant, with servers for the calls that are `waiting` now.
-fn left_over(known: Option<&Fleet>, fleet: &Fleet, waiting: f64, is_needed: bool) -> Grant {
-    let (now, half_life) = (fleet.last(), half_life(fleet));
-    let replicas = f64::from(fleet.report.status.replicas);
-    // Takes the fleet's present size as our own grant, because whoever asked for those servers may
-    // have known more than we do.
-    let adopted = |wary_for| Grant {
-        for_waiting: waiting,
-        spare: (replicas - now.taken - waiting).max(0.0),
-        held_for: half_life,
-        wary_for,
-        ..Grant::default()
+    let (waiting, waiting_held_for) = waiting(fleet, change);
+    let coming = match fleet.access {
+        Access::Drained => 0.0,
+        _ => fleet.demand.forecast.stock() + fleet.load.overflow,
     };
-    let Some(known) = known else {
-        return adopted(0.0);
+    let needed = waiting + coming.max(limits.buffer.into());
+    let mut spare = (needed - 1e-6).ceil().max(0.0);
+    if coming > limits.buffer.into() && needed > f64::from(last.spare) - SLACK {
+        spare = spare.max(last.spare.into());
+    }
+    // Reserved servers are part of the spare ones, as in Agones's Buffer, or servers that reserve
+    // themselves would be replaced without end. A fleet that serves calls is not of that kind.
+    let reserved = f64::from(status.reserved_replicas);
+    let wanted = match now < fleet.served_at + WARY_HORIZONS * fleet.horizon() {
+        true => allocated + reserved + spare,
+        false => allocated + spare.max(reserved + (waiting - 1e-6).ceil()),
     };
-    let (last, mut grant) = (known.last(), known.grant);
-    let gap = now.at - last.at;
-    let explained = f64::from(last.target.max(known.report.status.replicas));
-    if replicas > (SURGE * explained).ceil() && grant.wary_for <= gap {
-        return adopted(fleet.horizon());
-    }
-    grant.wary_for = (grant.wary_for - gap).max(0.0);
 
-    // A waiting call ends before its server shows in the fleet's figures, so the servers granted
-    // for it are kept a little longer.
-    let unshown = grant.for_waiting - (now.took - last.took);
-    grant.for_waiting = waiting.max(unshown - fading(unshown, gap / half_life));
-
-    let standing = now.ready.min(f64::from(last.target) - now.taken) - grant.for_waiting;
-    if standing >= grant.spare + 1.0 {
-        grant.spare = standing;
-    }
-    if !is_needed {
-        let past_hold = gap - grant.held_for;
-        grant.held_for = (-past_hold).max(0.0);
-        grant.spare -= fading(grant.spare.min(dispensable(fleet)), past_hold / half_life);
-    }
-    grant
+    let inherited = inherited(fleet, change);
+    let size = wanted.max(least_size(fleet, now, inherited, waiting)) as u32;
+    let size = size.max(limits.min).min(limits.max);
+    let protected = match doubts_own_view(fleet, now) {
+        true => inherited.max(f64::from(size) - fleet.last().in_use - fleet.last().ready),
+        false => inherited,
+    };
+    fleet.note_answer(Answer {
+        size,
+        number: last.number + 1,
+        sync: (fleet.horizon() - limits.startup) as f32,
+        spare: spare as u32,
+        waiting: waiting as f32,
+        waiting_held_for: waiting_held_for as f32,
+        protected: protected as f32,
+    });
+    size
 }
 
-/// The most spare servers that a fleet may give up. A busy fleet gives up none until we have
-/// watched it for two horizons.
-fn dispensable(fleet: &Fleet) -> f64 {
-    let (now, span) = (fleet.last(), 2.0 * fleet.horizon());
-    if now.taken == 0.0 {
-        return f64::MAX;
+/// The servers for waiting calls, and for how long that has been more than the calls that wait.
+fn waiting(fleet: &Fleet, change: Option<Change>) -> (f64, Seconds) {
+    let (now_waiting, last) = (fleet.load.waiting, fleet.answer);
+    let Some(Change { gap, took, .. }) = change else {
+        return (now_waiting, 0.0);
+    };
+    // The figures still count as Ready a server that a call has just taken.
+    let just_served = (f64::from(last.waiting) - took - now_waiting).min(fleet.last().ready);
+    let held_for = f64::from(last.waiting_held_for);
+    match just_served > 0.0 && held_for < REPORT_LAG {
+        true => (now_waiting + just_served, held_for + gap),
+        false => (now_waiting, 0.0),
     }
-    if fleet.since(span)[0].at > now.at - span {
+}
+
+/// The spare servers that somebody else has asked for, who may know of calls that we do not.
+fn inherited(fleet: &Fleet, change: Option<Change>) -> f64 {
+    let last = fleet.last();
+    let spare = f64::from(fleet.report.status.replicas) - last.in_use;
+    match change.map(|change| change.excess) {
+        Some(0.0) => 0.0,
+        // A rolling update runs above our answer too, by as many as the old servers that are Ready.
+        // If those were inherited, each review would raise the next.
+        Some(excess) if excess <= last.ready => spare - last.ready,
+        _ => spare,
+    }
+}
+
+/// Whether calls that this replica does not see may need the fleet's starting servers. With none
+/// Ready, some may be waiting elsewhere.
+fn doubts_own_view(fleet: &Fleet, now: Seconds) -> bool {
+    let status = &fleet.report.status;
+    let hides_allocations = status.allocations == 0 && status.allocated_replicas > 0;
+    status.ready_replicas == 0 || hides_allocations || has_met_others(fleet, now)
+}
+
+fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {
+    now < fleet.met_others_at + WARY_HORIZONS * fleet.horizon()
+}
+
+/// The size below which this replica has no grounds to go.
+fn least_size(fleet: &Fleet, now: Seconds, inherited: f64, waiting: f64) -> f64 {
+    let (last, horizon) = (fleet.last(), fleet.horizon());
+    let size = f64::from(fleet.report.status.replicas);
+    if fleet.access == Access::Drained || now > fleet.worked_at + STUCK_AFTER.max(2.0 * horizon) {
         return 0.0;
     }
-    if fleet.report.status.allocations > 0 && now.ready > 0.0 {
-        return f64::MAX;
+    let lately = fleet
+        .since(horizon)
+        .iter()
+        .filter(|it| it.at > now - horizon);
+    let protected = lately.fold(inherited, |most, sample| most.max(sample.protected));
+    let kept = size.min(last.in_use + protected);
+    // Replicas that do not share their calls each add their own new ones to what the others asked
+    // for. Otherwise the fleet would grow only for the busiest replica's.
+    match last.ready == 0.0 && has_met_others(fleet, now) {
+        true => {
+            kept + (waiting - f64::from(fleet.answer.waiting) - 1e-3)
+                .ceil()
+                .max(0.0)
+        }
+        false => kept,
     }
-    // The fleet's figures may hide calls that we do not see, so only servers that stood idle can
-    // go.
-    let lately = fleet.since(half_life(fleet)).iter();
-    let idle = lately.fold(now.ready, |least, sample| least.min(sample.ready));
-    // The starting servers show how many calls took lately. The next span may take more, so a
-    // margin is kept.
-    let starting = f64::from(fleet.report.status.replicas) - now.taken - now.ready;
-    (idle - 1.5 * starting.max(0.0).sqrt()).max(0.0)
-}
-
-/// The half-life with which unneeded spare servers are removed once their hold is over. It is also
-/// the shortest hold.
-fn half_life(fleet: &Fleet) -> Seconds {
-    (fleet.horizon() / 3.0).max(2.0)
-}
-
-/// How many of `servers` to remove after this many half-lives. At most half go at once, until the
-/// last one.
-fn fading(servers: f64, half_lives: f64) -> f64 {
-    let half_lives = half_lives.clamp(0.0, 1.0);
-    (servers * (1.0 - 0.5_f64.powf(half_lives)))
-        .max(half_lives)
-        .min(servers)
 }

@@ -10,7 +10,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
 use http::HeaderValue;
 
-use super::{Reachable, kind::Pool, spread::Access};
+use super::{Reachable, fleet::Access, kind::Pool};
 
 /// The pools that have a scaling token.
 #[derive(Default)]

@@ -18,8 +18,22 @@ pub enum Autoscaler {
     Webhook(&'static str),
 }
 
+/// What a matchmaker does when there is no server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Caller {
+    Waits,
+    /// It calls again this long after each refusal.
+    Retries(Seconds),
+    /// It waits this long, and then calls again.
+    WaitsAndRetries(Seconds),
+    GivesUp,
+}
+
 #[derive(Clone)]
 pub struct Scenario {
+    pub caller: Caller,
+    /// Matches that all begin at this time, beside those of `rate`.
+    pub burst: (Seconds, usize),
     /// One cluster in each tier.
     pub tiers: Vec<Tier>,
     pub sync: Seconds,
@@ -63,15 +77,17 @@ pub struct Cluster {
     pub allocations: u64,
     /// Server-seconds outside a match, starting included.
     pub idle: f64,
-    /// Ready servers that were removed without a match.
-    pub wasted: u32,
+    pub created: u32,
+    /// Servers that were deleted while a call wanted one.
+    pub deleted_in_need: u32,
     pub answers: Vec<(Seconds, u32)>,
 }
 
 struct Call {
     arrived: Seconds,
     replica: usize,
-    entry: Entry,
+    /// `None` between two tries.
+    entry: Option<Entry>,
     /// The tier whose next batch it is in.
     asking: Option<usize>,
     not_before: Seconds,
@@ -83,25 +99,36 @@ impl Cluster {
         status(self.matches.len() as u32, self.ready, pending)
     }
 
-    fn advance(&mut self, now: Seconds, tier: &Tier) {
+    fn advance(&mut self, now: Seconds, tier: &Tier, is_needed: bool, rng: &mut Rng) {
         while self.matches.pop_front_if(|end| *end <= now).is_some() {}
         while self.starting.pop_front_if(|at| *at <= now).is_some() {
             self.ready += 1;
         }
         self.unscheduled = 0;
-        for _ in self.desired..self.status().replicas {
-            if self.starting.pop_back().is_none() && self.ready > 0 {
-                (self.ready, self.wasted) = (self.ready - 1, self.wasted + 1);
+        // On one node, Agones deletes starting servers first, in the order of their random names.
+        for _ in self.desired.max(self.matches.len() as u32)..self.status().replicas {
+            match self.starting.len() {
+                0 => self.ready -= 1,
+                starting => drop(self.starting.remove(rng.usize(..starting))),
             }
+            self.deleted_in_need += u32::from(is_needed);
         }
         let running = self.status().replicas;
         for count in running..self.desired {
-            match (count as usize) < tier.nodes_hold {
-                true => self.starting.push_back(now + tier.startup),
-                false => self.unscheduled += 1,
+            if (count as usize) < tier.nodes_hold {
+                self.starting.push_back(now + tier.startup);
+                self.created += 1;
+            } else {
+                self.unscheduled += 1;
             }
         }
         self.idle += TICK * f64::from(self.ready + self.starting.len() as u32);
+    }
+}
+
+fn wait(ledger: &mut Ledger, entry: &mut Entry) {
+    if !entry.waits {
+        ledger.wait(entry);
     }
 }
 
@@ -112,7 +139,7 @@ impl Scenario {
         let names = Vec::from_iter((0..self.tiers.len()).map(|at| format!("tier-{at}")));
         let policies = Vec::from_iter((0..).zip(&names).map(|(at, name)| policy(name, at, 1)));
         let kind = kind(&policies, &[arena()]);
-        let mut rigs = Vec::from_iter((0..self.replicas).map(|_| Rig::default()));
+        let mut rigs = Vec::from_iter((0..self.replicas).map(|_| rig(&[])));
         // For each replica with a line, its calls served since a poll found nothing, and when the
         // last was. Only the first in line polls, and each server gives further calls a turn.
         let mut successes = vec![None::<(usize, Seconds)>; self.replicas];
@@ -135,18 +162,24 @@ impl Scenario {
                 let lost = (0..names.len()).filter(|at| !is_up(at));
                 rig.closed = lost.map(|at| (names[at].clone(), Access::Down)).collect();
             }
-            if self.has_redis && tick % EXCHANGE == 0 {
-                exchange(&mut rigs);
+            if tick % EXCHANGE == 0 {
+                if self.has_redis {
+                    exchange(&mut rigs);
+                }
+                rigs.iter_mut().for_each(Rig::plan);
             }
 
             until_next_call -= (self.rate)(now) * TICK;
+            let mut new = self.burst.1 * usize::from(tick == (self.burst.0 / TICK) as u32);
             while until_next_call < 0.0 {
                 until_next_call -= arrivals.f64().ln();
-                let replica = rng.usize(..rigs.len());
+                new += 1;
+            }
+            for _ in 0..new {
                 calls.push(Call {
                     arrived: now,
-                    replica,
-                    entry: rigs[replica].replica.arrive(now, kind.clone(), None),
+                    replica: 0,
+                    entry: None,
                     asking: None,
                     not_before: now,
                 });
@@ -154,10 +187,14 @@ impl Scenario {
 
             let mut ahead = vec![0; rigs.len()];
             calls.retain_mut(|call| {
-                let (ledger, line) = (
-                    &mut rigs[call.replica].replica.ledger,
-                    &mut successes[call.replica],
-                );
+                if call.entry.is_none() && now < call.not_before {
+                    return true;
+                }
+                let entry = call.entry.get_or_insert_with(|| {
+                    call.replica = rng.usize(..rigs.len());
+                    rigs[call.replica].arrive(&kind, None)
+                });
+                let (ledger, line) = (&mut rigs[call.replica].ledger, &mut successes[call.replica]);
                 match call.asking {
                     Some(at) if tick % BATCH != phases[at].1 => {}
                     Some(at) if clusters[at].ready > 0 && is_up(&at) => {
@@ -165,27 +202,39 @@ impl Scenario {
                         cluster.ready -= 1;
                         cluster.allocations += 1;
                         cluster.matches.push_back(now + self.match_length);
-                        let (cluster, server) = (&names[at], &cluster.allocations.to_string());
-                        ledger.end(now, &call.entry, End::Served { cluster, server });
+                        ledger.end(entry, served_by(&names[at]));
                         *line = line.map(|(count, _)| (count + 1, now));
                         ended.push((call.arrived, now - call.arrived));
                         return false;
                     }
                     Some(at) => {
                         call.asking = next_up(at + 1);
-                        if call.asking.is_none() {
+                        let (pause, waits) = match self.caller {
+                            Caller::Waits => (0.0, true),
+                            Caller::WaitsAndRetries(wait) => (0.0, now < entry.arrived + wait),
+                            Caller::Retries(pause) => (pause, false),
+                            Caller::GivesUp => (0.0, false),
+                        };
+                        if call.asking.is_none() && waits {
                             *line = line.filter(|(_, at)| *at == now).or(Some((0, now)));
                             call.not_before = now + POLL_PAUSE;
-                            ledger.wait(&mut call.entry);
+                            wait(ledger, entry);
+                        } else if call.asking.is_none() {
+                            ledger.end(entry, End::Unserved);
+                            (call.entry, call.not_before) = (None, now + pause);
+                            if self.caller == Caller::GivesUp {
+                                ended.push((call.arrived, f64::INFINITY));
+                                return false;
+                            }
                         }
                     }
                     None if now > call.arrived + self.patience => {
-                        ledger.end(now, &call.entry, End::Unserved);
+                        ledger.end(entry, End::Unserved);
                         ended.push((call.arrived, f64::INFINITY));
                         return false;
                     }
                     None if line.is_some_and(|(count, _)| ahead[call.replica] > 3 * count) => {
-                        ledger.wait(&mut call.entry);
+                        wait(ledger, entry);
                     }
                     None => call.asking = next_up(0).filter(|_| now >= call.not_before),
                 }
@@ -209,7 +258,8 @@ impl Scenario {
                     };
                     cluster.answers.push((now, cluster.desired));
                 }
-                cluster.advance(now, tier);
+                let is_needed = calls.iter().any(|call| now > call.arrived + 2.0);
+                cluster.advance(now, tier, is_needed, &mut rng);
             }
         }
         Outcome {

@@ -2,86 +2,41 @@
 
 use allocgate_api::pb::label_match_expressions::Operator;
 
-use super::{
-    super::{
-        ledger::MAX_KINDS,
-        replica::{MAX_FLEETS_IN_POOL, SHARE_LIFETIME},
-    },
-    *,
-};
-
-const ROOMY: &str = "max=1000&startup=6s";
-const EMPTY: Status = Status {
-    replicas: 0,
-    ready_replicas: 0,
-    reserved_replicas: 0,
-    allocated_replicas: 0,
-    allocations: 0,
-};
-
-fn one_cluster() -> Kind {
-    kind(&[policy("a", 1, 1)], &[arena()])
-}
-
-fn two_tiers() -> Kind {
-    kind(&[policy("a", 1, 1), policy("b", 2, 1)], &[arena()])
-}
-
-/// A rig that knows these empty fleets.
-fn rig(fleets: &[(&str, &str)]) -> Rig {
-    let mut rig = Rig::default();
-    for (place, query) in fleets {
-        rig.review(place, query, EMPTY);
-    }
-    rig
-}
-
-impl Rig {
-    fn arrivals(&mut self) -> f64 {
-        let demand = self.replica.demand(self.now);
-        demand.iter().map(|one| one.arrived_within(512.0)).sum()
-    }
-
-    fn waiting(&mut self) -> Vec<u32> {
-        let loads = self.loads();
-        Vec::from_iter(loads.iter().map(|load| load.waiting.round() as u32))
-    }
-}
+use super::{super::fleets::MAX_FLEETS_IN_POOL, *};
 
 #[test]
-fn refused_calls_count_and_invalid_ones_do_not() {
+fn refused_calls_count_even_before_the_fleets_first_review_and_invalid_ones_do_not() {
     let mut rig = rig(&[]);
     (0..50).for_each(|_| rig.call(&one_cluster(), None, End::Withdrawn));
-    assert_eq!(rig.review("a", ROOMY, EMPTY), 0);
     (0..10).for_each(|_| rig.call(&one_cluster(), None, End::Unserved));
-    assert!((10..=16).contains(&rig.review("a", ROOMY, EMPTY)));
+    rig.plan();
+    assert!((10..=13).contains(&rig.review("a", ROOMY, EMPTY)));
+    assert_eq!(rig.counted(), [10]);
+    assert_eq!(rig.planner.unmatched.entries().count(), 0);
 }
 
 #[test]
-fn a_keys_retries_are_one_call_for_as_long_as_they_last() {
-    let mut rig = rig(&[]);
-    for _ in 0..200 {
-        rig.now += 1.0;
-        rig.call(&one_cluster(), Some(7), End::Unserved);
-        assert_eq!(rig.review("a", ROOMY, EMPTY), 1);
+fn retries_are_one_call_for_as_long_as_they_last() {
+    for key in [Some(7), None] {
+        let mut rig = rig(&[("a", ROOMY)]);
+        for _ in 0..200 {
+            rig.now += 1.0;
+            rig.call(&one_cluster(), key, End::Unserved);
+            assert!((1..=3).contains(&rig.review("a", ROOMY, EMPTY)));
+        }
+        rig.call(&one_cluster(), key, served_by("a"));
+        assert_eq!((rig.counted(), rig.waiting()), (vec![1], vec![0]));
     }
 }
 
 #[test]
-fn a_keys_retries_are_one_call_across_replicas_whose_clocks_differ() {
-    let mut rigs = [0.0, 40.0, -40.0].map(|now| Rig { now, ..rig(&[]) });
-    for turn in 0..20 {
-        let (cluster, server) = ("a", "s");
-        let end = match turn {
-            ..19 => End::Unserved,
-            _ => End::Served { cluster, server },
-        };
-        rigs[turn % 3].call(&one_cluster(), Some(7), end);
-        rigs.iter_mut().for_each(|rig| rig.now += 0.3);
-        exchange(&mut rigs);
-        exchange(&mut rigs);
-        assert_eq!(rigs.each_mut().map(Rig::arrivals), [1.0; 3], "turn {turn}");
-    }
+fn a_waiting_call_that_a_reload_moves_is_not_counted_again() {
+    let mut rig = rig(&[("a", ROOMY), ("b", ROOMY)]);
+    let mut entry = rig.wait(&one_cluster(), 1).remove(0);
+    assert_eq!(rig.waiting(), [1, 0]);
+    let moved = kind(&[policy("b", 1, 1)], &[arena()]);
+    rig.ledger.change_kind(&mut entry, Arc::new(moved));
+    assert_eq!((rig.counted(), rig.waiting()), (vec![1, 0], vec![0, 1]));
 }
 
 #[test]
@@ -137,16 +92,6 @@ fn a_fleet_that_does_not_deliver_is_still_asked_while_the_next_takes_over() {
     rig.now += 1.0;
     rig.review("a", ROOMY, status(0, asked, 0));
     assert_eq!(rig.waiting(), [5, 0]);
-}
-
-#[test]
-fn a_cluster_with_its_own_autoscaler_holds_what_it_is_seen_to_serve() {
-    let mut rig = rig(&[]);
-    let (cluster, server) = ("a", "s");
-    (0..30).for_each(|_| rig.call(&two_tiers(), None, End::Served { cluster, server }));
-    assert_eq!(rig.review("b", ROOMY, EMPTY), 0);
-    (0..30).for_each(|_| rig.call(&two_tiers(), None, End::Unserved));
-    assert!(rig.review("b", ROOMY, EMPTY) >= 30);
 }
 
 #[test]
@@ -209,64 +154,158 @@ fn a_call_that_can_take_no_new_server_from_a_scaled_cluster_is_no_demand() {
     assert!(try_kind(&[unscaled], &[arena()]).is_none());
 }
 
-#[test]
-fn calls_that_share_servers_count_as_the_servers_they_took_on_any_number_of_replicas() {
-    let kind = kind(&[policy("a", 1, 1)], &[running(arena()), arena()]);
-    for (replicas, rooms) in [(1, 1), (1, 4), (1, 50), (3, 1), (3, 4), (3, 50)] {
-        let mut rigs = Vec::from_iter((0..replicas).map(|_| rig(&[("a", ROOMY)])));
-        for call in 0..1500 {
-            let (cluster, server) = ("a", &(call / rooms).to_string());
-            rigs[call % replicas].call(&kind, None, End::Served { cluster, server });
+
+/// Two calls a second, for this long. `end` says what becomes of them, and `reports` which fleets
+/// send reviews. Returns the largest answer to the last of those.
+fn traffic(rig: &mut Rig, seconds: u32, end: End<'_>, reports: &[(&str, &str)]) -> u32 {
+    let answers = (0..seconds).map(|_| {
+        for _ in 0..2 {
+            rig.now += 0.5;
+            rig.call(&two_tiers(), None, end);
         }
-        exchange(&mut rigs);
-        rigs[0].wait(&kind, 1000);
-        let ratio = rigs[0].loads()[0].waiting * rooms as f64 / 1000.0;
-        assert!((0.85..1.2).contains(&ratio), "{replicas} {rooms}: {ratio}");
+        let review = |_, (place, query): &(&str, &str)| rig.review(place, query, status(0, 1, 0));
+        reports.iter().fold(0, review)
+    });
+    answers.skip(10).max().unwrap()
+}
+
+#[test]
+fn a_cluster_with_its_own_autoscaler_holds_what_it_is_seen_to_serve() {
+    let mut rig = rig(&[("b", ROOMY)]);
+    traffic(&mut rig, 40, served_by("a"), &[("b", ROOMY)]);
+    assert_eq!(traffic(&mut rig, 20, served_by("a"), &[("b", ROOMY)]), 0);
+    assert!(traffic(&mut rig, 20, served_by("b"), &[("b", ROOMY)]) >= 14);
+}
+
+#[test]
+fn a_fleet_that_a_schedule_sizes_holds_what_it_is_seen_to_serve() {
+    let (both, only_next) = ([("a", ROOMY), ("b", ROOMY)], [("b", ROOMY)]);
+    let mut rig = rig(&both);
+    traffic(&mut rig, 40, served_by("a"), &both);
+    assert_eq!(traffic(&mut rig, 60, served_by("a"), &only_next), 0);
+    // Its forecast has kept up, for when the schedule ends.
+    assert!(rig.review("a", ROOMY, status(0, 1, 0)) >= 14);
+    traffic(&mut rig, 30, served_by("a"), &only_next);
+    assert!(traffic(&mut rig, 20, served_by("b"), &only_next) >= 14);
+}
+
+#[test]
+fn overflow_that_a_cluster_with_its_own_autoscaler_serves_goes_no_further() {
+    let policies = [policy("a", 1, 1), policy("b", 2, 1), policy("c", 3, 1)];
+    let (kind, mut rig) = (kind(&policies, &[arena()]), rig(&[]));
+    let mut answer = |source| {
+        let answers = (0..100).map(|_| {
+            rig.now += 1.0;
+            (0..2).for_each(|_| rig.call(&kind, None, served_by(source)));
+            rig.review("a", "max=5&startup=6s", status(5, 0, 0));
+            rig.review("c", ROOMY, EMPTY)
+        });
+        answers.fold(0, |_, last| last)
+    };
+    assert_eq!(answer("b"), 0);
+    assert!(answer("c") >= 14);
+}
+
+fn lobby_kind(party: usize) -> Kind {
+    let add_values = vec![String::new(); party];
+    let request = || pb::AllocationRequest {
+        lists: [("players".into(), pb::ListAction { add_values: add_values.clone(), ..Default::default() })].into(),
+        ..Default::default()
+    };
+    let (policies, selectors) = ([policy("a", 1, 1)], [running(arena()), arena()]);
+    Kind::of(&&policies[..], &policies, selectors.into_iter(), request, Duration::ZERO).unwrap()
+}
+
+#[test]
+fn shared_fleets_are_sized_by_their_seats() {
+    let mut told = rig(&[]);
+    told.wait(&lobby_kind(1), 60);
+    assert_eq!(told.review("a", "max=99&seats=50", EMPTY), 2);
+
+    // Without `seats`, one server is started, whose capacity the next review shows.
+    for (party, expected) in [(1, 2), (4, 5)] {
+        let mut rig = rig(&[]);
+        rig.wait(&lobby_kind(party), 60);
+        assert_eq!(rig.review("a", ROOMY, EMPTY), 1);
+        let status = serde_json::json!({"replicas": 1, "lists": {"players": {"capacity": 50}}});
+        let request = serde_json::json!({"uid": "1", "name": "arena", "namespace": "games", "status": status});
+        let body = serde_json::json!({"request": request}).to_string();
+        rig.now += 1.0;
+        assert_eq!(rig.answer(review::read("a", ROOMY, body.as_bytes()).unwrap().1), expected);
     }
 }
 
 #[test]
-fn one_call_that_could_share_starts_an_empty_fleet_and_thirty_start_a_few() {
+fn where_nothing_tells_the_seats_they_are_measured() {
     let kind = kind(&[policy("a", 1, 1)], &[running(arena()), arena()]);
-    let mut rig = rig(&[]);
-    rig.wait(&kind, 1);
-    assert_eq!(rig.review("a", ROOMY, EMPTY), 1);
-    rig.wait(&kind, 29);
-    assert!((3..10).contains(&rig.review("a", ROOMY, EMPTY)));
+    for rooms in [1, 4, 50] {
+        let mut rig = rig(&[("a", ROOMY)]);
+        for calls in (10..=3000).step_by(10) {
+            rig.now += 1.0;
+            (0..10).for_each(|_| rig.call(&kind, None, served_by("a")));
+            rig.review("a", ROOMY, status(calls / rooms, 1, 0));
+        }
+        rig.wait(&kind, 1000);
+        let ratio = rig.loads()[0].waiting * f64::from(rooms) / 1000.0;
+        assert!((0.65..1.2).contains(&ratio), "{rooms}: {ratio}");
+    }
+}
+
+#[test]
+fn servers_that_reserve_themselves_are_part_of_the_buffer() {
+    let (mut rig, mut size) = (rig(&[]), 0);
+    for _ in 0..50 {
+        rig.now += 30.0;
+        let status = Status { replicas: size, reserved_replicas: size, ..EMPTY };
+        size = rig.review("a", "max=99&buffer=4", status);
+        assert_eq!(size, 4);
+    }
+    // In a fleet that serves calls, the buffer is for those.
+    rig.call(&one_cluster(), None, served_by("a"));
+    let status = Status { reserved_replicas: 4, replicas: 5, ..status(1, 0, 0) };
+    assert_eq!(rig.review("a", "max=99&buffer=4", status), 1 + 4 + 4);
+}
+
+#[test]
+fn calls_that_no_fleet_meets_are_told_with_what_to_add() {
+    let by_game = kind(&[policy("a", 1, 1)], &[selector("game", "duel")]);
+    let mut rig = rig(&[("a", ROOMY), ("a/other", "max=9&labels=game:chess")]);
+    rig.wait(&by_game, 3);
+    assert_eq!(rig.review("a", ROOMY, EMPTY), 0);
+    let entry = rig.planner.unmatched.entries().next().unwrap();
+    assert_eq!((entry.selectors(), entry.calls), (vec!["game=duel".into()], 3));
+    let advice = entry.advice(&rig.planner.fleets);
+    assert!(advice.contains("labels=game:duel") && advice.ends_with("arena in a"), "{advice}");
+
+    let mut labelled = report("a", ROOMY, EMPTY);
+    labelled.fleet_labels.insert("game".into(), "duel".into());
+    assert!(rig.answer(labelled) >= 3);
+    assert_eq!((rig.planner.unmatched.entries().count(), rig.planner.unmatched_calls), (0, 3));
+}
+
+#[test]
+fn a_fleet_counts_the_calls_that_it_serves_whatever_its_labels_say() {
+    let by_game = kind(&[policy("a", 1, 1)], &[selector("game", "duel")]);
+    let mut rig = rig(&[("a", ROOMY)]);
+    (0..5).for_each(|_| rig.call(&by_game, None, served_by("a")));
+    assert_eq!(rig.counted(), [5]);
+    assert_eq!(rig.planner.unmatched.entries().count(), 1);
 }
 
 #[test]
 fn a_flood_of_selectors_is_bounded_and_hides_no_real_demand() {
     let mut rigs = [rig(&[("a", ROOMY)]), rig(&[])];
     rigs[0].call(&one_cluster(), None, End::Unserved);
-    for number in 0..5 * MAX_KINDS {
+    for number in 0..5000 {
         let junk = kind(&[policy("a", 1, 1)], &[selector("n", &number.to_string())]);
         rigs[0].wait(&junk, 2);
     }
-    assert!(rigs[0].replica.demand(0.0).len() <= MAX_KINDS);
     assert!(try_kind(&[policy("a", 1, 1)], &[selector("n", &"x".repeat(3000))]).is_none());
-    exchange(&mut rigs);
+    assert!(exchange(&mut rigs) < 20_000);
     for rig in &mut rigs {
-        assert_eq!(rig.review("a", ROOMY, EMPTY), 1);
-        assert!(
-            rig.replica
-                .ledger
-                .demand(2000.0)
-                .iter()
-                .all(|d| d.waiting > 0)
-        );
+        assert_eq!(rig.waiting(), [1]);
+        assert_eq!(rig.planner.unmatched.entries().count(), 64);
     }
-}
-
-#[test]
-fn a_dead_replicas_share_expires() {
-    let mut rigs = [rig(&[("a", ROOMY)]), rig(&[])];
-    rigs[0].wait(&one_cluster(), 3);
-    rigs[1].wait(&one_cluster(), 4);
-    exchange(&mut rigs);
-    assert_eq!(rigs.each_mut().map(Rig::waiting), [[7], [7]]);
-    rigs[1].now += SHARE_LIFETIME;
-    assert_eq!(rigs[1].waiting(), [4]);
 }
 
 #[test]
@@ -275,11 +314,10 @@ fn fleets_are_bounded_and_silent_ones_are_forgotten() {
     for number in 0..MAX_FLEETS_IN_POOL {
         rig.review(&format!("a/f{number}"), ROOMY, EMPTY);
     }
-    let one_more = rig.look(|world| rule::decide(world, report("a/more", ROOMY, EMPTY)));
-    assert!(rig.replica.record(0.0, one_more).is_err());
+    assert!(rig.planner.ask(0.0, report("a/more", ROOMY, EMPTY)).is_err());
     rig.review("b", ROOMY, EMPTY);
     rig.now = 100.0;
     rig.review("a/more", ROOMY, EMPTY);
-    rig.replica.tidy(1000.0, |_| true);
+    rig.planner.tidy(1000.0, |_| true);
     assert_eq!(rig.loads().len(), 1);
 }

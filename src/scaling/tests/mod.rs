@@ -1,21 +1,34 @@
 mod closed_loop;
 mod counting;
 mod launch;
+mod promise;
 mod properties;
+mod replicas;
+mod retrying;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use allocgate_api::pb::{self, game_server_selector::GameServerState};
 use allocgate_config::policy::Policy;
 
 use super::{
     CallPlan, Candidate, Seconds,
-    fleet::{Report, Status},
+    fleet::Access,
     kind::{Kind, Pool},
-    ledger::{End, Entry},
-    replica::Replica,
-    review, rule,
-    spread::{Access, Load, World, spread},
+    ledger::{End, Entry, Key, Ledger},
+    planner::Planner,
+    review::{self, Report, Status},
+    share::Share,
+    spread::Load,
+};
+
+const ROOMY: &str = "max=1000&startup=6s";
+const EMPTY: Status = Status {
+    replicas: 0,
+    ready_replicas: 0,
+    reserved_replicas: 0,
+    allocated_replicas: 0,
+    allocations: 0,
 };
 
 fn policy(cluster: &str, priority: u32, weight: u32) -> Policy {
@@ -64,12 +77,26 @@ fn try_kind(policies: &[Policy], selectors: &[pb::GameServerSelector]) -> Option
         &policies,
         policies,
         selectors.iter().cloned(),
+        Default::default,
         Duration::ZERO,
     )
 }
 
 fn kind(policies: &[Policy], selectors: &[pb::GameServerSelector]) -> Kind {
     try_kind(policies, selectors).unwrap()
+}
+
+fn one_cluster() -> Kind {
+    kind(&[policy("a", 1, 1)], &[arena()])
+}
+
+fn two_tiers() -> Kind {
+    kind(&[policy("a", 1, 1), policy("b", 2, 1)], &[arena()])
+}
+
+fn served_by(cluster: &str) -> End<'_> {
+    let fleet = "arena";
+    End::Served { cluster, fleet }
 }
 
 /// A report of the fleet `arena`, or of the one that `place` names as `cluster/fleet`.
@@ -91,61 +118,107 @@ fn status(allocated: u32, ready: u32, starting: u32) -> Status {
 }
 
 /// A replica on a virtual clock.
-#[derive(Default)]
 struct Rig {
-    replica: Replica,
+    ledger: Ledger,
+    planner: Planner,
     now: Seconds,
     closed: Vec<(String, Access)>,
 }
 
+/// A rig that knows these empty fleets.
+fn rig(fleets: &[(&str, &str)]) -> Rig {
+    let mut rig = Rig {
+        ledger: Ledger::default(),
+        planner: Planner::new(fastrand::u64(..)),
+        now: 0.0,
+        closed: Vec::new(),
+    };
+    for (place, query) in fleets {
+        rig.review(place, query, EMPTY);
+    }
+    rig
+}
+
 impl Rig {
-    fn look<T>(&mut self, visit: impl FnOnce(World<'_>) -> T) -> T {
-        let access = |pool: &Pool| {
+    fn count(&mut self) {
+        self.planner.count(self.now, self.ledger.take());
+    }
+
+    fn plan(&mut self) {
+        self.count();
+        self.planner.plan(self.now, |pool: &Pool| {
             let closed = self.closed.iter().find(|(name, _)| *name == pool.cluster);
             closed.map_or(Access::Open, |(_, access)| *access)
-        };
-        visit(World {
-            now: self.now,
-            demand: &self.replica.demand(self.now),
-            fleets: &self.replica.fleets,
-            access: &access,
-        })
+        });
+    }
+
+    fn answer(&mut self, report: Report) -> u32 {
+        self.count();
+        let asked = self.planner.ask(self.now, report).unwrap();
+        self.plan();
+        self.planner.answer(self.now, asked)
     }
 
     fn review(&mut self, place: &str, query: &str, status: Status) -> u32 {
-        let fleet = self.look(|world| rule::decide(world, report(place, query, status)));
-        let target = fleet.last().target;
-        self.replica.record(self.now, fleet).unwrap();
-        target
+        self.answer(report(place, query, status))
     }
 
     /// The fleets' loads, sorted by cluster and fleet name.
     fn loads(&mut self) -> Vec<Load> {
-        self.look(|world| spread(world, None))
+        self.plan();
+        Vec::from_iter(self.planner.fleets.sorted().map(|fleet| fleet.load))
+    }
+
+    fn waiting(&mut self) -> Vec<u32> {
+        let loads = self.loads();
+        Vec::from_iter(loads.iter().map(|load| load.waiting.round() as u32))
+    }
+
+    /// The calls that have counted for each fleet.
+    fn counted(&mut self) -> Vec<u32> {
+        self.plan();
+        let demands = self.planner.fleets.sorted().map(|fleet| &fleet.demand);
+        Vec::from_iter(demands.map(|it| (it.at_once + it.not_at_once).round() as u32))
+    }
+
+    fn arrive(&self, kind: &Kind, key: Option<u64>) -> Entry {
+        Entry {
+            kind: Arc::new(kind.clone()),
+            key: key.map(|key| Key::new("", &key.to_be_bytes())),
+            arrived: self.now,
+            waits: false,
+        }
     }
 
     fn call(&mut self, kind: &Kind, key: Option<u64>, end: End<'_>) {
-        let entry = self.replica.arrive(self.now, kind.clone(), key);
-        self.replica.ledger.end(self.now, &entry, end);
+        self.ledger.end(&self.arrive(kind, key), end);
     }
 
     fn wait(&mut self, kind: &Kind, calls: usize) -> Vec<Entry> {
         let wait = |_| {
-            let mut entry = self.replica.arrive(self.now, kind.clone(), None);
-            self.replica.ledger.wait(&mut entry);
+            let mut entry = self.arrive(kind, None);
+            self.ledger.wait(&mut entry);
             entry
         };
         (0..calls).map(wait).collect()
     }
 }
 
-/// Exchanges the rigs' shares, as Redis would. Their clocks need not agree.
-fn exchange(rigs: &mut [Rig]) {
-    let written = |rig: &mut Rig| serde_json::to_vec(&rig.replica.share(rig.now)).unwrap();
-    let shares = Vec::from_iter(rigs.iter_mut().map(written));
+/// Exchanges the rigs' shares, as Redis would. Their clocks need not agree. Returns the size of the
+/// largest share.
+fn exchange(rigs: &mut [Rig]) -> usize {
+    let shares = Vec::from_iter(rigs.iter_mut().map(|rig| {
+        rig.count();
+        serde_json::to_vec(&rig.planner.share(rig.now)).unwrap()
+    }));
     for (own, rig) in rigs.iter_mut().enumerate() {
         let others = shares.iter().enumerate().filter(|(at, _)| *at != own);
         let others = others.map(|(_, share)| (0.0, serde_json::from_slice(share).unwrap()));
-        rig.replica.hear(rig.now, others);
+        let others: Vec<(Seconds, Share)> = others.collect();
+        for (_, share) in &others {
+            rig.ledger.hear(&share.keys);
+        }
+        rig.planner.hear(rig.now, others);
     }
+    shares.iter().map(Vec::len).max().unwrap()
 }

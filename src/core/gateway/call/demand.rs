@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allocgate_api::Failure;
-use allocgate_scaling::{Counted, End, Kind};
+use allocgate_scaling::{Counted, End, FLEET_LABEL, Kind};
 
 use super::{Call, Served};
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 /// It does nothing without `--scaling-port`.
 pub struct Demand<'c> {
     call: &'c Call<'c>,
-    counted: Option<Box<(Kind, Counted<'c>)>>,
+    counted: Option<Box<Counted<'c>>>,
 }
 
 impl<'c> Demand<'c> {
@@ -30,31 +30,36 @@ impl<'c> Demand<'c> {
         let Some(scaling) = &self.call.gateway.scaling else {
             return;
         };
-        let kind = planned.and_then(|planned| self.kind(planned));
-        if kind.as_ref() != self.counted.as_ref().map(|counted| &counted.0) {
-            self.end_as(End::Withdrawn);
-            let key =
-                (self.call.options.key).map(|key| (self.call.envelope.principal.key_scope(), key));
-            let key = key
-                .as_ref()
-                .map(|(scope, key)| (scope.as_str(), key.as_bytes()));
-            self.counted = kind.map(|kind| Box::new((kind.clone(), scaling.count(kind, key))));
+        match (planned.and_then(|it| self.kind(it)), &mut self.counted) {
+            (None, _) => self.end_as(End::Withdrawn),
+            (Some(kind), Some(counted)) => counted.follow(kind),
+            (Some(kind), None) => {
+                let Call {
+                    options, envelope, ..
+                } = self.call;
+                let key = options.key.map(|key| (envelope.principal.key_scope(), key));
+                let key = (key.as_ref()).map(|(scope, key)| (scope.as_str(), key.as_bytes()));
+                self.counted = Some(Box::new(scaling.count(kind, key)));
+            }
         }
     }
 
     pub fn waits(&mut self) {
         if let Some(counted) = &mut self.counted {
-            counted.1.waits();
+            counted.waits();
         }
     }
 
     pub fn end(&mut self, result: &Result<Served, Failure>) {
         match result {
             _ if self.counted.is_none() => {}
-            Ok(served) => self.end_as(End::Served {
-                cluster: &served.cluster().name,
-                server: served.server().name(),
-            }),
+            Ok(served) => {
+                let metadata = served.server().decoded().metadata.unwrap_or_default();
+                self.end_as(End::Served {
+                    cluster: &served.cluster().name,
+                    fleet: metadata.labels.get(FLEET_LABEL).map_or("", String::as_str),
+                });
+            }
             // More servers would not help these calls.
             Err(Failure::Invalid(_) | Failure::PartyWasCut(_)) => self.end_as(End::Withdrawn),
             Err(_) => self.end_as(End::Unserved),
@@ -63,7 +68,7 @@ impl<'c> Demand<'c> {
 
     fn end_as(&mut self, end: End<'_>) {
         if let Some(mut counted) = self.counted.take() {
-            counted.1.end(end);
+            counted.end(end);
         }
     }
 
@@ -86,6 +91,12 @@ impl<'c> Demand<'c> {
             .wait
             .map_or(Duration::ZERO, |wait| wait.until - envelope.arrived);
         let plan = local.as_ref().unwrap_or(&planned.plan);
-        Kind::of(plan, policies, request.decoded_selectors(), patience)
+        Kind::of(
+            plan,
+            policies,
+            request.decoded_selectors(),
+            || request.decoded(),
+            patience,
+        )
     }
 }

@@ -6,7 +6,7 @@ use allocgate_scaling::{Capacity, FleetCapacity, FleetState};
 
 use super::words::{Tone, counted};
 
-pub fn rows(Capacity { mut fleets }: Capacity) -> Vec<FleetCapacity> {
+pub fn rows(Capacity { mut fleets, .. }: Capacity) -> Vec<FleetCapacity> {
     fleets.sort_by_key(|fleet| (fleet.tone(), Reverse((fleet.unmet, fleet.waiting))));
     fleets
 }

@@ -1,0 +1,93 @@
+//! A running count of the servers that calls have wanted, which can be read back for any span.
+
+use std::collections::VecDeque;
+
+use super::Seconds;
+
+/// The count is noted at points in time, and taken to rise evenly between them.
+#[derive(Clone, Debug)]
+pub struct History {
+    /// Times and the count at each, oldest first. There is always at least one.
+    points: VecDeque<(Seconds, f64)>,
+    total: f64,
+}
+
+impl History {
+    pub fn new(now: Seconds) -> Self {
+        Self {
+            points: [(now, 0.0)].into(),
+            total: 0.0,
+        }
+    }
+
+    /// A history in which `count` came evenly over the `span` before `now`.
+    pub fn steady(now: Seconds, span: Seconds, count: f64) -> Self {
+        Self {
+            points: [(now - span, 0.0), (now, count)].into(),
+            total: count,
+        }
+    }
+
+    pub fn total(&self) -> f64 {
+        self.total
+    }
+
+    pub fn add(&mut self, count: f64) {
+        self.total += count;
+    }
+
+    /// Adds a count that came at unknown times between `from` and `now`.
+    pub fn add_since(&mut self, from: Seconds, now: Seconds, count: f64) {
+        let later = self.points.iter_mut().rev();
+        for (at, total) in later.take_while(|(at, _)| from < *at && *at <= now) {
+            *total += count * (*at - from) / (now - from);
+        }
+        self.total += count;
+    }
+
+    /// Notes the count as it is at `now`.
+    pub fn note(&mut self, now: Seconds) {
+        // A silence needs only its two ends.
+        let mut latest = self.points.iter().rev();
+        if latest.nth(1).is_some_and(|(_, total)| *total == self.total) {
+            self.points.pop_back();
+        }
+        self.points.push_back((now, self.total));
+    }
+
+    /// Of the points before `coarse_until`, keeps one in each `step`. Forgets what is before
+    /// `oldest`.
+    pub fn thin(&mut self, oldest: Seconds, coarse_until: Seconds, step: Seconds) {
+        while self.points.get(1).is_some_and(|(at, _)| *at <= oldest) {
+            self.points.pop_front();
+        }
+        let mut kept = f64::MIN;
+        self.points.retain(|&(at, _)| {
+            let stays = at >= coarse_until || at >= kept + step;
+            kept = if stays { at } else { kept };
+            stays
+        });
+    }
+
+    /// The count of the `span` that ends at `now`.
+    pub fn within(&self, now: Seconds, span: Seconds) -> f64 {
+        let from = now - span;
+        let next = self.points.partition_point(|(at, _)| *at <= from);
+        let Some(&(start, before)) = next.checked_sub(1).map(|last| &self.points[last]) else {
+            return self.total - self.points[0].1;
+        };
+        let (end, after) = self.points.get(next).copied().unwrap_or((now, self.total));
+        let share = (from - start) / (end - start).max(f64::MIN_POSITIVE);
+        (self.total - before - (after - before) * share).max(0.0)
+    }
+
+    /// The most that came in any `moment` of the `span` that ends at `now`. Each moment ends at a
+    /// point, or now.
+    pub fn busiest(&self, now: Seconds, span: Seconds, moment: Seconds) -> f64 {
+        let ends = self.points.iter().rev().copied();
+        let ends = ends.take_while(|(at, _)| *at > now - span);
+        let counts =
+            ends.map(|(at, total)| self.within(now, now - at + moment) - (self.total - total));
+        counts.fold(self.within(now, moment), f64::max)
+    }
+}

@@ -1,0 +1,233 @@
+//! The fleets that calls of one kind would try, in order, and which of them the calls count for.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    Seconds,
+    demand::{Calls, Start, Try},
+    fleet::Access,
+    fleets::Fleets,
+    kind::Kind,
+    ledger::Event,
+    retries,
+};
+
+/// A path ends after this many places.
+const MAX_PLACES: usize = 512;
+/// What became of the calls that passed their first choice is measured over about this many.
+const PASSED_MEMORY: f64 = 20.0;
+
+pub struct Path {
+    pub kind: Arc<Kind>,
+    /// Calls divide among the places of a rung by weight, and go on to the next rung if those have
+    /// no server.
+    pub rungs: Vec<Vec<Place>>,
+    /// The generation of the fleets that `rungs` is for.
+    generation: Option<u64>,
+    /// Of the latest calls that their first choice did not serve, the part that was served at once
+    /// by servers which our answers do not size.
+    pub absorbed: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The fleet's number, or `None` for a cluster in which no fleet that we know of matches.
+    fleet: Option<u16>,
+    /// An index into the kind's stops.
+    stop: u16,
+    pub weight: f32,
+}
+
+/// Where a call was served.
+#[derive(Clone, Copy)]
+struct Source {
+    stop: usize,
+    /// `None` if no fleet of that name reports.
+    fleet: Option<usize>,
+}
+
+impl Place {
+    pub fn fleet(&self) -> Option<usize> {
+        self.fleet.map(usize::from)
+    }
+}
+
+impl Path {
+    pub fn new(kind: Arc<Kind>) -> Self {
+        Self {
+            kind,
+            rungs: Vec::new(),
+            generation: None,
+            absorbed: 0.0,
+        }
+    }
+
+    /// Matches the selectors again, if the fleets have changed.
+    pub fn follow(&mut self, fleets: &Fleets) {
+        if self.generation.replace(fleets.generation()) == Some(fleets.generation()) {
+            return;
+        }
+        let (kind, mut room) = (&self.kind, MAX_PLACES);
+        let mut rungs = BTreeMap::<(usize, usize), Vec<Place>>::new();
+        for (position, stop) in kind.stops.iter().enumerate() {
+            if room == 0 {
+                break;
+            }
+            let mut by_selector = BTreeMap::<usize, Vec<Option<u16>>>::new();
+            for number in fleets.in_pool(&stop.pool) {
+                let mut selectors = kind.selectors.iter();
+                if let Some(first) = selectors.position(|it| it.matches(&fleets[number].report)) {
+                    by_selector
+                        .entry(first)
+                        .or_default()
+                        .push(Some(number as u16));
+                }
+            }
+            if by_selector.is_empty() {
+                by_selector.insert(0, vec![None]);
+            }
+            for (rank, (selector, mut matching)) in by_selector.into_iter().enumerate() {
+                matching.truncate(room);
+                room -= matching.len();
+                let weight = stop.weight as f32 / matching.len() as f32;
+                let step = if kind.by_selector { selector } else { rank };
+                let stop_of = |fleet| Place {
+                    fleet,
+                    stop: position as u16,
+                    weight,
+                };
+                let rung = rungs.entry((stop.tier, step)).or_default();
+                rung.extend(matching.into_iter().map(stop_of));
+            }
+        }
+        self.rungs = rungs.into_values().collect();
+    }
+
+    pub fn fleets(&self) -> impl Iterator<Item = usize> {
+        self.rungs.iter().flatten().filter_map(Place::fleet)
+    }
+
+    /// The fleets that get the calls first, each with its part of them. If no fleet is usable, they
+    /// are the first that are not drained.
+    pub fn first_choice(&self, now: Seconds, fleets: &Fleets) -> Vec<(usize, f64)> {
+        self.first_rung(now, fleets, None)
+            .map_or_else(Vec::new, |(_, parts)| parts)
+    }
+
+    /// Counts `calls` calls for their first choice. `clock` is what must be added to the event's
+    /// time to get ours. Returns `false` if no fleet that reports to us meets their selectors, and
+    /// that matters: it does not for calls that another autoscaler's servers have served.
+    pub fn count(
+        &mut self,
+        (now, clock): (Seconds, Seconds),
+        fleets: &mut Fleets,
+        event: &Event,
+        calls: f64,
+    ) -> bool {
+        let source = self.source(fleets, event);
+        let served_by = source.and_then(|source| source.fleet);
+        if let Some(number) = served_by {
+            fleets[number].note_served(now, calls, self.kind.sharing.is_some());
+        }
+        let is_matched = self.fleets().any(|number| fleets[number].is_reporting(now));
+        let (served_here, parts) = match (self.first_rung(now, fleets, source), served_by) {
+            (Some(first), _) => first,
+            // The fleet that served the calls meets their selectors, whatever its `labels=` says.
+            (None, Some(number)) => (true, vec![(number, 1.0)]),
+            (None, None) => (false, Vec::new()),
+        };
+        if !served_here && event.begins_a_call() {
+            let is_ours = served_by.is_some_and(|number| fleets[number].is_reporting(now));
+            let absorbed = f64::from(u8::from(source.is_some() && !is_ours));
+            self.absorbed += (absorbed - self.absorbed) * (1.0 - (-calls / PASSED_MEMORY).exp());
+        }
+
+        for (number, part) in parts {
+            let fleet = &mut fleets[number];
+            let calls = Calls {
+                count: calls,
+                part,
+                servers_per_call: fleet.servers_per_call(self.kind.sharing.as_ref()),
+            };
+            fleet.advance(now);
+            let demand = &mut fleet.demand;
+            demand.note_kind(&self.kind, calls.count * part);
+            match *event {
+                Event::Served { attempt, .. } => {
+                    let start = if served_here {
+                        Start::Served
+                    } else {
+                        Start::ServedElsewhere
+                    };
+                    attempt.inspect(|attempt| demand.come(now, calls, *attempt, start));
+                    demand.retries.note_served(calls.servers());
+                }
+                Event::Waits(attempt) => demand.come(now, calls, attempt, Start::Unserved),
+                Event::GaveUp => demand.retries.leave(now, calls.servers()),
+                Event::Refused {
+                    attempt: Try::Unknown,
+                    arrived,
+                } => {
+                    demand.refuse(now, calls, arrived as f64 * retries::BIN + clock);
+                }
+                Event::Refused { attempt, .. } => {
+                    demand.come(now, calls, attempt, Start::Unserved);
+                    demand.retries.leave(now, calls.servers());
+                }
+            }
+        }
+        is_matched
+            || source.is_some_and(|_| !served_by.is_some_and(|it| fleets[it].is_reporting(now)))
+    }
+
+    fn source(&self, fleets: &Fleets, event: &Event) -> Option<Source> {
+        let Event::Served { cluster, fleet, .. } = event else {
+            return None;
+        };
+        let stops = self.kind.stops.iter().enumerate();
+        let mut there = stops
+            .filter(|(_, stop)| stop.pool.cluster == *cluster)
+            .peekable();
+        // A backfill can be served by a drained cluster, which is none of the stops.
+        let first = there.peek().map_or(usize::MAX, |(position, _)| *position);
+        let known = there.find_map(|(at, stop)| Some((at, fleets.find(&stop.pool, fleet)?)));
+        Some(Source {
+            stop: known.map_or(first, |(position, _)| position),
+            fleet: known.map(|(_, number)| number),
+        })
+    }
+
+    /// Returns whether that rung is the `source`, and its fleets with their parts. A place that our
+    /// answers do not size takes its part only of the calls that it serves.
+    fn first_rung(
+        &self,
+        now: Seconds,
+        fleets: &Fleets,
+        source: Option<Source>,
+    ) -> Option<(bool, Vec<(usize, f64)>)> {
+        let is_source = |place: &Place| {
+            source.is_some_and(|source| {
+                let is_stop = usize::from(place.stop) == source.stop;
+                is_stop
+                    && (source.fleet.is_none()
+                        || place.fleet.is_none()
+                        || place.fleet() == source.fleet)
+            })
+        };
+        let first_with = |takes: &dyn Fn(&Place) -> bool| {
+            let rung = self.rungs.iter().find(|rung| rung.iter().any(takes))?;
+            let places = rung.iter().filter(|place| takes(place));
+            let weight: f32 = places.clone().map(|place| place.weight).sum();
+            let parts = places.filter_map(|it| Some((it.fleet()?, f64::from(it.weight / weight))));
+            Some((rung.iter().any(is_source), Vec::from_iter(parts)))
+        };
+        let fleet = |place: &Place| place.fleet().map(|number| &fleets[number]);
+        let is_mislabelled = |place: &Place| {
+            place.fleet.is_none() && source.is_some_and(|source| source.fleet.is_some())
+        };
+        first_with(&|it| {
+            fleet(it).is_some_and(|it| it.is_usable(now)) || is_source(it) && !is_mislabelled(it)
+        })
+        .or_else(|| first_with(&|it| fleet(it).is_some_and(|it| it.access != Access::Drained)))
+    }
+}

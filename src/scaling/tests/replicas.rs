@@ -1,0 +1,174 @@
+//! What replicas make of each other, with Redis and without.
+
+use fastrand::Rng;
+
+use super::{super::planner::SHARE_LIFETIME, closed_loop::*, launch::*, *};
+
+#[test]
+fn a_keys_retries_are_one_call_across_replicas_whose_clocks_differ() {
+    let mut rigs = [0.0, 40.0, -40.0].map(|now| Rig { now, ..rig(&[]) });
+    rigs[0].review("a", ROOMY, EMPTY);
+    exchange(&mut rigs);
+    for turn in 0..20 {
+        let end = if turn < 19 { End::Unserved } else { served_by("a") };
+        rigs[turn % 3].call(&one_cluster(), Some(7), end);
+        rigs.iter_mut().for_each(|rig| rig.now += 0.3);
+        exchange(&mut rigs);
+        exchange(&mut rigs);
+        assert_eq!(rigs.each_mut().map(Rig::counted), [[1]; 3], "turn {turn}");
+    }
+}
+
+/// A replica of another build must find the same hash.
+#[test]
+fn a_keys_hash_is_the_start_of_a_sha_256() {
+    let key = serde_json::to_string(&Key::new("lobby", b"match-1")).unwrap();
+    assert_eq!(key, "11507437701066830035");
+}
+
+#[test]
+fn a_dead_replicas_waiting_calls_expire() {
+    let mut rigs = [rig(&[("a", ROOMY)]), rig(&[])];
+    rigs[0].wait(&one_cluster(), 3);
+    rigs[1].wait(&one_cluster(), 4);
+    exchange(&mut rigs);
+    assert_eq!(rigs.each_mut().map(Rig::waiting), [[7], [7]]);
+    rigs[1].now += SHARE_LIFETIME;
+    assert_eq!(rigs[1].waiting(), [4]);
+}
+
+#[test]
+fn every_waiting_call_reaches_the_others_however_latencies_order_the_clusters() {
+    let names = Vec::from_iter((0..36).map(|number| format!("c{number}")));
+    for calls in [400, 5000] {
+        let mut rng = Rng::with_seed(calls);
+        let mut rigs = [rig(&[]), rig(&[])];
+        for name in &names {
+            rigs[0].review(name, ROOMY, EMPTY);
+        }
+        for _ in 0..calls {
+            let policies = Vec::from_iter(names.iter().map(|it| policy(it, rng.u32(..), 1)));
+            rigs[0].wait(&kind(&policies, &[arena()]), 1);
+        }
+        assert!(exchange(&mut rigs) < 1 << 20);
+        let [own, heard] = rigs.each_mut().map(Rig::waiting);
+        assert_eq!(u64::from(heard.iter().sum::<u32>()), calls);
+        assert_eq!(own, heard);
+    }
+}
+
+#[test]
+fn a_new_replica_takes_over_the_others_forecast() {
+    let mut rigs = [rig(&[]), rig(&[])];
+    let (mut size, mut allocations) = (0, 0);
+    let mut review = |rig: &mut Rig| {
+        rig.now += 30.0;
+        (0..10).for_each(|_| rig.call(&one_cluster(), None, served_by("a")));
+        allocations += 10;
+        let status = Status {
+            allocations,
+            ..status(100, size, 0)
+        };
+        size = rig.review("a", "max=1000&startup=90s", status) - 100;
+        size
+    };
+    let before = (0..150).fold(0, |_, _| review(&mut rigs[0]));
+    exchange(&mut rigs);
+    for _ in 0..20 {
+        let after = review(&mut rigs[1]);
+        assert!(before > 45 && after.abs_diff(before) <= 4, "{before} {after}");
+    }
+}
+
+#[test]
+fn replicas_that_share_nothing_never_cut_a_fleet_that_has_none_ready() {
+    for seed in 0..50 {
+        let mut rng = Rng::with_seed(seed);
+        let mut rigs = [(); 3].map(|()| rig(&[]));
+        let (mut size, mut waiting) = (0, 0);
+        for _ in 0..40 {
+            rigs.iter_mut().for_each(|rig| rig.now += 1.0);
+            let calls = rng.usize(..4);
+            rigs[rng.usize(..3)].wait(&one_cluster(), calls);
+            waiting += calls as u32;
+            let query = "max=1000&startup=60s";
+            let next = rigs[rng.usize(..3)].review("a", query, status(0, 0, size));
+            assert!(next >= size, "seed {seed}: {size}, then {next}");
+            size = next;
+        }
+        assert!((waiting * 3 / 4..waiting * 2).contains(&size), "seed {seed}: {waiting} {size}");
+    }
+}
+
+#[test]
+fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up() {
+    let scenario = Scenario {
+        replicas: 3,
+        burst: (15.0, 5),
+        tiers: vec![Tier {
+            startup: 30.0,
+            ..tier("max=900&startup=30s", 0)
+        }],
+        rate: |_| 0.0,
+        match_length: 1e6,
+        patience: 100.0,
+        length: 150.0,
+        ..rush()
+    };
+    for run in runs(&scenario, 20) {
+        let Cluster { created, deleted_in_need, .. } = run.clusters[0];
+        let wait = run.p95_wait();
+        assert!(created <= 12 && deleted_in_need == 0 && wait < 45.0, "{created} {deleted_in_need} {wait}");
+    }
+}
+
+#[test]
+fn a_replica_that_knows_nothing_shrinks_no_fleet() {
+    let mut rng = Rng::with_seed(2);
+    for _ in 0..150 {
+        let status = status(rng.u32(1..500), rng.u32(..50), rng.u32(..50));
+        let mut rig = rig(&[]);
+        assert_eq!(rig.review("a", "max=1000", status), status.replicas);
+        // With none Ready, its spare servers are in demand, whoever's calls those are.
+        let busy = Status {
+            ready_replicas: 0,
+            ..status
+        };
+        for _ in 0..19 {
+            rig.now += 30.0;
+            assert_eq!(rig.review("a", "max=1000", busy), status.replicas);
+        }
+        // Servers that have not started in ten minutes, and that no call wants, are given up.
+        rig.now += 60.0;
+        assert_eq!(rig.review("a", "max=1000", busy), status.allocated_replicas);
+    }
+}
+
+#[test]
+fn a_replica_that_sees_no_call_keeps_what_a_steady_fleet_uses() {
+    let (mut rig, mut spare) = (rig(&[]), 145);
+    for review in 1..200 {
+        rig.now += 30.0;
+        let status = Status {
+            allocations: 60 * review,
+            ..status(200, spare - 60, 60)
+        };
+        spare = rig.review("a", "max=1000", status) - 200;
+        assert!((135..160).contains(&spare), "{review}: {spare}");
+    }
+}
+
+#[test]
+fn a_rise_that_another_replica_ordered_is_kept_and_a_rolling_updates_surge_is_not() {
+    let mut rig = rig(&[]);
+    let mut review = |status| {
+        rig.now += 1.0;
+        rig.review("a", "max=1000&buffer=4", status)
+    };
+    assert_eq!(review(status(40, 4, 0)), 44);
+    // Agones starts new servers beside the old Ready ones, and then deletes those.
+    for (ready, starting) in [(4, 4), (4, 4), (6, 2), (8, 0), (5, 0), (4, 0)] {
+        assert_eq!(review(status(40, ready, starting)), 44);
+    }
+    assert_eq!(review(status(40, 4, 30)), 74);
+}

@@ -1,0 +1,101 @@
+//! Matchmakers that send none of our headers, with the rule closing the loop.
+
+use super::{closed_loop::*, launch::*};
+
+/// These matches begin together at an empty fleet, and do not end.
+fn burst(matches: usize, caller: Caller, query: &'static str, startup: f64) -> Scenario {
+    Scenario {
+        caller,
+        burst: (5.0, matches),
+        tiers: vec![Tier {
+            startup,
+            ..tier(query, 0)
+        }],
+        rate: |_| 0.0,
+        match_length: 1e6,
+        patience: 1e6,
+        length: 10.0 + 5.0 * startup,
+        ..rush()
+    }
+}
+
+#[test]
+fn retries_start_about_one_server_for_each_match() {
+    use Caller::*;
+    for caller in [Retries(1.0), Retries(2.0), Retries(5.0), WaitsAndRetries(3.0), Waits] {
+        for (query, startup) in [("max=900&startup=15s", 15.0), ("max=900&startup=60s", 60.0)] {
+            for (matches, most, replicas) in [(1, 4, 1), (15, 20, 1), (1, 4, 3), (15, 20, 3), (100, 110, 1)] {
+                let scenario = Scenario {
+                    replicas,
+                    has_redis: true,
+                    ..burst(matches, caller, query, startup)
+                };
+                let run = scenario.run(1);
+                let (created, wait) = (run.clusters[0].created, run.p95_wait());
+                let case = format!("{caller:?} {query} {matches} on {replicas}: {created} {wait}");
+                assert_eq!(run.calls.len(), matches, "{case}");
+                assert!(created <= most && wait < startup + 8.0, "{case}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_rush_of_retrying_callers_costs_about_what_one_of_waiting_callers_does() {
+    let slow = |caller| Scenario {
+        caller,
+        tiers: vec![Tier {
+            startup: 24.0,
+            ..tier("max=900&buffer=4&startup=24s", 4)
+        }],
+        sync: 4.0,
+        match_length: 100.0,
+        patience: 80.0,
+        length: 400.0,
+        rate: |at| if (80.0..200.0).contains(&at) { 1.0 } else { 0.075 },
+        ..rush()
+    };
+    let waiting = runs(&slow(Caller::Waits), 7);
+    assert_median(&waiting, |run| run.idle() / (32.0 * 400.0), ..0.62);
+    assert_median(&waiting, Outcome::p95_wait, ..1.1 * 24.0);
+    let retrying = runs(&slow(Caller::Retries(1.0)), 7);
+    assert_median(&retrying, Outcome::p95_wait, ..1.5 * 24.0);
+    for (waiting, retrying) in waiting.iter().zip(retrying) {
+        assert!(retrying.idle() < 1.25 * waiting.idle());
+    }
+}
+
+#[test]
+fn callers_that_never_retry_get_their_fleet_within_three_start_ups() {
+    let rates: [fn(f64) -> f64; 3] = [|_| 0.5, |_| 2.0, |_| 20.0];
+    for (query, startup) in [("max=9000&startup=8s", 8.0), ("max=9000&startup=60s", 60.0)] {
+        for (rate, replicas) in rates.into_iter().zip([1, 3, 1]) {
+            let scenario = Scenario {
+                rate,
+                replicas,
+                has_redis: true,
+                length: 7.0 * startup,
+                ..burst(0, Caller::GivesUp, query, startup)
+            };
+            let runs = Vec::from_iter((0..5).map(|seed| scenario.run(seed)));
+            assert_median(&runs, |run| run.served_at_once(3.0 * startup + 2.0), 0.9..);
+        }
+    }
+}
+
+#[test]
+fn the_cloud_takes_what_a_full_first_tier_refuses_and_no_multiple_of_it() {
+    for (caller, at_once) in [(Caller::GivesUp, 0.9), (Caller::Retries(1.0), 0.9)] {
+        let scenario = Scenario {
+            caller,
+            tiers: vec![tier("max=30&startup=6s", 0), cloud()],
+            rate: |_| 4.0,
+            length: 120.0,
+            ..rush()
+        };
+        let runs = Vec::from_iter((0..3).map(|seed| scenario.run(seed)));
+        assert_median(&runs, |run| run.served_at_once(30.0), at_once..);
+        let most = |run: &Outcome| run.clusters[1].answers.iter().map(|it| it.1).max();
+        assert_median(&runs, |run| most(run).unwrap().into(), ..160.0);
+    }
+}

@@ -1,0 +1,174 @@
+//! Calls whose selectors no reporting fleet meets. No fleet grows for them, so an operator must be
+//! told.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    num::NonZeroUsize,
+    sync::Arc,
+};
+
+use allocgate_api::clip;
+use lru::LruCache;
+
+use super::{
+    Seconds,
+    fleets::Fleets,
+    kind::{Kind, Pool},
+    ledger::Event,
+    selector::Selector,
+};
+
+const MAX_ENTRIES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const KEPT_FOR: Seconds = 300.0;
+/// An entry is logged again this often while its calls go on.
+const LOGGED_EVERY: Seconds = 60.0;
+/// A fleet's first review can come a sync after its first calls, which then still count for it.
+const EVENTS_KEPT_FOR: Seconds = 60.0;
+const MAX_EVENTS: usize = 64;
+const MAX_TEXT_BYTES: usize = 256;
+
+/// Calls that differ only in the order of their clusters are one entry.
+pub struct Unmatched(LruCache<(Vec<Selector>, BTreeSet<Pool>), Entry>);
+
+pub struct Entry {
+    pub kind: Arc<Kind>,
+    pub calls: u64,
+    last_call: Seconds,
+    logged: Option<Seconds>,
+    pub events: VecDeque<Missed>,
+}
+
+/// An event that counted for no fleet.
+pub struct Missed {
+    pub at: Seconds,
+    pub clock: Seconds,
+    pub event: Event,
+    pub calls: u32,
+}
+
+/// What the log should say of an entry.
+pub struct Warning {
+    pub selectors: String,
+    pub clusters: String,
+    pub advice: String,
+}
+
+impl Default for Unmatched {
+    fn default() -> Self {
+        Self(LruCache::new(MAX_ENTRIES))
+    }
+}
+
+impl Unmatched {
+    /// `is_lost` is whether the calls counted for no fleet at all.
+    pub fn note(&mut self, kind: &Arc<Kind>, missed: Missed, is_lost: bool) {
+        let entry = self.0.get_or_insert_mut(Self::key(kind), || Entry {
+            kind: kind.clone(),
+            calls: 0,
+            last_call: missed.at,
+            logged: None,
+            events: VecDeque::new(),
+        });
+        entry.last_call = missed.at;
+        if missed.event.begins_a_call() {
+            entry.calls += u64::from(missed.calls);
+        }
+        if is_lost {
+            if entry.events.len() == MAX_EVENTS {
+                entry.events.pop_front();
+            }
+            entry.events.push_back(missed);
+        }
+    }
+
+    pub fn key(kind: &Kind) -> (Vec<Selector>, BTreeSet<Pool>) {
+        let pools = kind.stops.iter().map(|stop| stop.pool.clone());
+        (kind.selectors.clone(), pools.collect())
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.0.iter().map(|(_, entry)| entry)
+    }
+
+    /// Drops the old entries, and takes out those that a fleet has come to meet.
+    pub fn tidy(&mut self, now: Seconds, mut is_met: impl FnMut(&Arc<Kind>) -> bool) -> Vec<Entry> {
+        let ended = self
+            .0
+            .iter()
+            .filter(|(_, it)| now > it.last_call + KEPT_FOR || is_met(&it.kind));
+        let ended = Vec::from_iter(ended.map(|(key, _)| key.clone()));
+        let mut ended = Vec::from_iter(ended.iter().filter_map(|key| self.0.pop(key)));
+        for entry in &mut ended {
+            entry.events.retain(|it| now <= it.at + EVENTS_KEPT_FOR);
+        }
+        ended
+    }
+
+    /// `allows` is the log's limit. An entry that it refuses stays due.
+    pub fn due_for_log(
+        &mut self,
+        now: Seconds,
+        fleets: &Fleets,
+        allows: impl Fn() -> bool,
+    ) -> Vec<Warning> {
+        let entries = self.0.iter_mut().map(|(_, entry)| entry);
+        let due = entries.filter(|it| it.logged.is_none_or(|at| it.last_call > at + LOGGED_EVERY));
+        Vec::from_iter(due.take_while(|_| allows()).map(|entry| {
+            entry.logged = Some(now);
+            let clusters = entry
+                .kind
+                .stops
+                .iter()
+                .map(|stop| stop.pool.cluster.as_str());
+            let clusters = Vec::from_iter(BTreeSet::from_iter(clusters)).join(", ");
+            Warning {
+                selectors: entry.selectors().join(" or "),
+                clusters: clip(&clusters, MAX_TEXT_BYTES),
+                advice: entry.advice(fleets),
+            }
+        }))
+    }
+}
+
+impl Entry {
+    pub fn selectors(&self) -> Vec<String> {
+        let selectors = self.kind.selectors.iter();
+        Vec::from_iter(selectors.map(|it| clip(&it.to_string(), MAX_TEXT_BYTES)))
+    }
+
+    /// Names the fleet that lacks the fewest labels, among those that no known label rules out.
+    pub fn advice(&self, fleets: &Fleets) -> String {
+        let in_reach = self
+            .kind
+            .stops
+            .iter()
+            .flat_map(|stop| fleets.in_pool(&stop.pool));
+        let in_reach = in_reach.map(|number| &*fleets[number].report);
+        let mut in_reach = in_reach.peekable();
+        if in_reach.peek().is_none() {
+            return "no fleet of these clusters reports; give the fleet a FleetAutoscaler that calls \
+                    the scaling port"
+                .into();
+        }
+        let near = in_reach.flat_map(|fleet| {
+            let selectors = self.kind.selectors.iter();
+            selectors.filter_map(move |it| Some((it.lacking_in(fleet)?, fleet)))
+        });
+        match near.min_by_key(|(lacking, _)| lacking.len()) {
+            None => "every fleet that reports has another name or other labels; check the calls' \
+                     selectors, and that their fleet has a FleetAutoscaler"
+                .into(),
+            Some((lacking, fleet)) if lacking.is_empty() => format!(
+                "{} in {} meets them, but has stopped reporting",
+                fleet.name, fleet.pool.cluster
+            ),
+            Some((lacking, fleet)) => format!(
+                "add labels={} to the webhook URL of the fleet whose servers have those labels, \
+                 which may be {} in {}",
+                clip(&lacking.join(","), MAX_TEXT_BYTES),
+                fleet.name,
+                fleet.pool.cluster
+            ),
+        }
+    }
+}
