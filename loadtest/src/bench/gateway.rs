@@ -18,9 +18,6 @@ use crate::{
 
 /// The value of the `game` label that the benchmarks' calls select.
 pub const SELECTED_GAME: &str = "arena";
-pub const SCALING_TOKEN: &str = "loadtest";
-const SCALING_TOKEN_SHA256: &str =
-    "823938033bec9a33a44aa40618f9d5e31ccf5625754870bc3f95510d8cbba0b0";
 
 #[derive(Clone)]
 pub struct Policy {
@@ -30,8 +27,6 @@ pub struct Policy {
     pub priority: usize,
     pub weight: usize,
     pub endpoint: SocketAddr,
-    /// Its cluster may call the webhook, with [`SCALING_TOKEN`].
-    pub scaled: bool,
 }
 
 impl Policy {
@@ -43,7 +38,6 @@ impl Policy {
             priority,
             weight: 100,
             endpoint: port.address,
-            scaled: false,
         }
     }
 
@@ -65,14 +59,7 @@ impl Policy {
             priority,
             weight,
             endpoint,
-            scaled,
         } = self;
-        let annotations = match scaled {
-            true => format!(
-                "\n  annotations:\n    allocgate.dev/scaling-token-sha256: {SCALING_TOKEN_SHA256}"
-            ),
-            false => String::new(),
-        };
         format!(
             "---
 apiVersion: multicluster.agones.dev/v1
@@ -81,7 +68,7 @@ metadata:
   name: policy-{index}
   namespace: {namespace}
   labels:
-    game: {game}{annotations}
+    game: {game}
 spec:
   priority: {priority}
   weight: {weight}

@@ -7,7 +7,6 @@ mod chart;
 mod compare;
 mod feature;
 mod gateway;
-mod launch;
 mod parts;
 mod peers;
 mod process;
@@ -21,6 +20,5 @@ mod subject;
 
 pub use self::{
     compare::{CompareArgs, compare},
-    launch::{LaunchArgs, launch},
     soak::{SoakArgs, soak},
 };

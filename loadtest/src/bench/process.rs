@@ -86,10 +86,6 @@ impl Process {
         }
     }
 
-    pub fn has_logged(&self, text: &str) -> bool {
-        fs::read_to_string(&self.log).is_ok_and(|log| log.contains(text))
-    }
-
     /// An error that carries the end of the process's log.
     pub fn failure(&self, problem: &str) -> Error {
         let log = fs::read_to_string(&self.log).unwrap_or_default();

@@ -21,8 +21,6 @@ enum Command {
     Run(run::RunArgs),
     /// Measure allocgate beside HAProxy and nginx, on loopback
     Compare(bench::CompareArgs),
-    /// Meet a rush of players with each scaling policy, on simulated clusters
-    Launch(bench::LaunchArgs),
     /// Watch allocgate's memory under load, reloads and faults, on loopback
     Soak(bench::SoakArgs),
     /// The canned allocator that the benchmarks start
@@ -50,7 +48,6 @@ fn execute(command: Command) -> Result<ExitCode> {
         match command {
             Command::Run(args) => run::run(args).await,
             Command::Compare(args) => until_interrupted(bench::compare(args)).await,
-            Command::Launch(args) => until_interrupted(bench::launch(args)).await,
             Command::Soak(args) => until_interrupted(bench::soak(args)).await,
             Command::Backend(args) => backend::run(args).await,
         }

@@ -4,7 +4,6 @@
 //! connections × streams. A run always has a bound, in calls or in time.
 
 mod answer;
-mod arrivals;
 mod call;
 mod connection;
 mod schedule;
@@ -19,7 +18,6 @@ use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 
 use self::{answer::Outcome, call::Template, schedule::Schedule, tally::Tally};
 pub use self::{
-    arrivals::{Ended, replay},
     call::{Call, Protocol},
     connection::{Caller, Target},
     schedule::{Bound, Plan},

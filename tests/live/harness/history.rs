@@ -1,6 +1,10 @@
 //! What became of each GameServer of a namespace, from a watch, which misses no short-lived one.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::StreamExt;
 use kube::{
@@ -22,7 +26,7 @@ struct Life {
     created: Instant,
     /// When it was first Allocated, Reserved or on its way out.
     idle_until: Option<Instant>,
-    has_started: bool,
+    started: Option<Instant>,
     is_deleted: bool,
 }
 
@@ -57,12 +61,14 @@ fn note(lives: &mut BTreeMap<String, Life>, server: DynamicObject, is_gone: bool
     let life = lives.entry(server.metadata.name.unwrap()).or_insert(Life {
         created: now,
         idle_until: None,
-        has_started: false,
+        started: None,
         is_deleted: false,
     });
     let state = server.data["status"]["state"].as_str().unwrap_or_default();
     let is_taken = matches!(state, "Allocated" | "Reserved");
-    life.has_started |= is_taken || state == "Ready";
+    if is_taken || state == "Ready" {
+        life.started.get_or_insert(now);
+    }
     life.is_deleted |=
         is_gone || state == "Shutdown" || server.metadata.deletion_timestamp.is_some();
     if is_taken || life.is_deleted {
@@ -77,8 +83,15 @@ impl History {
 
     pub fn deleted_while_starting(&self) -> usize {
         let lives = self.lives.lock();
-        let cut_short = |life: &&Life| life.is_deleted && !life.has_started;
+        let cut_short = |life: &&Life| life.is_deleted && life.started.is_none();
         lives.values().filter(cut_short).count()
+    }
+
+    /// The longest time from a server's creation to Ready.
+    pub fn slowest_startup(&self) -> Duration {
+        let startup = |life: &Life| Some(life.started? - life.created);
+        let slowest = self.lives.lock().values().filter_map(startup).max();
+        slowest.unwrap_or_default()
     }
 
     /// The time that servers spent Ready or starting between two moments.

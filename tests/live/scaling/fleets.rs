@@ -120,11 +120,13 @@ async fn the_next_tier_stays_at_zero_while_a_schedule_without_the_webhook_serves
         cluster.create(autoscaler("arena", policy(cluster))).await;
     }
     until_fleets_report(&gateway, 2).await;
+    // The gateway needs a few reviews to learn how often to expect one.
+    after_reviews(&gateway, 8).await;
 
     let mut ordinary = policy(&metal);
     ordinary["id"] = "allocgate".into();
     let schedule = json!({
-        "between": {"start": "2020-01-01T00:00:00Z"},
+        "between": {"start": "2020-01-01T00:00:00Z", "end": "2200-01-01T00:00:00Z"},
         "policy": {"type": "Buffer", "buffer": {"bufferSize": 20, "maxReplicas": 99}},
     });
     let event = json!({"id": "event", "type": "Schedule", "schedule": schedule});

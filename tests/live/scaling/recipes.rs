@@ -167,7 +167,9 @@ async fn launch() {
 #[needs(agones)]
 #[tokio::test]
 async fn every_recipe_works_as_it_is_written() {
-    tokio::join!(from_zero(), own_hardware(), chain(), rollout(), launch());
+    tokio::join!(from_zero(), chain(), rollout(), launch());
+    // Its hundreds of servers would delay the others' start-ups on a small machine.
+    own_hardware().await;
     let name = |file: std::io::Result<fs::DirEntry>| file.unwrap().file_name().into_string();
     let files = fs::read_dir(FOLDER).unwrap().flat_map(name);
     assert_eq!(*FILES_READ.lock(), BTreeSet::from_iter(files));

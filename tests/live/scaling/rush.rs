@@ -181,7 +181,15 @@ async fn benchmark() {
     let runs = (entrants.iter()).map(|entrant| entrant.run(&arrivals, start, start + length));
     let figures = join_all(runs).await;
 
-    println!("\nSeed {seed}: {} calls in {length:?}.\n", arrivals.len());
+    println!("\nSeed {seed}: {} calls in {length:?}.", arrivals.len());
+    // A machine that is too busy shows here, as a start-up far above the one that was set.
+    let startups = entrants
+        .iter()
+        .map(|it| it.scaled.history.slowest_startup());
+    println!(
+        "The slowest start-up took {:.1?}.\n",
+        startups.max().unwrap()
+    );
     println!(
         "| Pair | Policy | Calls without a server | At once | Wait, p95 | Idle server-seconds \
          | Servers created |\n|---|---|---|---|---|---|---|"
