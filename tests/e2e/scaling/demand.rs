@@ -2,6 +2,12 @@
 
 use super::*;
 
+/// A call that would rather join a running server.
+fn sharing(gateway: &Gateway) -> Call {
+    let selectors = json!([{"gameServerState": "ALLOCATED"}, {"gameServerState": "READY"}]);
+    gateway.call().field("gameServerSelectors", selectors)
+}
+
 #[needs(curl)]
 #[tokio::test]
 async fn refused_calls_count_once_however_many_clusters_they_pass() {
@@ -27,7 +33,12 @@ async fn refused_calls_count_once_however_many_clusters_they_pass() {
     for reply in gateway.call().field("metadata", invalid).burst(8).await {
         reply.assert_status(400, Code::InvalidArgument);
     }
-    assert_eq!(answers().await, [15, 5, 0]);
+    let answers = answers().await;
+    assert_within(answers[0], 15..=19);
+    assert_within(answers[1], 5..=7);
+    assert_eq!(answers[2], 0);
+    assert_eq!(gateway.metric(CALLS, "cluster=a").await, 15.0);
+    assert_eq!(gateway.metric(CALLS, "cluster=b").await, 5.0);
 }
 
 #[needs(curl)]
@@ -50,7 +61,8 @@ async fn waiting_calls_follow_their_region_a_maximum_an_outage_and_a_drain() {
     until_waiting(&gateway, &[4, 0, 9]).await;
     drop(a);
     until_waiting(&gateway, &[0, 0, 13]).await;
-    assert_eq!(replicas(review(&gateway, "c", ROOMY)).await, 13 + 13);
+    // It has the forecast of the cluster that is down, as well as its own.
+    assert_within(replicas(review(&gateway, "c", ROOMY)).await, 14..=19);
     anywhere.abort();
     until_waiting(&gateway, &[0, 0, 3]).await;
 }
@@ -60,13 +72,83 @@ async fn waiting_calls_follow_their_region_a_maximum_an_outage_and_a_drain() {
 async fn calls_that_share_a_server_do_not_start_one_each() {
     let eu = Cluster::start("eu", 1);
     let gateway = start(&[scaled(&eu)]).await;
-    let selectors = json!([{"gameServerState": "ALLOCATED"}, {"gameServerState": "READY"}]);
-    let call = gateway.call().field("gameServerSelectors", selectors);
+    let review = || review(&gateway, "eu", "max=99&startup=5m");
+    replicas(review().json(review_of("eu", 0, 1))).await;
     for _ in 0..60 {
-        call.clone().grpc().await.server();
+        sharing(&gateway).grpc().await.server();
     }
-    let review = review(&gateway, "eu", "max=99&startup=5m").json(review_of("eu", 1, 0));
-    assert_eq!(replicas(review).await, 1 + 2);
+    assert_within(replicas(review().json(review_of("eu", 1, 0))).await, 2..=3);
+}
+
+#[needs(curl)]
+#[tokio::test]
+async fn seats_say_how_many_sharing_calls_a_server_holds() {
+    let eu = Cluster::start("eu", 0);
+    let gateway = start(&[scaled(&eu)]).await;
+    let size = async |seats: u32| {
+        let query = format!("max=99&startup=5m&seats={seats}");
+        replicas(review(&gateway, "eu", &query)).await
+    };
+    assert_eq!(size(50).await, 0);
+    let _players = wait(sharing(&gateway), 60);
+    until_waiting(&gateway, &[60]).await;
+    assert_eq!(size(50).await, 2);
+    assert_within(size(5).await, 12..=14);
+
+    // A call that asks for no Allocated server needs a whole one, whatever the seats.
+    let _matches = wait(gateway.call(), 10);
+    until_waiting(&gateway, &[70]).await;
+    assert_within(size(5).await, 22..=26);
+}
+
+#[needs(curl)]
+#[tokio::test]
+async fn a_higher_at_once_keeps_more_servers_for_the_same_calls() {
+    let size = async |at_once: &str| {
+        let eu = Cluster::start("eu", 64);
+        let gateway = start(&[scaled(&eu)]).await;
+        let query = format!("max=999&startup=5m{at_once}");
+        replicas(review(&gateway, "eu", &query).json(review_of("eu", 0, 64))).await;
+        for reply in gateway.call().burst(64).await {
+            reply.server();
+        }
+        replicas(review(&gateway, "eu", &query).json(review_of("eu", 64, 0))).await - 64
+    };
+    let spare = [
+        size("&at-once=0.5").await,
+        size("").await,
+        size("&at-once=0.9999").await,
+    ];
+    assert!(spare[0] < spare[1] && spare[1] < spare[2], "{spare:?}");
+    // Half of the calls are served at once with no margin at all.
+    assert_within(spare[0], 1..=4);
+    assert_within(spare[2], 8..=12);
+}
+
+#[needs(curl)]
+#[tokio::test]
+async fn the_metrics_show_starting_servers_and_the_calls_served_at_once() {
+    let eu = Cluster::start("eu", 3);
+    let gateway = start(&[scaled(&eu)]).await;
+    let mut body = review_of("eu", 5, 3);
+    body["request"]["status"]["reservedReplicas"] = json!(1);
+    body["request"]["status"]["replicas"] = json!(5 + 3 + 1 + 7);
+    replicas(review(&gateway, "eu", "max=99&at-once=0.9").json(body)).await;
+    let metric = async |name| gateway.metric(name, "cluster=eu,fleet=eu").await;
+    assert_eq!(metric("allocgate_fleet_starting").await, 7.0);
+    assert_eq!(metric("allocgate_fleet_at_once_target").await, 0.9);
+
+    for reply in gateway.call().burst(3).await {
+        reply.server();
+    }
+    let _waiting = wait(gateway.call(), 1);
+    until_waiting(&gateway, &[1]).await;
+    for _ in 0..4 {
+        let retry = gateway.call().header("idempotency-key", "match-1");
+        retry.grpc().await.assert_says(NO_SERVER);
+    }
+    assert_eq!(gateway.metric(CALLS, "at_once=true").await, 3.0);
+    assert_eq!(gateway.metric(CALLS, "at_once=false").await, 2.0);
 }
 
 #[needs(chromium, curl)]
@@ -85,10 +167,8 @@ async fn the_status_page_names_the_fleet_that_is_short() {
             .await,
         5.0
     );
-    assert_eq!(
-        gateway.metric("allocgate_fleet_unmet", "cluster=us").await,
-        10.0
-    );
+    let unmet = gateway.metric("allocgate_fleet_unmet", "cluster=us").await;
+    assert_within(unmet as u64, 5..=9);
 
     let mut page = Browser::open(&format!("http://{}/", gateway.admin.unwrap())).await;
     page.wait_for_text(

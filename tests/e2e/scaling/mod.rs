@@ -4,6 +4,9 @@ mod demand;
 mod recipes;
 mod reviews;
 mod shared;
+mod unmatched;
+
+use std::ops::RangeInclusive;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use tokio::task::JoinHandle;
@@ -12,6 +15,7 @@ use crate::support::*;
 
 pub const SCALING_PORT: &str = "--scaling-port=0";
 const ROOMY: &str = "max=1000";
+const CALLS: &str = "allocgate_fleet_calls_total";
 
 fn token(cluster: &str) -> String {
     format!("s3cret-of-{cluster}")
@@ -22,8 +26,11 @@ fn sha256(token: &str) -> String {
 }
 
 pub fn scaled(cluster: &Cluster) -> Policy {
-    let digest = sha256(&token(&cluster.name));
-    cluster.policy().annotation("scaling-token-sha256", &digest)
+    with_token(cluster.policy(), &cluster.name)
+}
+
+fn with_token(policy: Policy, cluster: &str) -> Policy {
+    policy.annotation("scaling-token-sha256", &sha256(&token(cluster)))
 }
 
 async fn start(policies: &[Policy]) -> Gateway {
@@ -58,9 +65,30 @@ pub async fn replicas(review: Call) -> u64 {
     replicas.unwrap_or_else(|| panic!("{reply:?}"))
 }
 
+/// A burst of calls gets a server each. It is no rate, so the forecast adds only a few to those.
+#[track_caller]
+fn assert_within(servers: u64, range: RangeInclusive<u64>) {
+    assert!(range.contains(&servers), "{servers} is not in {range:?}");
+}
+
+async fn capacity(gateway: &Gateway) -> Value {
+    serde_json::from_str(&gateway.get("/capacity").await.1).unwrap()
+}
+
 async fn fleets(gateway: &Gateway) -> Vec<Value> {
-    let page: Value = serde_json::from_str(&gateway.get("/capacity").await.1).unwrap();
+    let page = capacity(gateway).await;
     page["fleets"].as_array().unwrap().clone()
+}
+
+/// `/capacity` on the callers' port.
+fn capacity_for_caller(gateway: &Gateway) -> Call {
+    let call = gateway.call().path("/capacity");
+    call.raw("").arguments(&["-X", "GET"])
+}
+
+fn selecting(gateway: &Gateway, labels: Value) -> Call {
+    let selectors = json!([{"matchLabels": labels}]);
+    gateway.call().field("gameServerSelectors", selectors)
 }
 
 /// Until the fleets, in the order of their clusters' names, have this many calls waiting.
@@ -76,5 +104,5 @@ async fn until_waiting(gateway: &Gateway, expected: &[u64]) {
 }
 
 fn wait(call: Call, calls: usize) -> JoinHandle<Vec<Reply>> {
-    tokio::spawn(call.header("allocgate-wait", "29s").burst(calls))
+    tokio::spawn(call.header("allocgate-wait", "2m").burst(calls))
 }

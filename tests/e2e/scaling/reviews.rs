@@ -45,7 +45,7 @@ async fn a_review_is_answered_within_its_limits_and_shown() {
     assert!(shown["ageSeconds"].take().is_u64());
     let expected = json!({
         "cluster": "eu", "region": "europe", "namespace": "default", "fleet": "arena",
-        "ready": 1, "allocated": 10, "replicas": 11, "target": 14, "max": 300,
+        "ready": 1, "starting": 0, "allocated": 10, "replicas": 11, "target": 14, "max": 300,
         "waiting": 0, "unmet": 0, "ageSeconds": null, "state": "scaling",
     });
     assert_eq!(shown, expected);
@@ -167,6 +167,17 @@ async fn a_bad_review_is_refused_with_its_cause_and_never_with_an_http_error() {
             "startup: expected a duration",
         ),
         (query("max=9&startup=2h"), 400, "startup: the limit is 1h"),
+        (query("max=9&at-once=99"), 400, "such as 0.99 for 99%"),
+        (query("max=9&at-once=1"), 400, "at-once: expected a share"),
+        (query("max=9&at-once=0.4"), 400, "from 0.5 to 0.9999"),
+        (query("max=9&at-once=NaN"), 400, "at-once: expected a share"),
+        (query("max=9&at_once=0.9"), 400, "did you mean at-once?"),
+        (
+            query("max=9&seats=0"),
+            400,
+            "seats: expected a whole number from 1",
+        ),
+        (query("max=9&seats=2.5"), 400, "seats: expected a whole"),
         (query("max=9&labels=a=b"), 400, "labels: expected key:value"),
         (query("max=9&labels=a:1,a:2"), 400, "more than once"),
         (
@@ -291,13 +302,7 @@ async fn a_caller_sees_the_capacity_of_its_own_namespaces() {
     for cluster in ["eu", "us"] {
         replicas(review(&gateway, cluster, ROOMY)).await;
     }
-    let get = |gateway: &Gateway| {
-        gateway
-            .call()
-            .path("/capacity")
-            .raw("")
-            .arguments(&["-X", "GET"])
-    };
+    let get = capacity_for_caller;
     for via in [Via::CurlHttp1, Via::CurlHttp2] {
         let fleets = get(&gateway).via(via).await.json["fleets"].take();
         assert_eq!(
@@ -310,6 +315,7 @@ async fn a_caller_sees_the_capacity_of_its_own_namespaces() {
 
     let off = Gateway::start(&[scaled(&eu)]).await;
     assert_eq!(off.scaling, None);
-    assert_eq!(get(&off).rest().await.json, json!({"fleets": []}));
+    let nothing = json!({"fleets": [], "unmatched": []});
+    assert_eq!(get(&off).rest().await.json, nothing);
     assert!(fleets(&off).await.is_empty());
 }
