@@ -31,7 +31,7 @@ pub type ByKind = IndexMap<Arc<Kind>, f64, foldhash::fast::RandomState>;
 
 /// Sets each fleet's load. `waiting` counts the waiting calls of all replicas.
 pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &ByKind) {
-    let mut rooms = Vec::from_iter(fleets.all().iter().map(|fleet| room(fleet)));
+    let mut rooms = Vec::from_iter(fleets.all().iter().map(room));
     let mut loads = vec![Load::default(); rooms.len()];
     // A fleet that has stopped reporting may serve calls, but cannot be asked for more.
     let silent = fleets.all().iter().map(|fleet| !fleet.is_reporting(now));
