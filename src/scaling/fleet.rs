@@ -53,6 +53,8 @@ pub struct Fleet {
     pub served_at: Seconds,
     /// If the fleet fails to deliver the servers asked of it, how many a second it does deliver.
     pub slow_delivery: Option<f64>,
+    /// The replica that has lately wanted most beyond what we do, by how many servers, and when.
+    dissent: (u64, f64, Seconds),
     /// The times between the latest reviews, newest first.
     gaps: Vec<Seconds>,
     sync: Seconds,
@@ -70,6 +72,7 @@ pub struct Fleet {
 pub struct Sample {
     pub at: Seconds,
     pub ready: f64,
+    pub starting: f64,
     /// Servers that no new match can have, and that scaling down leaves alone.
     pub in_use: f64,
     /// A running count of the servers that calls have taken.
@@ -81,10 +84,13 @@ pub struct Sample {
 impl Sample {
     fn of(report: &Report, at: Seconds, took: f64) -> Self {
         let status = &report.status;
+        let ready = f64::from(status.ready_replicas);
+        let in_use = f64::from(status.allocated_replicas) + f64::from(status.reserved_replicas);
         Self {
             at,
-            ready: status.ready_replicas.into(),
-            in_use: f64::from(status.allocated_replicas) + f64::from(status.reserved_replicas),
+            ready,
+            starting: (f64::from(status.replicas) - ready - in_use).max(0.0),
+            in_use,
             took,
             size: status.replicas,
             protected: 0.0,
@@ -106,6 +112,7 @@ impl Fleet {
             worked_at: now,
             served_at: f64::MIN,
             slow_delivery: None,
+            dissent: (0, 0.0, f64::MIN),
             gaps: Vec::new(),
             sync: ASSUMED_SYNC,
             served: (0.0, 0.0),
@@ -170,6 +177,29 @@ impl Fleet {
         let last = self.samples.last_mut().expect("never empty");
         (last.size, last.protected) = (answer.size, last.protected.max(answer.protected.into()));
         self.answer = answer;
+    }
+
+    /// Takes in another replica's answer.
+    pub fn hear_answer(&mut self, now: Seconds, replica: u64, answer: Answer) {
+        self.is_ours = false;
+        self.note_answer(answer);
+        let beyond = (f64::from(answer.coming) - self.coming()).max(0.0);
+        if replica == self.dissent.0 || beyond >= self.dissent(now) {
+            self.dissent = (replica, beyond, now);
+        }
+    }
+
+    /// The spare servers that this replica wants for the calls to come.
+    pub fn coming(&self) -> f64 {
+        self.demand.forecast.stock() + self.load.overflow
+    }
+
+    /// How many more another replica wants. Replicas hear of calls in different orders, so their
+    /// forecasts can differ. Each keeps the largest, or one would delete what the other starts.
+    pub fn dissent(&self, now: Seconds) -> f64 {
+        let (_, servers, at) = self.dissent;
+        let is_recent = now < at + self.horizon().max(10.0 * self.sync);
+        if is_recent { servers } else { 0.0 }
     }
 
     /// Whether another replica's answer at that time is later than the last that we know of. The
@@ -261,6 +291,12 @@ impl Fleet {
     pub fn growth(&self) -> f64 {
         let (first, last) = (self.since(GROWTH_SPAN)[0], self.last());
         (last.in_use - first.in_use).max(0.0) / (last.at - first.at).max(GROWTH_SPAN)
+    }
+
+    /// Whether the fleet's figures may leave out servers that calls take.
+    pub fn hides_allocations(&self) -> bool {
+        let status = &self.report.status;
+        status.allocations == 0 && status.allocated_replicas > 0
     }
 
     /// How many matches have lately ended in a second.

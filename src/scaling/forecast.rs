@@ -5,28 +5,15 @@
 //! a standard deviation of `√(c·m)`, where `c` is 1 for calls that come one by one and more for
 //! calls that come in clumps. The stock is `m`, and `z` standard deviations as a margin.
 //!
-//! All counts are in servers. A call that shares a server, or that is divided among the clusters
-//! of a tier, is a fraction of one.
+//! [`Traffic`] gives `m` and `c`. This file sets `z`, from the promised share and the misses.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Seconds, history::History};
+use super::{
+    Seconds,
+    traffic::{Clumps, Traffic},
+};
 
-/// `m` is the average over the longest of these spans, in horizons, unless a shorter one differs.
-const SPANS: [f64; 4] = [32.0, 8.0, 2.0, 1.0];
-/// A difference of this many standard deviations is a change in traffic, and no chance.
-const CHANGE: f64 = 3.0;
-/// The history is noted this many times in a horizon.
-const STEPS: u32 = 16;
-/// Calls within this part of a horizon are one burst.
-const BURST: f64 = 1.0 / 8.0;
-/// `c` starts as if this many calls had come one by one, so that one burst does not set it.
-const SINGLE_CALLS_AT_FIRST: f64 = 100.0;
-/// `c` is measured over the longest span, or over this many calls if that is longer.
-const CLUMP_MEMORY: f64 = 1000.0;
-/// Each miss beyond the promised share adds this many servers to the margin, and each one fewer
-/// takes as many off.
-const SERVERS_PER_MISS: f64 = 0.2;
 /// Misses raise `z` by at most this much, since some have causes that no margin cures.
 const MOST_Z_ADDED: f64 = 4.0;
 /// No margin could have met a sudden rush, so the misses of its first horizons do not raise `z`.
@@ -36,22 +23,15 @@ const CALM_HORIZONS: f64 = 128.0;
 
 #[derive(Clone, Debug)]
 pub struct Forecast {
-    history: History,
-    /// When the history was last noted, and how many times that has been done.
-    step: (Seconds, u32),
-    /// The part of a server that the latest call wanted.
-    call_size: f64,
-    /// Fading sums of the variance of a horizon's count, and of the count. Their ratio is `c`.
-    variance: f64,
-    count: f64,
+    traffic: Traffic,
     /// What misses have added to `z`, or their absence has taken off.
     z_added: f64,
     /// The calls and misses of this horizon and of the last. They change `z` a horizon late,
     /// because a rush is known as one only after its first misses.
     unsettled: [(f64, f64); 2],
-    /// When the latest run of rushes began, and when one was last seen.
-    rushes: (Seconds, Seconds),
-    /// The latest `m` and stock, and the history's total at that time.
+    /// When the latest rush after a calm began.
+    surprised_at: Seconds,
+    /// The latest `m` and stock, and the traffic's total at that time.
     expected: f64,
     stock: f64,
     stock_is_of: f64,
@@ -67,7 +47,7 @@ pub struct Terms {
     pub ending_rate: f64,
     /// Whether the fleet gets the servers that it asks for. If not, a larger margin would not help.
     pub is_supplied: bool,
-    /// Servers a second that are wanted by calls which the history does not hold yet.
+    /// Servers a second that are wanted by calls which the traffic does not show.
     pub least_rate: f64,
 }
 
@@ -75,22 +55,17 @@ pub struct Terms {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Lessons {
     expected: f32,
-    variance: f32,
-    count: f32,
+    clumps: Clumps,
     z_added: f32,
 }
 
 impl Forecast {
     pub fn new(now: Seconds) -> Self {
         Self {
-            history: History::new(now),
-            step: (now, 0),
-            call_size: 1.0,
-            variance: 0.0,
-            count: 0.0,
+            traffic: Traffic::new(now),
             z_added: 0.0,
             unsettled: Default::default(),
-            rushes: (f64::MIN, f64::MIN),
+            surprised_at: f64::MIN,
             expected: 0.0,
             stock: 0.0,
             stock_is_of: -1.0,
@@ -98,11 +73,8 @@ impl Forecast {
     }
 
     pub fn taught(now: Seconds, horizon: Seconds, lessons: Lessons) -> Self {
-        let (span, count) = (SPANS[0] * horizon, SPANS[0] * f64::from(lessons.expected));
         Self {
-            history: History::steady(now, span, count),
-            variance: lessons.variance.into(),
-            count: lessons.count.into(),
+            traffic: Traffic::steady(now, horizon, lessons.expected.into(), lessons.clumps),
             z_added: lessons.z_added.into(),
             ..Self::new(now)
         }
@@ -111,8 +83,7 @@ impl Forecast {
     pub fn lessons(&self) -> Lessons {
         Lessons {
             expected: self.expected as f32,
-            variance: self.variance as f32,
-            count: self.count as f32,
+            clumps: self.traffic.clumps,
             z_added: self.z_added as f32,
         }
     }
@@ -125,8 +96,7 @@ impl Forecast {
     /// Counts calls that want `servers` together, and `call_size` each. The clock must have been
     /// [advanced](Self::advance).
     pub fn count(&mut self, servers: f64, call_size: f64, is_miss: bool) {
-        self.history.add(servers);
-        self.call_size = call_size;
+        self.traffic.count(servers, call_size);
         let (calls, misses) = &mut self.unsettled[0];
         *calls += servers;
         *misses += if is_miss { servers } else { 0.0 };
@@ -134,102 +104,54 @@ impl Forecast {
 
     /// Counts servers that calls took since `from`, unseen by the gateway.
     pub fn count_unseen(&mut self, from: Seconds, now: Seconds, servers: f64) {
-        self.history.add_since(from, now, servers);
+        self.traffic.count_unseen(from, now, servers);
     }
 
     pub fn advance(&mut self, now: Seconds, horizon: Seconds, at_once: f64) {
-        let step = horizon / f64::from(STEPS);
-        // Steps beyond the longest span would all be forgotten again.
-        self.step.0 = self.step.0.max(now - (SPANS[0] + 1.0) * horizon);
-        while self.step.0 + step <= now {
-            self.step = (self.step.0 + step, self.step.1.wrapping_add(1));
-            let (at, number) = self.step;
-            self.history.note(at);
-            self.measure_clumps(at, horizon);
-            if number.is_multiple_of(STEPS) {
-                self.settle_misses(at_once);
-                let (oldest, coarse) = (at - SPANS[0] * horizon, at - 3.0 * horizon);
-                self.history.thin(oldest, coarse, horizon / 2.0);
-            }
+        for _ in 0..self.traffic.advance(now, horizon) {
+            self.settle_misses(at_once);
         }
     }
 
     pub fn update(&mut self, now: Seconds, terms: Terms) {
-        let (horizon, at_once) = (terms.horizon, terms.at_once);
-        self.advance(now, horizon, at_once);
-        let (expected, is_rush) = self.expect(now, horizon);
-        if is_rush {
-            if now > self.rushes.1 + CALM_HORIZONS * horizon {
-                self.rushes.0 = now;
-            }
-            self.rushes.1 = now;
+        let horizon = terms.horizon;
+        self.advance(now, horizon, terms.at_once);
+        let calm_since = self.traffic.jumped_at;
+        let m = (self.traffic.expect(now, horizon)).max(terms.least_rate * horizon);
+        if self.traffic.jumped_at > calm_since + CALM_HORIZONS * horizon {
+            self.surprised_at = now;
         }
-        if !terms.is_supplied || is_rush && now < self.rushes.0 + RUSH_HORIZONS * horizon {
+        if !terms.is_supplied || now < self.surprised_at + RUSH_HORIZONS * horizon {
             self.unsettled = Default::default();
         }
 
-        let (m, c) = (expected.max(terms.least_rate * horizon), self.clumping());
-        let z_at_first = normal_quantile(at_once);
-        // The last term allows for the long tail of small counts, which are not yet normal.
-        let margin = (z_at_first + self.z_added) * (c * m).sqrt() + c * z_at_first.powi(2) / 6.0;
         // Agones replaces the servers of matches that end without waiting for the next sync.
         let replaced = terms.ending_rate.min(m / horizon) * terms.sync;
+        let (c, z) = (self.traffic.clumping(), normal_quantile(terms.at_once));
+        let deviation = (c * m + self.traffic.call_size * replaced).sqrt();
+        // Small counts have a longer tail than the normal distribution (Cornish and Fisher).
+        let tail = c * (z * z - 1.0).max(0.0) / 6.0;
+        let margin = (z + self.z_added) * deviation + tail;
         let stock = if m > 1e-6 { m - replaced + margin } else { 0.0 };
-        // After calls have stopped, a long span can come to agree with the silence again. Its
-        // average must not then restart the fleet.
-        let has_news = self.history.total() != self.stock_is_of || terms.least_rate > 0.0;
+        // An average can rise a little as its span moves over old calls, which must start no server.
+        let has_news = self.traffic.total() != self.stock_is_of || terms.least_rate > 0.0;
         if has_news || stock < self.stock {
             (self.expected, self.stock) = (m, stock);
         }
-        self.stock_is_of = self.history.total();
-    }
-
-    /// Returns `m`, and whether traffic has risen within the last two horizons.
-    fn expect(&self, now: Seconds, horizon: Seconds) -> (f64, bool) {
-        let count = |span: f64| self.history.within(now, span * horizon);
-        let (mut m, mut is_rush) = (count(SPANS[0]) / SPANS[0], false);
-        for span in SPANS[1..].iter().copied() {
-            let (count, one_call) = (count(span), self.call_size / span);
-            let chance = CHANGE * (self.clumping() * (m + one_call) / span).sqrt();
-            if count / span < m - chance {
-                (m, is_rush) = (count / span, false);
-            } else if count / span > m + chance {
-                // One burst is no rate, so a rise must show without the busiest moment.
-                let burst = self.history.busiest(now, span * horizon, BURST * horizon);
-                let sustained = (count - burst) / (span - BURST);
-                if sustained > m + chance {
-                    (m, is_rush) = (sustained, span <= 2.0);
-                }
-            }
-        }
-        (m, is_rush)
-    }
-
-    /// `c`: the variance of a horizon's count, divided by its mean.
-    fn clumping(&self) -> f64 {
-        let assumed = SINGLE_CALLS_AT_FIRST * self.call_size;
-        let measured = (self.variance + assumed * self.call_size) / (self.count + assumed);
-        measured.max(self.call_size)
-    }
-
-    /// Compares a horizon's count with those on both sides of it. The product of the two
-    /// differences averages to the variance, and is zero where traffic has only stepped up or down.
-    fn measure_clumps(&mut self, now: Seconds, horizon: Seconds) {
-        let [one, two, three] = [1.0, 2.0, 3.0].map(|n| self.history.within(now, n * horizon));
-        let (after, middle, before) = (one, two - one, three - two);
-        let steps = f64::from(STEPS);
-        let faded = (middle / self.call_size / CLUMP_MEMORY).min(1.0 / SPANS[0]) / steps;
-        self.variance += (middle - before) * (middle - after) / steps - self.variance * faded;
-        self.count += middle / steps - self.count * faded;
+        self.stock_is_of = self.traffic.total();
     }
 
     fn settle_misses(&mut self, at_once: f64) {
         let [latest, (calls, misses)] = self.unsettled;
         self.unsettled = [Default::default(), latest];
-        let deviation = (self.clumping() * self.expected).sqrt();
-        let servers = SERVERS_PER_MISS * (misses - (1.0 - at_once) * calls);
-        let added = self.z_added + servers / deviation.max(self.call_size);
-        self.z_added = added.clamp(-normal_quantile(at_once), MOST_Z_ADDED);
+        let deviation = (self.traffic.clumping() * self.expected).sqrt();
+        let z = normal_quantile(at_once);
+        // Each miss beyond the promised share adds this many servers to the margin, and each one
+        // fewer takes as many off. It is a fifth at 99%, and more where misses are rarer.
+        let servers_per_miss = (z * z / 25.0).max(0.1);
+        let servers = servers_per_miss * (misses - (1.0 - at_once) * calls);
+        let added = self.z_added + servers / deviation.max(self.traffic.call_size);
+        self.z_added = added.clamp(-z, MOST_Z_ADDED);
     }
 }
 

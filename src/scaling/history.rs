@@ -80,14 +80,4 @@ impl History {
         let share = (from - start) / (end - start).max(f64::MIN_POSITIVE);
         (self.total - before - (after - before) * share).max(0.0)
     }
-
-    /// The most that came in any `moment` of the `span` that ends at `now`. Each moment ends at a
-    /// point, or now.
-    pub fn busiest(&self, now: Seconds, span: Seconds, moment: Seconds) -> f64 {
-        let ends = self.points.iter().rev().copied();
-        let ends = ends.take_while(|(at, _)| *at > now - span);
-        let counts =
-            ends.map(|(at, total)| self.within(now, now - at + moment) - (self.total - total));
-        counts.fold(self.within(now, moment), f64::max)
-    }
 }

@@ -191,18 +191,18 @@ impl Planner {
                     .extend((calls.waiting > 0).then_some((kind, calls.waiting)));
             }
             self.peers.insert(share.replica, peer);
-            reviews.extend(share.reviews.into_iter().map(|it| Review {
-                at: it.at + clock,
-                ..it
-            }));
+            for mut review in share.reviews {
+                review.at += clock;
+                reviews.push((share.replica, review));
+            }
         }
-        reviews.sort_by(|a, b| a.at.total_cmp(&b.at));
-        reviews
-            .into_iter()
-            .for_each(|review| self.hear_review(now, review));
+        reviews.sort_by(|a, b| a.1.at.total_cmp(&b.1.at));
+        for (replica, review) in reviews {
+            self.hear_review(now, replica, review);
+        }
     }
 
-    fn hear_review(&mut self, now: Seconds, review: Review) {
+    fn hear_review(&mut self, now: Seconds, replica: u64, review: Review) {
         let (at, report) = (review.at.min(now), review.report);
         let number = match self.fleets.find(&report.pool, &report.name) {
             Some(number) if !self.fleets[number].is_behind(at, &review.answer) => return,
@@ -215,14 +215,14 @@ impl Planner {
                 let mut fleet = Fleet::new(at, report);
                 fleet.assume_sync(review.answer.sync.into());
                 fleet.demand = Demand::new(Forecast::taught(now, fleet.horizon(), review.lessons));
+                fleet.update(now);
                 let Ok(number) = self.fleets.add(now, fleet) else {
                     return;
                 };
                 number
             }
         };
-        self.fleets[number].is_ours = false;
-        self.fleets[number].note_answer(review.answer);
+        self.fleets[number].hear_answer(now, replica, review.answer);
     }
 
     /// Returns whether a fleet meets the calls' selectors.

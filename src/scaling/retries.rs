@@ -18,10 +18,10 @@ const LEAST_PAUSE: Seconds = 0.85;
 const LONGEST_PAUSE: Seconds = 10.0;
 /// Refusals are counted in bins of this length.
 pub const BIN: Seconds = 0.1;
-/// In the first seconds of a shortage, retries have not yet piled up.
-const ONSET: Seconds = 3.0;
+/// Early in a shortage, few retries have piled up. That is a quarter of a start-up, and at least this.
+const LEAST_ONSET: Seconds = 3.0;
 /// A believed rate stands for this many horizons. By then served calls show the rate themselves.
-const BELIEVED_HORIZONS: f64 = 2.5;
+const BELIEVED_HORIZONS: f64 = 3.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Retries {
@@ -35,6 +35,7 @@ pub struct Retries {
     /// Servers a second that new callers want, and until when that is believed.
     believed: (f64, Seconds),
     last_call: Seconds,
+    onset: Seconds,
 }
 
 /// A time in which callers keep going away without a server.
@@ -64,7 +65,7 @@ impl Retries {
     /// have no key to tell.
     pub fn come(&mut self, now: Seconds, calls: f64, may_be_retries: bool) -> f64 {
         self.note_calls(now, calls);
-        let retries = if may_be_retries {
+        let retries = if may_be_retries && self.believed.0 == 0.0 {
             self.callers.min(calls)
         } else {
             0.0
@@ -77,6 +78,7 @@ impl Retries {
     pub fn leave(&mut self, now: Seconds, calls: f64) {
         self.callers += calls;
         self.note_departure(now, calls);
+        self.last_call = now;
     }
 
     /// Notes calls without a key that arrived at `arrived` and were refused. Returns how many of
@@ -110,15 +112,16 @@ impl Retries {
         }
     }
 
-    /// `has_ready` is whether the fleet has servers that the refused calls did not take. Then more
-    /// servers would not help them.
+    /// `has_ready` is whether the fleet has Ready servers. More would not help calls that are refused
+    /// beside those.
     pub fn update(&mut self, now: Seconds, fleet: Pace, has_ready: bool) {
+        self.onset = (fleet.startup / 4.0).max(LEAST_ONSET);
         for times in [&mut self.departures, &mut self.refusals] {
             while (times.pop_front_if(|(at, _)| *at < now - LONGEST_PAUSE)).is_some() {}
         }
         let departed = self.departures.iter().map(|(_, count)| count).sum();
         self.callers = self.callers.min(departed);
-        if self.departures.is_empty() {
+        if now > self.last_call + LONGEST_PAUSE {
             self.shortage = None;
         }
         if now > self.believed.1.min(self.last_call + LONGEST_PAUSE) {
@@ -134,9 +137,10 @@ impl Retries {
         let Some((relieved_at, _)) = shortage.relieved else {
             return;
         };
+        let would_help = !has_ready || self.departures.back().is_none_or(|it| it.0 < relieved_at);
         if let Some(rate) = shortage
-            .rate_of_new_callers(now, fleet)
-            .filter(|_| !has_ready)
+            .rate_of_new_callers(now, fleet, self.onset)
+            .filter(|_| would_help)
         {
             self.believed = (rate, now + BELIEVED_HORIZONS * fleet.horizon);
             self.shortage = None;
@@ -149,7 +153,7 @@ impl Retries {
         self.last_call = now;
         if let Some(shortage) = &mut self.shortage {
             shortage.calls += calls;
-            if now < shortage.since + ONSET {
+            if now < shortage.since + self.onset.max(LEAST_ONSET) {
                 shortage.calls_at_onset += calls;
             }
         }
@@ -183,11 +187,11 @@ pub struct Pace {
 
 impl Shortage {
     /// `None` while serving the callers may have made the calls fewer, as it does for retries.
-    fn rate_of_new_callers(&self, now: Seconds, fleet: Pace) -> Option<f64> {
+    fn rate_of_new_callers(&self, now: Seconds, fleet: Pace, onset: Seconds) -> Option<f64> {
         let (relieved_at, calls_before) = self.relieved?;
         let (time_after, calls_after) = (now - relieved_at, self.calls - calls_before);
         let deviation = |calls: f64| (calls * fleet.call_size).sqrt();
-        let unchanged = calls_before / (relieved_at - self.since).max(ONSET) * time_after;
+        let unchanged = calls_before / (relieved_at - self.since).max(onset) * time_after;
         if time_after < (fleet.startup / 4.0).max(2.0)
             || calls_after + 1.5 * deviation(calls_after) < unchanged
         {
@@ -197,7 +201,7 @@ impl Shortage {
         let rate = self.calls / time;
         // A rate that has grown since the onset may still be retries that pile up. It is believed
         // only as far as twice what was served.
-        let at_onset = (self.calls_at_onset + 3.0 * deviation(self.calls_at_onset)) / ONSET;
+        let at_onset = (self.calls_at_onset + 3.0 * deviation(self.calls_at_onset)) / onset;
         let most = if rate <= at_onset {
             rate
         } else {

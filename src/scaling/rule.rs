@@ -10,13 +10,16 @@ use super::{
     review::Report,
 };
 
-/// The spare servers are cut only when they are this many more than needed, because each cut may
+/// The spare servers are cut only when they are at least this many more than needed, because each cut may
 /// delete a server that is about to be Ready.
 const SLACK: f64 = 1.5;
 /// A waiting call ends up to this long before the fleet's figures show that it took a server.
 const REPORT_LAG: Seconds = 3.0;
 /// Signs of other replicas or callers are heeded for this many horizons.
 const WARY_HORIZONS: f64 = 4.0;
+/// The fewest servers that were starting in a horizon are two or three standard deviations below
+/// their mean, and the spare ones should be as far above it.
+const FLOW_MARGIN: f64 = 5.0;
 /// Starting servers are given up on when none has been Ready for this long, and for two horizons.
 const STUCK_AFTER: Seconds = 600.0;
 
@@ -30,6 +33,10 @@ pub struct Answer {
     pub sync: f32,
     /// The servers that the rule wanted beyond the Allocated ones.
     spare: u32,
+    /// What the answering replica itself wanted for the calls to come.
+    pub coming: f32,
+    /// The servers that the answer gave beyond those in use.
+    kept: u32,
     /// The part of `spare` that was for waiting calls.
     waiting: f32,
     /// For how long `waiting` has been more than the calls that wait.
@@ -68,7 +75,7 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
     let (waiting, waiting_held_for) = waiting(fleet, change);
     let coming = match fleet.access {
         Access::Drained => 0.0,
-        _ => fleet.demand.forecast.stock() + fleet.load.overflow,
+        _ => fleet.coming() + fleet.dissent(now),
     };
     let needed = waiting + coming.max(limits.buffer.into());
     let mut spare = (needed - 1e-6).ceil().max(0.0);
@@ -95,6 +102,8 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
         number: last.number + 1,
         sync: (fleet.horizon() - limits.startup) as f32,
         spare: spare as u32,
+        coming: fleet.coming() as f32,
+        kept: size.saturating_sub(fleet.last().in_use as u32),
         waiting: waiting as f32,
         waiting_held_for: waiting_held_for as f32,
         protected: protected as f32,
@@ -133,9 +142,7 @@ fn inherited(fleet: &Fleet, change: Option<Change>) -> f64 {
 /// Whether calls that this replica does not see may need the fleet's starting servers. With none
 /// Ready, some may be waiting elsewhere.
 fn doubts_own_view(fleet: &Fleet, now: Seconds) -> bool {
-    let status = &fleet.report.status;
-    let hides_allocations = status.allocations == 0 && status.allocated_replicas > 0;
-    status.ready_replicas == 0 || hides_allocations || has_met_others(fleet, now)
+    fleet.last().ready == 0.0 || fleet.hides_allocations() || has_met_others(fleet, now)
 }
 
 fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {
@@ -154,7 +161,15 @@ fn least_size(fleet: &Fleet, now: Seconds, inherited: f64, waiting: f64) -> f64 
         .iter()
         .filter(|it| it.at > now - horizon);
     let protected = lately.fold(inherited, |most, sample| most.max(sample.protected));
-    let kept = size.min(last.in_use + protected);
+    let mut kept = size.min(last.in_use + protected);
+    // A fleet that always has servers starting is using them, whether or not its figures say so. It
+    // keeps the spare servers that it had, as far as such a flow needs them.
+    if fleet.hides_allocations() {
+        let samples = fleet.since(horizon).iter();
+        let flow = samples.fold(f64::MAX, |least, it| least.min(it.starting));
+        let had = f64::from(fleet.answer.kept);
+        kept = kept.max(last.in_use + had.min(flow + FLOW_MARGIN * flow.sqrt()));
+    }
     // Replicas that do not share their calls each add their own new ones to what the others asked
     // for. Otherwise the fleet would grow only for the busiest replica's.
     match last.ready == 0.0 && has_met_others(fleet, now) {

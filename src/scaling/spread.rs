@@ -83,8 +83,11 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
         for (kind, part) in kinds(fleet).filter(|_| !keeps_servers && excess(longest) > 0.0) {
             let path = paths.get(now, kind, fleets);
             let calls = excess(next_horizon(path, fleets, number)) / fleet.demand.servers_per_call;
-            *overflows.entry(kind.clone()).or_default() +=
-                calls * part * (1.0 - path.absorbed) / horizon;
+            let calls = calls * part * (1.0 - path.absorbed);
+            // What is absorbed only fades towards all, and its remnant must start no server.
+            if path.absorbed < 0.98 {
+                *overflows.entry(kind.clone()).or_default() += calls / horizon;
+            }
         }
         let has_overflow = !keeps_servers && excess(longest) > 0.0;
         rooms[number] = if has_overflow {

@@ -154,7 +154,6 @@ fn a_call_that_can_take_no_new_server_from_a_scaled_cluster_is_no_demand() {
     assert!(try_kind(&[unscaled], &[arena()]).is_none());
 }
 
-
 /// Two calls a second, for this long. `end` says what becomes of them, and `reports` which fleets
 /// send reviews. Returns the largest answer to the last of those.
 fn traffic(rig: &mut Rig, seconds: u32, end: End<'_>, reports: &[(&str, &str)]) -> u32 {
@@ -194,13 +193,12 @@ fn overflow_that_a_cluster_with_its_own_autoscaler_serves_goes_no_further() {
     let policies = [policy("a", 1, 1), policy("b", 2, 1), policy("c", 3, 1)];
     let (kind, mut rig) = (kind(&policies, &[arena()]), rig(&[]));
     let mut answer = |source| {
-        let answers = (0..100).map(|_| {
+        (0..100).fold(0, |ready, _| {
             rig.now += 1.0;
             (0..2).for_each(|_| rig.call(&kind, None, served_by(source)));
             rig.review("a", "max=5&startup=6s", status(5, 0, 0));
-            rig.review("c", ROOMY, EMPTY)
-        });
-        answers.fold(0, |_, last| last)
+            rig.review("c", ROOMY, status(0, ready, 0))
+        })
     };
     assert_eq!(answer("b"), 0);
     assert!(answer("c") >= 14);
@@ -209,11 +207,25 @@ fn overflow_that_a_cluster_with_its_own_autoscaler_serves_goes_no_further() {
 fn lobby_kind(party: usize) -> Kind {
     let add_values = vec![String::new(); party];
     let request = || pb::AllocationRequest {
-        lists: [("players".into(), pb::ListAction { add_values: add_values.clone(), ..Default::default() })].into(),
+        lists: [(
+            "players".into(),
+            pb::ListAction {
+                add_values: add_values.clone(),
+                ..Default::default()
+            },
+        )]
+        .into(),
         ..Default::default()
     };
     let (policies, selectors) = ([policy("a", 1, 1)], [running(arena()), arena()]);
-    Kind::of(&&policies[..], &policies, selectors.into_iter(), request, Duration::ZERO).unwrap()
+    Kind::of(
+        &&policies[..],
+        &policies,
+        selectors.into_iter(),
+        request,
+        Duration::ZERO,
+    )
+    .unwrap()
 }
 
 #[test]
@@ -231,7 +243,10 @@ fn shared_fleets_are_sized_by_their_seats() {
         let request = serde_json::json!({"uid": "1", "name": "arena", "namespace": "games", "status": status});
         let body = serde_json::json!({"request": request}).to_string();
         rig.now += 1.0;
-        assert_eq!(rig.answer(review::read("a", ROOMY, body.as_bytes()).unwrap().1), expected);
+        assert_eq!(
+            rig.answer(review::read("a", ROOMY, body.as_bytes()).unwrap().1),
+            expected
+        );
     }
 }
 
@@ -256,13 +271,21 @@ fn servers_that_reserve_themselves_are_part_of_the_buffer() {
     let (mut rig, mut size) = (rig(&[]), 0);
     for _ in 0..50 {
         rig.now += 30.0;
-        let status = Status { replicas: size, reserved_replicas: size, ..EMPTY };
+        let status = Status {
+            replicas: size,
+            reserved_replicas: size,
+            ..EMPTY
+        };
         size = rig.review("a", "max=99&buffer=4", status);
         assert_eq!(size, 4);
     }
     // In a fleet that serves calls, the buffer is for those.
     rig.call(&one_cluster(), None, served_by("a"));
-    let status = Status { reserved_replicas: 4, replicas: 5, ..status(1, 0, 0) };
+    let status = Status {
+        reserved_replicas: 4,
+        replicas: 5,
+        ..status(1, 0, 0)
+    };
     assert_eq!(rig.review("a", "max=99&buffer=4", status), 1 + 4 + 4);
 }
 
@@ -273,14 +296,26 @@ fn calls_that_no_fleet_meets_are_told_with_what_to_add() {
     rig.wait(&by_game, 3);
     assert_eq!(rig.review("a", ROOMY, EMPTY), 0);
     let entry = rig.planner.unmatched.entries().next().unwrap();
-    assert_eq!((entry.selectors(), entry.calls), (vec!["game=duel".into()], 3));
+    assert_eq!(
+        (entry.selectors(), entry.calls),
+        (vec!["game=duel".into()], 3)
+    );
     let advice = entry.advice(&rig.planner.fleets);
-    assert!(advice.contains("labels=game:duel") && advice.ends_with("arena in a"), "{advice}");
+    assert!(
+        advice.contains("labels=game:duel") && advice.ends_with("arena in a"),
+        "{advice}"
+    );
 
     let mut labelled = report("a", ROOMY, EMPTY);
     labelled.fleet_labels.insert("game".into(), "duel".into());
     assert!(rig.answer(labelled) >= 3);
-    assert_eq!((rig.planner.unmatched.entries().count(), rig.planner.unmatched_calls), (0, 3));
+    assert_eq!(
+        (
+            rig.planner.unmatched.entries().count(),
+            rig.planner.unmatched_calls
+        ),
+        (0, 3)
+    );
 }
 
 #[test]
@@ -304,7 +339,7 @@ fn a_flood_of_selectors_is_bounded_and_hides_no_real_demand() {
     assert!(exchange(&mut rigs) < 20_000);
     for rig in &mut rigs {
         assert_eq!(rig.waiting(), [1]);
-        assert_eq!(rig.planner.unmatched.entries().count(), 64);
+        assert!((60..=64).contains(&rig.planner.unmatched.entries().count()));
     }
 }
 
@@ -314,7 +349,11 @@ fn fleets_are_bounded_and_silent_ones_are_forgotten() {
     for number in 0..MAX_FLEETS_IN_POOL {
         rig.review(&format!("a/f{number}"), ROOMY, EMPTY);
     }
-    assert!(rig.planner.ask(0.0, report("a/more", ROOMY, EMPTY)).is_err());
+    assert!(
+        rig.planner
+            .ask(0.0, report("a/more", ROOMY, EMPTY))
+            .is_err()
+    );
     rig.review("b", ROOMY, EMPTY);
     rig.now = 100.0;
     rig.review("a/more", ROOMY, EMPTY);

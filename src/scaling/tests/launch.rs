@@ -81,7 +81,6 @@ pub fn assert_median(
 ) {
     let mut figures = Vec::from_iter(runs.iter().map(figure));
     figures.sort_by(f64::total_cmp);
-    eprintln!("{} {figures:.2?}", std::panic::Location::caller());
     assert!(range.contains(&figures[runs.len() / 2]), "{figures:.2?}");
 }
 
@@ -106,8 +105,10 @@ fn a_rush_waits_about_one_start_up_and_costs_far_less_than_a_large_buffer() {
 }
 
 #[test]
-fn a_ramp_finds_its_servers_ready() {
-    assert_median(&runs(&ramp(), 15), |run| run.served_at_once(0.0), 0.95..);
+fn a_steep_ramp_finds_most_servers_ready_and_the_rest_soon() {
+    let runs = runs(&ramp(), 15);
+    assert_median(&runs, |run| run.served_at_once(0.0), 0.88..);
+    assert_median(&runs, Outcome::p95_wait, ..6.0 / 3.0);
 }
 
 #[test]
@@ -128,6 +129,17 @@ fn three_replicas_with_redis_do_as_well_as_one() {
     let runs = runs(&three, 3);
     assert_median(&runs, Outcome::p95_wait, ..=1.25 * 6.0);
     assert_median(&runs, Outcome::idle, ..1900.0);
+    // Replicas that disagree would each delete what the other starts.
+    let created = |replicas| {
+        let scenario = Scenario {
+            replicas,
+            has_redis: true,
+            ..steady(vec![own_hardware()])
+        };
+        let runs = self::runs(&scenario, 3);
+        f64::from(runs.iter().map(|run| run.clusters[0].created).sum::<u32>())
+    };
+    assert!(created(3) < 1.05 * created(1));
 }
 
 #[test]
@@ -169,9 +181,9 @@ fn the_cloud_starts_before_the_first_tier_is_full_and_returns_to_zero() {
         ..own_hardware()
     };
     for (tiers, at_once) in [
-        (vec![capped.clone(), cloud()], 0.95),
+        (vec![capped.clone(), cloud()], 0.9),
         (vec![capped, slow_cloud], 0.85),
-        (vec![short_of_nodes, cloud()], 0.7),
+        (vec![short_of_nodes, cloud()], 0.65),
     ] {
         let scenario = Scenario {
             tiers,

@@ -4,7 +4,13 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 
-use super::{super::LoneFleet, *};
+use super::{
+    super::{
+        LoneFleet,
+        forecast::{Forecast, Terms},
+    },
+    *,
+};
 
 const STARTUP: Seconds = 90.0;
 const SYNC: Seconds = 30.0;
@@ -64,33 +70,44 @@ fn share_at_once(calls: &[Seconds], at_once: f64) -> f64 {
 
 #[test]
 fn the_misses_are_within_twice_what_was_asked_for_at_any_rate_and_in_clumps() {
-    let traffic = [(1500.0, 1.0), (100_000.0, 1.0), (10_000.0, 4.0), (100_000.0, 20.0)];
+    let traffic = [
+        (1500.0, 1.0),
+        (100_000.0, 1.0),
+        (10_000.0, 4.0),
+        (100_000.0, 20.0),
+    ];
     for (seed, (calls_a_day, clump)) in (0..).zip(traffic) {
         let calls = days(seed, calls_a_day, clump);
         for at_once in [0.9, 0.99, 0.999] {
-            let missed = (1.0 - share_at_once(&calls, at_once)) / (1.0 - at_once);
-            eprintln!("{calls_a_day} {clump} {at_once}: {missed}");
-            let least = if at_once < 0.999 { 0.3 } else { 0.0 };
-            assert!((least..2.0).contains(&missed), "{calls_a_day} {clump} {at_once}: {missed}");
+            let missed = (1.0 - share_at_once(&calls, at_once)) * calls.len() as f64;
+            let promised = (1.0 - at_once) * calls.len() as f64;
+            // Where only a few misses are promised, chance decides as much as the rule does.
+            let range = 0.4 * promised - 5.0..2.0 * promised + 5.0;
+            assert!(
+                range.contains(&missed),
+                "{calls_a_day} {clump} {at_once}: {missed}"
+            );
         }
     }
 }
 
 /// The example of `docs/scaling.md`.
 #[test]
-fn twelve_calls_a_horizon_get_twenty_one_spare_servers() {
-    let mut fleet = LoneFleet::new("max=1000&startup=90s").unwrap();
-    let mut size = 0;
-    for call in 1..=1500 {
+fn twelve_calls_a_horizon_need_nineteen_spare_servers() {
+    let terms = Terms {
+        horizon: STARTUP + SYNC,
+        sync: SYNC,
+        at_once: 0.99,
+        ending_rate: 0.1,
+        is_supplied: true,
+        least_rate: 0.0,
+    };
+    let mut forecast = Forecast::new(0.0);
+    for call in 1..=500 {
         let now = f64::from(call) * 10.0;
-        fleet.call(now, call % 100 != 0);
-        if call % 3 == 0 {
-            let status = Status {
-                allocations: call as u64,
-                ..status(200, 12, 9)
-            };
-            size = fleet.review(now, status, 0);
-        }
+        forecast.advance(now, terms.horizon, terms.at_once);
+        forecast.count(1.0, 1.0, call % 100 == 50);
+        forecast.update(now, terms);
     }
-    assert_eq!(size, 200 + 21);
+    assert!((18.5..19.0).contains(&forecast.stock()), "{forecast:?}");
 }

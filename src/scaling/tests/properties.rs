@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::*;
+use super::{super::review::Limits, *};
 
 const SEEDS: u64 = 150;
 
@@ -92,17 +92,15 @@ fn every_waiting_call_is_laid_on_exactly_one_fleet() {
 }
 
 #[test]
-fn waiting_calls_are_provided_for_at_once_and_never_lower_an_answer() {
+fn waiting_calls_are_provided_for_at_once() {
     for seed in 0..SEEDS {
         let mut case = Case::new(seed, |_, _| {});
         let (at, status) = (case.rng.usize(..3), status(case.rng.u32(..60), 0, 0));
-        let answer = |case: &mut Case| case.rig.review(CLUSTERS[at], &case.queries[at], status);
-        let before = answer(&mut case);
-        case.rig
-            .wait(&kind(&[policy(CLUSTERS[at], 1, 1)], &[arena()]), 25);
-        let max = report("a", &case.queries[at], status).limits.max;
-        let least = (status.allocated_replicas + 25).max(before).min(max);
-        assert!(answer(&mut case) >= least, "seed {seed}");
+        (case.rig).wait(&kind(&[policy(CLUSTERS[at], 1, 1)], &[arena()]), 25);
+        let Limits { max, buffer, .. } = report("a", &case.queries[at], status).limits;
+        let least = (status.allocated_replicas + 25 + buffer).min(max);
+        let answer = case.rig.review(CLUSTERS[at], &case.queries[at], status);
+        assert!(answer >= least, "seed {seed}");
     }
 }
 
@@ -120,7 +118,7 @@ fn when_the_calls_stop_a_fleet_falls_to_its_rest_and_stays() {
             case.rig.review("a", query, status(matches, spare, 0)) - matches
         };
         // The first few show the pace of its reviews, and that the other fleets are silent.
-        let mut spare = (0..4).fold(0, |spare, _| review(spare));
+        let mut spare = (0..(300.0 / sync) as u32).fold(0, |spare, _| review(spare));
         for _ in 0..400 {
             let next = review(spare);
             assert!(next <= spare, "{seed}: {spare} {next}");
@@ -146,6 +144,6 @@ fn bursts_a_start_up_apart_do_not_make_it_flap() {
         ));
     }
     let settled = &answers[150..];
-    let cuts = settled.windows(2).filter(|pair| pair[1] < pair[0]);
-    assert!(cuts.count() <= 2 && settled[0] >= 20, "{settled:?}");
+    let (least, most) = (settled.iter().min().unwrap(), settled.iter().max().unwrap());
+    assert!(*least >= 20 && most - least <= 2, "{settled:?}");
 }

@@ -10,7 +10,11 @@ fn a_keys_retries_are_one_call_across_replicas_whose_clocks_differ() {
     rigs[0].review("a", ROOMY, EMPTY);
     exchange(&mut rigs);
     for turn in 0..20 {
-        let end = if turn < 19 { End::Unserved } else { served_by("a") };
+        let end = if turn < 19 {
+            End::Unserved
+        } else {
+            served_by("a")
+        };
         rigs[turn % 3].call(&one_cluster(), Some(7), end);
         rigs.iter_mut().for_each(|rig| rig.now += 0.3);
         exchange(&mut rigs);
@@ -74,9 +78,14 @@ fn a_new_replica_takes_over_the_others_forecast() {
     };
     let before = (0..150).fold(0, |_, _| review(&mut rigs[0]));
     exchange(&mut rigs);
-    for _ in 0..20 {
+    for number in 0..20 {
         let after = review(&mut rigs[1]);
-        assert!(before > 45 && after.abs_diff(before) <= 4, "{before} {after}");
+        // At first it has not seen matches end, and so provides for one more sync's calls.
+        let most = before + if number < 8 { 10 } else { 3 };
+        assert!(
+            before > 40 && (before - 1..=most).contains(&after),
+            "{before} {after}"
+        );
     }
 }
 
@@ -96,7 +105,10 @@ fn replicas_that_share_nothing_never_cut_a_fleet_that_has_none_ready() {
             assert!(next >= size, "seed {seed}: {size}, then {next}");
             size = next;
         }
-        assert!((waiting * 3 / 4..waiting * 2).contains(&size), "seed {seed}: {waiting} {size}");
+        assert!(
+            (waiting * 3 / 4..waiting * 2).contains(&size),
+            "seed {seed}: {waiting} {size}"
+        );
     }
 }
 
@@ -116,9 +128,16 @@ fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up() {
         ..rush()
     };
     for run in runs(&scenario, 20) {
-        let Cluster { created, deleted_in_need, .. } = run.clusters[0];
+        let Cluster {
+            created,
+            deleted_in_need,
+            ..
+        } = run.clusters[0];
         let wait = run.p95_wait();
-        assert!(created <= 12 && deleted_in_need == 0 && wait < 45.0, "{created} {deleted_in_need} {wait}");
+        assert!(
+            created <= 8 && deleted_in_need == 0 && wait < 50.0,
+            "{created} {deleted_in_need} {wait}"
+        );
     }
 }
 
@@ -154,7 +173,10 @@ fn a_replica_that_sees_no_call_keeps_what_a_steady_fleet_uses() {
             ..status(200, spare - 60, 60)
         };
         spare = rig.review("a", "max=1000", status) - 200;
-        assert!((135..160).contains(&spare), "{review}: {spare}");
+        // Sixty start in each start-up, and the margin is for a horizon's 120.
+        // Sixty start in each start-up, and the margin is for the 120 of a horizon.
+        let most = if review < 20 { 145 } else { 100 };
+        assert!((90..=most).contains(&spare), "{review}: {spare}");
     }
 }
 

@@ -1,0 +1,247 @@
+//! What a fleet's past calls say of the next horizon's: how many to expect, and how they clump.
+//!
+//! All counts are in servers. A call that shares a server, or that is divided among the clusters
+//! of a tier, is a fraction of one.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Seconds, history::History};
+
+/// Calls are averaged since the traffic last changed, over at most this many horizons.
+const LONGEST_SPAN: f64 = 32.0;
+/// A change is looked for this many horizons back.
+const CHANGE_SPANS: [f64; 7] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0];
+/// A count that strays by this many standard deviations is no chance.
+const BEYOND_CHANCE: f64 = 3.0;
+/// After a silence any call is a surprise, so a rise must rest on at least this many clumps.
+const LEAST_RISE: f64 = 6.0;
+/// A ramp shows when the latest horizons have more calls than those before. These are their numbers.
+const RISE_SPANS: (f64, f64) = (1.5, 6.0);
+/// The history is noted this many times in a horizon.
+const STEPS: u32 = 16;
+/// Clumping starts as if this many calls had come one by one, so that one burst does not set it.
+const SINGLE_CALLS_AT_FIRST: f64 = 100.0;
+/// It is measured over the longest span, or over this many calls if that is longer.
+const CLUMP_MEMORY: f64 = 1000.0;
+
+#[derive(Clone, Debug)]
+pub struct Traffic {
+    history: History,
+    /// When the history was last noted, and how many times that has been done.
+    step: (Seconds, u32),
+    changed_at: Seconds,
+    /// When the traffic was last seen to jump, within two horizons.
+    pub jumped_at: Seconds,
+    /// The part of a server that the latest call wanted.
+    pub call_size: f64,
+    pub clumps: Clumps,
+}
+
+/// Fading sums of the variance of a horizon's count, and of the count.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Clumps {
+    variance: f64,
+    count: f64,
+}
+
+impl Traffic {
+    pub fn new(now: Seconds) -> Self {
+        Self {
+            history: History::new(now),
+            step: (now, 0),
+            changed_at: f64::MIN,
+            jumped_at: f64::MIN,
+            call_size: 1.0,
+            clumps: Clumps::default(),
+        }
+    }
+
+    /// Traffic that has long brought `count` in each horizon.
+    pub fn steady(now: Seconds, horizon: Seconds, count: f64, clumps: Clumps) -> Self {
+        Self {
+            history: History::steady(now, LONGEST_SPAN * horizon, LONGEST_SPAN * count),
+            clumps,
+            ..Self::new(now)
+        }
+    }
+
+    pub fn total(&self) -> f64 {
+        self.history.total()
+    }
+
+    /// The clock must have been [advanced](Self::advance).
+    pub fn count(&mut self, servers: f64, call_size: f64) {
+        self.history.add(servers);
+        self.call_size = call_size;
+    }
+
+    /// Counts servers that calls took since `from`, unseen by the gateway.
+    pub fn count_unseen(&mut self, from: Seconds, now: Seconds, servers: f64) {
+        self.history.add_since(from, now, servers);
+    }
+
+    /// Moves the clock, and returns how many horizons have ended.
+    pub fn advance(&mut self, now: Seconds, horizon: Seconds) -> u32 {
+        let (step, mut ended) = (horizon / f64::from(STEPS), 0);
+        // Steps beyond the longest span would all be forgotten again.
+        self.step.0 = self.step.0.max(now - (LONGEST_SPAN + 1.0) * horizon);
+        while self.step.0 + step <= now {
+            self.step = (self.step.0 + step, self.step.1.wrapping_add(1));
+            let (at, number) = self.step;
+            self.history.note(at);
+            self.measure_clumps(at, horizon);
+            if number.is_multiple_of(STEPS) {
+                let (oldest, coarse) = (at - LONGEST_SPAN * horizon, at - 3.0 * horizon);
+                self.history.thin(oldest, coarse, horizon / 2.0);
+                ended += 1;
+            }
+        }
+        ended
+    }
+
+    /// The count to expect in the next horizon.
+    pub fn expect(&mut self, now: Seconds, horizon: Seconds) -> f64 {
+        let past = Past {
+            history: &self.history,
+            now,
+            horizon,
+            clumping: self.clumping(),
+        };
+        if let Some((span, is_rise)) = past.find_change((now - self.changed_at) / horizon) {
+            self.changed_at = now - span * horizon;
+            if is_rise && span <= 2.0 {
+                self.jumped_at = now;
+            }
+        }
+        let span = ((now - self.changed_at) / horizon).clamp(0.5, LONGEST_SPAN);
+        // A fall is believed at once, but a rise is not multiplied beyond the calls that have come.
+        let average = match span < 1.0 {
+            true => past.average(span).min(past.average(1.0)),
+            false => past.average(span),
+        };
+        average.max(past.continue_rise())
+    }
+
+    /// The variance of a horizon's count, divided by its mean. It is 1 for whole calls that come one
+    /// by one.
+    pub fn clumping(&self) -> f64 {
+        let Clumps { variance, count } = self.clumps;
+        let assumed = SINGLE_CALLS_AT_FIRST * self.call_size;
+        let measured = (variance + assumed * self.call_size) / (count + assumed);
+        measured.max(self.call_size)
+    }
+
+    /// Compares a horizon's count with those on both sides of it. The product of the two
+    /// differences averages to the variance, and is zero where traffic has only stepped up or down.
+    fn measure_clumps(&mut self, now: Seconds, horizon: Seconds) {
+        let [one, two, three] = [1.0, 2.0, 3.0].map(|n| self.history.within(now, n * horizon));
+        let (after, middle, before) = (one, two - one, three - two);
+        let steps = f64::from(STEPS);
+        let faded = (middle / self.call_size / CLUMP_MEMORY).min(1.0 / LONGEST_SPAN) / steps;
+        let Clumps { variance, count } = &mut self.clumps;
+        *variance += (middle - before) * (middle - after) / steps - *variance * faded;
+        *count += middle / steps - *count * faded;
+    }
+}
+
+/// The history as seen from one moment. Spans are in horizons, and end at that moment.
+struct Past<'a> {
+    history: &'a History,
+    now: Seconds,
+    horizon: Seconds,
+    clumping: f64,
+}
+
+impl Past<'_> {
+    fn count(&self, span: f64) -> f64 {
+        self.history.within(self.now, span * self.horizon)
+    }
+
+    /// A horizon's average count. One burst is no rate, so the busiest eighth of the span, or of a
+    /// horizon, counts only as far as chance and one clump explain it.
+    fn average(&self, span: f64) -> f64 {
+        let (count, parts) = (self.count(span), (span * 16.0).round().clamp(4.0, 16.0));
+        if count == 0.0 {
+            return 0.0;
+        }
+        let mut counts = [0.0; 17];
+        for (part, count) in (1..=parts as u32).zip(&mut counts[1..]) {
+            *count = self.count(span * f64::from(part) / parts);
+        }
+        let burst = counts
+            .windows(3)
+            .fold(0.0, |most, it| (it[2] - it[0]).max(most));
+        let usual = (count - burst).max(0.0) * 2.0 / (parts - 2.0);
+        let explained = usual + BEYOND_CHANCE * (self.clumping * usual).sqrt() + self.clumping;
+        (count - (burst - explained).max(0.0)) / span
+    }
+
+    /// The span that differs most from the rest of the last `age` horizons, if that is no chance,
+    /// and whether it has more calls.
+    fn find_change(&self, age: f64) -> Option<(f64, bool)> {
+        // The longer traffic has been steady, the more often chance has had its try. So the bar rises,
+        // from three standard deviations to about four and a half.
+        let mut bar = 10.0 + 2.0 * age.clamp(1.0, 128.0).ln();
+        let (whole, mut change) = (age.min(LONGEST_SPAN), None);
+        let all = self.count(whole);
+        for span in CHANGE_SPANS.into_iter().filter(|span| *span < 0.75 * whole) {
+            let surprise =
+                |recent: f64, all: f64| deviance(recent, all, span / whole) / self.clumping;
+            let recent = self.count(span);
+            if surprise(recent, all) <= bar {
+                continue;
+            }
+            // The busier side must differ without its largest burst, too.
+            let is_rise = recent / span > all / whole;
+            let (recent, all) = match is_rise {
+                true => {
+                    let trimmed = self.average(span) * span;
+                    (trimmed, all - recent + trimmed)
+                }
+                false => (recent, recent.max(self.average(whole) * whole)),
+            };
+            // A rise must also lift the last horizon, or it would lower the average.
+            let is_enough = !is_rise
+                || recent >= LEAST_RISE * self.clumping
+                    && self.count(span.max(1.0)) > all / whole * span.max(1.0);
+            if is_enough && surprise(recent, all) > bar && is_rise == (recent / span > all / whole)
+            {
+                (bar, change) = (surprise(recent, all), Some((span, is_rise)));
+            }
+        }
+        change
+    }
+
+    /// The next horizon's count if a rise goes on, or 0 if there is none. An average alone would
+    /// always lag behind a ramp.
+    fn continue_rise(&self) -> f64 {
+        let (recent, earlier) = RISE_SPANS;
+        let count_before = |span: f64| self.count(recent + earlier) - self.count(span);
+        let before = count_before(recent) / earlier;
+        let is_rise = |latest: f64| {
+            let variance = self.clumping * (latest / recent + before / earlier);
+            latest - before > 2.0 * variance.sqrt() && latest * recent >= LEAST_RISE * self.clumping
+        };
+        if !is_rise(self.count(recent) / recent) {
+            return 0.0;
+        }
+        let latest = self.average(recent);
+        // No more is added than the traffic had at first, so a jump from little is not multiplied.
+        let further = ((latest - before) * 2.0 / 3.0).min(count_before(earlier) / recent);
+        if is_rise(latest) {
+            latest + further
+        } else {
+            0.0
+        }
+    }
+}
+
+/// How unlikely it is that `part` of `all` calls fall in `share` of the time, if their rate is
+/// steady. This is the G-test's statistic, which is about the square of the standard deviations.
+fn deviance(part: f64, all: f64, share: f64) -> f64 {
+    let term = |count: f64, share: f64| match count > 0.0 {
+        true => count * (count / (all * share)).ln(),
+        false => 0.0,
+    };
+    2.0 * (term(part, share) + term(all - part, 1.0 - share))
+}
