@@ -44,9 +44,10 @@ pub struct Fleet {
     pub access: Access,
     pub demand: Demand,
     pub load: Load,
-    /// When calls that no replica has told us of last took servers, or the fleet grew without our
-    /// asking.
-    pub met_others_at: Seconds,
+    /// When calls that no replica has told us of last took servers.
+    pub unseen_at: Seconds,
+    /// When the fleet last grew without our asking.
+    pub outgrew_at: Seconds,
     /// When a server was last seen Ready, or taken.
     pub worked_at: Seconds,
     /// When the fleet last served a call of the gateway's.
@@ -108,7 +109,8 @@ impl Fleet {
             access: Access::Open,
             demand: Demand::new(Forecast::new(now)),
             load: Load::default(),
-            met_others_at: f64::MIN,
+            unseen_at: f64::MIN,
+            outgrew_at: f64::MIN,
             worked_at: now,
             served_at: f64::MIN,
             slow_delivery: None,
@@ -149,7 +151,7 @@ impl Fleet {
         if self.unreported < -0.5 {
             self.advance(at);
             (self.demand.forecast).count_unseen(last.at, at, -self.unreported);
-            (self.unreported, self.met_others_at) = (0.0, at);
+            (self.unreported, self.unseen_at) = (0.0, at);
         }
         if self.shared.0 + sharing > 0.0 {
             let servers = (reported - alone).max(0.0);

@@ -99,7 +99,10 @@ impl Forecast {
         self.traffic.count(servers, call_size);
         let (calls, misses) = &mut self.unsettled[0];
         *calls += servers;
-        *misses += if is_miss { servers } else { 0.0 };
+        // No margin would have served a call that wakes a fleet from zero.
+        if is_miss && self.stock > 0.0 {
+            *misses += servers;
+        }
     }
 
     /// Counts servers that calls took since `from`, unseen by the gateway.
@@ -130,7 +133,8 @@ impl Forecast {
         let (c, z) = (self.traffic.clumping(), normal_quantile(terms.at_once));
         let deviation = (c * m + self.traffic.call_size * replaced).sqrt();
         // Small counts have a longer tail than the normal distribution (Cornish and Fisher).
-        let tail = c * (z * z - 1.0).max(0.0) / 6.0;
+        // It is bounded so that a single call keeps one spare server, and not two.
+        let tail = (c * (z * z - 1.0) / 6.0).clamp(0.0, 2.0 * deviation);
         let margin = (z + self.z_added) * deviation + tail;
         let stock = if m > 1e-6 { m - replaced + margin } else { 0.0 };
         // An average can rise a little as its span moves over old calls, which must start no server.

@@ -8,6 +8,7 @@ use super::{
     Seconds,
     fleet::{Access, Fleet},
     review::Report,
+    traffic::LONGEST_SPAN,
 };
 
 /// The spare servers are cut only when they are at least this many more than needed, because each cut may
@@ -62,7 +63,7 @@ pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>) -> Change {
     let gap = at - fleet.last().at;
     let took = fleet.observe(at, report);
     if excess > 0.0 {
-        fleet.met_others_at = at;
+        fleet.outgrew_at = at;
     }
     Change { gap, took, excess }
 }
@@ -90,7 +91,7 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
         false => allocated + spare.max(reserved + (waiting - 1e-6).ceil()),
     };
 
-    let inherited = inherited(fleet, change);
+    let inherited = inherited(fleet, now, change);
     let size = wanted.max(least_size(fleet, now, inherited, waiting)) as u32;
     let size = size.max(limits.min).min(limits.max);
     let protected = match doubts_own_view(fleet, now) {
@@ -127,14 +128,23 @@ fn waiting(fleet: &Fleet, change: Option<Change>) -> (f64, Seconds) {
 }
 
 /// The spare servers that somebody else has asked for, who may know of calls that we do not.
-fn inherited(fleet: &Fleet, change: Option<Change>) -> f64 {
+fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
     let last = fleet.last();
     let spare = f64::from(fleet.report.status.replicas) - last.in_use;
     match change.map(|change| change.excess) {
         Some(0.0) => 0.0,
         // A rolling update runs above our answer too, by as many as the old servers that are Ready.
         // If those were inherited, each review would raise the next.
-        Some(excess) if excess <= last.ready => spare - last.ready,
+        Some(excess) if excess <= last.ready => {
+            // Where others take servers too, it may as well be their forecast, if that is near ours.
+            let has_others = now < fleet.unseen_at + LONGEST_SPAN * fleet.horizon();
+            let theirs = if has_others {
+                2.0 * fleet.coming() + 2.0
+            } else {
+                0.0
+            };
+            spare.min(theirs).max(spare - last.ready).floor()
+        }
         _ => spare,
     }
 }
@@ -146,7 +156,7 @@ fn doubts_own_view(fleet: &Fleet, now: Seconds) -> bool {
 }
 
 fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {
-    now < fleet.met_others_at + WARY_HORIZONS * fleet.horizon()
+    now < fleet.unseen_at.max(fleet.outgrew_at) + WARY_HORIZONS * fleet.horizon()
 }
 
 /// The size below which this replica has no grounds to go.

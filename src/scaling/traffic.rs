@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Seconds, history::History};
 
 /// Calls are averaged since the traffic last changed, over at most this many horizons.
-const LONGEST_SPAN: f64 = 32.0;
+pub const LONGEST_SPAN: f64 = 32.0;
 /// A change is looked for this many horizons back.
 const CHANGE_SPANS: [f64; 7] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0];
 /// A count that strays by this many standard deviations is no chance.
