@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use allocgate_scaling::{CallPlan, Candidate, Peers, Reachable};
-use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{routing::Plan, store::roster::Roster, upstream::Route};
 
@@ -26,11 +25,8 @@ impl Reachable for Route {
 }
 
 impl Peers for Roster {
-    async fn exchange<T: Serialize + DeserializeOwned + Send + Sync>(
-        &self,
-        own: &T,
-    ) -> Option<Vec<(Duration, T)>> {
-        let others = Roster::exchange(self, own).await.ok()?.into_iter();
+    async fn exchange(&self, own: Vec<u8>) -> Option<Vec<(Duration, Vec<u8>)>> {
+        let others = self.exchange_bytes(own).await.ok()?.into_iter();
         Some(others.map(|posted| (posted.age, posted.document)).collect())
     }
 }

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Serialize, de::DeserializeOwned};
-
 /// The policies that one call may use.
 pub trait CallPlan {
     /// Lists them in the order in which the call would try them.
@@ -33,8 +31,8 @@ pub trait Reachable: Send + Sync + 'static {
 pub trait Peers {
     /// Publishes this replica's document, and returns each other replica's with its age.
     /// Returns `None` if they cannot be read now.
-    fn exchange<T: Serialize + DeserializeOwned + Send + Sync>(
+    fn exchange(
         &self,
-        own: &T,
-    ) -> impl Future<Output = Option<Vec<(Duration, T)>>> + Send;
+        own: Vec<u8>,
+    ) -> impl Future<Output = Option<Vec<(Duration, Vec<u8>)>>> + Send;
 }

@@ -52,7 +52,7 @@ use allocgate_telemetry::{LogLimit, register};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use prometheus::{IntCounterVec, Opts, Registry};
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task::spawn_blocking};
 
 pub use self::{
     capacity::{Capacity, FleetCapacity, FleetState},
@@ -66,7 +66,6 @@ pub use self::{
 use self::{
     fleets::TooManyFleets,
     ledger::{Entry, Key, Ledger},
-    metrics::FleetMetrics,
     planner::{Planner, SHARE_LIFETIME},
     review::Report,
     share::Share,
@@ -117,7 +116,7 @@ impl Scaling {
         for status in ["200", "400", "401", "403"] {
             reviews.with_label_values(&[status]);
         }
-        let scaling = Arc::new(Self {
+        Arc::new(Self {
             ledger: Mutex::default(),
             planner: Planner::new(fastrand::u64(..)).into(),
             turn: Semaphore::new(1).into(),
@@ -125,9 +124,7 @@ impl Scaling {
             started: Instant::now(),
             reviews,
             latest_capacity: (Instant::now(), Arc::default()).into(),
-        });
-        register(registry, Ok(FleetMetrics::new(Arc::downgrade(&scaling))));
-        scaling
+        })
     }
 
     /// `routes` is parallel to `policies`.
@@ -217,8 +214,15 @@ impl Scaling {
                 planner.share(now)
             })
         });
-        let others: Vec<(Duration, Share)> = peers.exchange(&share.await?).await?;
+        // With thousands of fleets a share is megabytes of JSON. Writing and reading it must hold up
+        // neither calls nor reviews, so it takes no turn at the planner.
+        let share = share.await?;
+        let own = spawn_blocking(move || serde_json::to_vec(&share));
+        let others = peers.exchange(own.await.ok()?.ok()?).await?;
         let read_at = self.now();
+        let read = |(age, text): (_, Vec<u8>)| Some((age, serde_json::from_slice(&text).ok()?));
+        let others = spawn_blocking(move || others.into_iter().filter_map(read).collect());
+        let others: Vec<(Duration, Share)> = others.await.ok()?;
         let hear = move |scaling: &Self| {
             for (_, share) in &others {
                 scaling.ledger.lock().hear(&share.keys);
@@ -264,7 +268,7 @@ impl Scaling {
         work: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Option<T> {
         let (scaling, turn) = (self.clone(), self.turn.clone().acquire_owned().await);
-        let done = tokio::task::spawn_blocking(move || (work(&scaling), turn));
+        let done = spawn_blocking(move || (work(&scaling), turn));
         done.await.ok().map(|(result, _)| result)
     }
 

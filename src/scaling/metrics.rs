@@ -1,12 +1,10 @@
 //! The fleets' metrics. They are made anew for each scrape, so that a fleet's series end when it is
 //! forgotten.
 
-use std::sync::Weak;
-
 use prometheus::{
     CounterVec, GaugeVec, IntCounter, Opts,
-    core::{Collector, Desc},
-    proto::MetricFamily,
+    core::Collector,
+    proto::{LabelPair, Metric, MetricFamily},
 };
 
 use super::{FleetCapacity, FleetState, Scaling};
@@ -61,73 +59,54 @@ const GAUGES: [(&str, &str, Figure); 9] = [
     ),
 ];
 
-#[derive(Clone)]
-pub struct FleetMetrics {
-    scaling: Weak<Scaling>,
-    described: Series,
-}
+const VALID: &str = "a valid metric name";
+/// The label is not called `namespace`, because Prometheus uses that for the pod that it scrapes.
+const LABELS: [&str; 4] = ["cluster", "fleet_namespace", "fleet", "at_once"];
 
-#[derive(Clone)]
-struct Series {
-    gauges: [GaugeVec; GAUGES.len()],
-    calls: CounterVec,
-    unmatched: IntCounter,
-}
+impl Scaling {
+    /// Each family is made only when it is asked for, because those of thousands of fleets would
+    /// take tens of megabytes together. It belongs on a blocking thread.
+    pub fn each_metric(&self, mut visit: impl FnMut(MetricFamily)) {
+        let capacity = self.capacity();
+        let mut show = |metric: &dyn Collector| {
+            let families = metric.collect().into_iter();
+            for mut family in families.filter(|it| !it.get_metric().is_empty()) {
+                family.mut_metric().sort_by(|a, b| values(a).cmp(values(b)));
+                visit(family);
+            }
+        };
+        for (name, help, figure) in GAUGES {
+            let gauge = GaugeVec::new(Opts::new(name, help), &LABELS[..3]).expect(VALID);
+            for it in &capacity.fleets {
+                let labels = [&it.cluster, &it.namespace, &it.fleet];
+                gauge.with_label_values(&labels).set(figure(it));
+            }
+            show(&gauge);
+        }
 
-impl Series {
-    fn new() -> Self {
-        const VALID: &str = "a valid metric name";
-        // The label is not called `namespace`, because Prometheus uses that for the pod that it
-        // scrapes.
-        let labels = ["cluster", "fleet_namespace", "fleet", "at_once"];
         let calls = Opts::new(
             "allocgate_fleet_calls_total",
             "Calls whose first choice is a fleet, by whether they got a server at once.",
         );
-        let unmatched = Opts::new(
+        let calls = CounterVec::new(calls, &LABELS).expect(VALID);
+        for it in &capacity.fleets {
+            for (at_once, count) in ["true", "false"].into_iter().zip(it.calls) {
+                let labels = [&it.cluster, &it.namespace, &it.fleet, at_once];
+                calls.with_label_values(&labels).inc_by(count);
+            }
+        }
+        show(&calls);
+
+        let unmatched = IntCounter::new(
             "allocgate_scaling_unmatched_calls_total",
             "Calls that found no server, and whose selectors no reporting fleet meets.",
         );
-        let gauge = |(name, help, _)| GaugeVec::new(Opts::new(name, help), &labels[..3]);
-        Self {
-            gauges: GAUGES.map(|each| gauge(each).expect(VALID)),
-            calls: CounterVec::new(calls, &labels).expect(VALID),
-            unmatched: IntCounter::with_opts(unmatched).expect(VALID),
-        }
-    }
-
-    fn all(&self) -> impl Iterator<Item = &dyn Collector> {
-        let gauges = self.gauges.iter().map(|gauge| gauge as &dyn Collector);
-        gauges.chain([&self.calls as &dyn Collector, &self.unmatched])
+        let unmatched = unmatched.expect(VALID);
+        unmatched.inc_by(capacity.unmatched_calls);
+        show(&unmatched);
     }
 }
 
-impl FleetMetrics {
-    pub fn new(scaling: Weak<Scaling>) -> Self {
-        let described = Series::new();
-        Self { scaling, described }
-    }
-}
-
-impl Collector for FleetMetrics {
-    fn desc(&self) -> Vec<&Desc> {
-        self.described.all().flat_map(Collector::desc).collect()
-    }
-
-    fn collect(&self) -> Vec<MetricFamily> {
-        let capacity = self.scaling.upgrade().map(|it| it.capacity());
-        let (capacity, series) = (capacity.unwrap_or_default(), Series::new());
-        series.unmatched.inc_by(capacity.unmatched_calls);
-        for fleet in &capacity.fleets {
-            let (cluster, namespace, name) = (&*fleet.cluster, &*fleet.namespace, &*fleet.fleet);
-            for (gauge, (.., figure)) in series.gauges.iter().zip(GAUGES) {
-                (gauge.with_label_values(&[cluster, namespace, name])).set(figure(fleet));
-            }
-            for (at_once, calls) in ["true", "false"].into_iter().zip(fleet.calls) {
-                let labels = [cluster, namespace, name, at_once];
-                series.calls.with_label_values(&labels).inc_by(calls);
-            }
-        }
-        series.all().flat_map(Collector::collect).collect()
-    }
+fn values(series: &Metric) -> impl Iterator<Item = &str> {
+    series.get_label().iter().map(LabelPair::value)
 }

@@ -43,15 +43,21 @@ impl Roster {
         own: &T,
     ) -> Result<Vec<Posted<T>>, StoreError> {
         let body = serde_json::to_vec(own).expect("a document's keys are text");
-        let others = (self.replace)(body).await?;
-        let read = others.into_iter().filter_map(|(millis_left, body)| {
-            Some(Posted {
-                age: self
-                    .lifetime
-                    .saturating_sub(Duration::from_millis(millis_left)),
-                document: serde_json::from_slice(&body).ok()?,
-            })
+        let others = self.exchange_bytes(body).await?.into_iter();
+        let read = others.filter_map(|Posted { age, document }| {
+            let document = serde_json::from_slice(&document).ok()?;
+            Some(Posted { age, document })
         });
         Ok(read.collect())
+    }
+
+    /// The same, for documents so large that they must be written and read on a blocking thread.
+    pub async fn exchange_bytes(&self, own: Vec<u8>) -> Result<Vec<Posted<Vec<u8>>>, StoreError> {
+        let others = (self.replace)(own).await?.into_iter();
+        let posted = others.map(|(millis_left, document)| Posted {
+            age: (self.lifetime).saturating_sub(Duration::from_millis(millis_left)),
+            document,
+        });
+        Ok(posted.collect())
     }
 }

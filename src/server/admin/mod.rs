@@ -176,10 +176,16 @@ impl Admin {
 
     fn metrics(&self) -> String {
         self.gateway.upstreams.tidy();
-        let families = self.gateway.metrics.registry().gather();
-        prometheus::TextEncoder::new()
-            .encode_to_string(&families)
-            .expect("gathered families have a name and a series")
+        let mut text = String::new();
+        let mut write = |families: &[_]| {
+            let written = prometheus::TextEncoder::new().encode_utf8(families, &mut text);
+            written.expect("gathered families have a name and a series");
+        };
+        write(&self.gateway.metrics.registry().gather());
+        if let Some(scaling) = &self.gateway.scaling {
+            scaling.each_metric(|family| write(&[family]));
+        }
+        text
     }
 }
 
