@@ -6,7 +6,8 @@ use clap::ValueEnum;
 
 use super::{
     parts::{
-        Bench, cpu, empty, failover, features, h2load, handshakes, latency, memory, reload, threads,
+        Bench, cpu, empty, failover, features, fleets, h2load, handshakes, latency, memory, reload,
+        threads,
     },
     peers::Peer,
     report::{OutputArgs, Report, Section},
@@ -73,6 +74,8 @@ enum Part {
     Failover,
     /// Two full clusters ahead of a free one
     Empty,
+    /// The scaling webhook with up to 4,096 fleets, alone and with replicas
+    Fleets,
 }
 
 impl Part {
@@ -102,6 +105,7 @@ impl Part {
                 failover::kill_under_load(bench).await?,
             ],
             Self::Empty => vec![empty::full_clusters_first(bench).await?],
+            Self::Fleets => fleets::many(bench).await?,
         })
     }
 }

@@ -27,6 +27,8 @@ pub struct Policy {
     pub priority: usize,
     pub weight: usize,
     pub endpoint: SocketAddr,
+    /// In YAML's flow style, without the braces.
+    pub annotations: String,
 }
 
 impl Policy {
@@ -38,6 +40,7 @@ impl Policy {
             priority,
             weight: 100,
             endpoint: port.address,
+            annotations: String::new(),
         }
     }
 
@@ -59,6 +62,7 @@ impl Policy {
             priority,
             weight,
             endpoint,
+            annotations,
         } = self;
         format!(
             "---
@@ -67,6 +71,7 @@ kind: GameServerAllocationPolicy
 metadata:
   name: policy-{index}
   namespace: {namespace}
+  annotations: {{{annotations}}}
   labels:
     game: {game}
 spec:
@@ -114,7 +119,10 @@ impl Gateway {
         let policy_dir = rig.dir().join(format!("policies-{number}"));
         replace(&policy_dir, &policy_file(policies))?;
         let mut command = Process::command(program, cores)?;
-        command.args(["serve", "--bind-address=127.0.0.1", "--admin-port=0"]);
+        command.args(["serve", "--bind-address=127.0.0.1"]);
+        if !flags.iter().any(|flag| flag.starts_with("--admin-port")) {
+            command.arg("--admin-port=0");
+        }
         command.arg(format!("--grpc-port={number}"));
         command.arg(format!("--http-port={number}"));
         command.arg("--policy-dir").arg(&policy_dir).args(flags);

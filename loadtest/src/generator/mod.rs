@@ -16,12 +16,12 @@ use std::{
 
 use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 
-use self::{answer::Outcome, call::Template, schedule::Schedule, tally::Tally};
+use self::{answer::Outcome, call::Template, tally::Tally};
 pub use self::{
     call::{Call, Protocol},
     connection::{Caller, Target},
-    schedule::{Bound, Plan},
-    tally::Summary,
+    schedule::{Bound, Plan, Schedule},
+    tally::{Latency, Summary},
 };
 use crate::error::{Error, Result};
 
@@ -42,7 +42,8 @@ pub struct Shape {
 /// Open connections, which can be used for one run after another.
 pub struct Generator {
     callers: Vec<Caller>,
-    template: Arc<Template>,
+    /// Each call takes one of these at random.
+    templates: Arc<[Template]>,
 }
 
 /// A view of a run in progress.
@@ -74,8 +75,13 @@ impl Generator {
         for index in 0..connections * (streams - 1) {
             callers.push(callers[index].share());
         }
-        let template = Arc::new(Template::new(target, call));
-        Ok(Self { callers, template })
+        let templates = [Template::new(target, call)].into();
+        Ok(Self { callers, templates })
+    }
+
+    /// Sends a mix of these calls from now on. They must have the connections' protocol.
+    pub fn mix(&mut self, target: &Target, calls: &[Call]) {
+        self.templates = calls.iter().map(|it| Template::new(target, it)).collect();
     }
 
     pub async fn run(&mut self, plan: Plan) -> Summary {
@@ -89,7 +95,7 @@ impl Generator {
             tally: Mutex::default(),
         });
         let tasks: Vec<_> = (self.callers.drain(..))
-            .map(|caller| tokio::spawn(work(caller, self.template.clone(), run.clone())))
+            .map(|caller| tokio::spawn(work(caller, self.templates.clone(), run.clone())))
             .collect();
         let progress = Progress(run);
         let stop_on_drop = StopOnDrop(progress.clone());
@@ -126,9 +132,10 @@ impl Drop for StopOnDrop {
     }
 }
 
-async fn work(mut caller: Caller, template: Arc<Template>, run: Arc<Run>) -> Caller {
-    let limit = template.timeout() + DEADLINE_GRACE;
+async fn work(mut caller: Caller, templates: Arc<[Template]>, run: Arc<Run>) -> Caller {
     while let Some(intended) = run.schedule.next().await {
+        let template = &templates[fastrand::usize(..templates.len())];
+        let limit = template.timeout() + DEADLINE_GRACE;
         let id = template.next_id();
         let sent = tokio::time::timeout(limit, caller.call(|| template.request(&id))).await;
         let latency = Instant::now().saturating_duration_since(intended);

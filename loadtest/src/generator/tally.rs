@@ -125,7 +125,8 @@ fn count(counts: &mut BTreeMap<String, u64>, key: &str) {
 }
 
 impl Latency {
-    fn of(histogram: &Histogram<u64>) -> Option<Self> {
+    /// The histogram is in microseconds.
+    pub fn of(histogram: &Histogram<u64>) -> Option<Self> {
         let at = |quantile| histogram.value_at_quantile(quantile) as f64 / 1000.0;
         (!histogram.is_empty()).then(|| Self {
             min: at(0.0),

@@ -4,6 +4,7 @@ pub mod cpu;
 pub mod empty;
 pub mod failover;
 pub mod features;
+pub mod fleets;
 pub mod h2load;
 pub mod handshakes;
 pub mod latency;
@@ -14,7 +15,7 @@ mod turns;
 
 use std::{path::PathBuf, time::Duration};
 
-use super::{rig::Rig, subject::Subject};
+use super::rig::Rig;
 use crate::{
     error::Result,
     generator::{Bound, Plan, Summary},
@@ -34,10 +35,10 @@ impl Bench {
 
     /// Runs every subject once a round, each round starting one subject further on, so
     /// that none always goes first. Returns each subject's results in round order.
-    async fn interleave<T>(
+    async fn interleave<S, T>(
         &self,
-        subjects: &[Subject],
-        run: impl AsyncFn(&Subject) -> Result<T>,
+        subjects: &[S],
+        run: impl AsyncFn(&S) -> Result<T>,
     ) -> Result<Vec<Vec<T>>> {
         let mut results: Vec<_> = subjects.iter().map(|_| Vec::new()).collect();
         for round in 0..self.rounds {
