@@ -104,25 +104,30 @@ async fn seats_say_how_many_sharing_calls_a_server_holds() {
 #[needs(curl)]
 #[tokio::test]
 async fn a_higher_at_once_keeps_more_servers_for_the_same_calls() {
-    let size = async |at_once: &str| {
-        let eu = Cluster::start("eu", 64);
-        let gateway = start(&[scaled(&eu)]).await;
-        let query = format!("max=999&startup=5m{at_once}");
-        replicas(review(&gateway, "eu", &query).json(review_of("eu", 0, 64))).await;
-        for reply in gateway.call().burst(64).await {
-            reply.server();
+    // The fleets of one tier each count a third of every call, so only their settings differ.
+    let settings = [("a", "&at-once=0.5"), ("b", ""), ("c", "&at-once=0.9999")];
+    let clusters = settings.map(|(name, _)| Cluster::start(name, 300));
+    let gateway = start(&clusters.each_ref().map(scaled)).await;
+    let (mut served, mut spare) = (Vec::<Reply>::new(), [0; 3]);
+    // One burst is no rate, so the calls go on for a few horizons.
+    for _ in 0..20 {
+        for ((name, at_once), spare) in settings.iter().zip(&mut spare) {
+            let taken = served.iter().filter(|it| it.cluster() == *name).count();
+            let review = review(&gateway, name, &format!("max=999&startup=1s{at_once}"));
+            let size = replicas(review.json(review_of(name, taken as u32, 1))).await;
+            *spare = size - taken as u64;
         }
-        replicas(review(&gateway, "eu", &query).json(review_of("eu", 64, 0))).await - 64
-    };
-    let spare = [
-        size("&at-once=0.5").await,
-        size("").await,
-        size("&at-once=0.9999").await,
-    ];
-    assert!(spare[0] < spare[1] && spare[1] < spare[2], "{spare:?}");
-    // Half of the calls are served at once with no margin at all.
-    assert_within(spare[0], 1..=4);
-    assert_within(spare[2], 8..=12);
+        served.extend(gateway.call().burst(15).await);
+        tokio::time::sleep(ms(200)).await;
+    }
+    assert!(
+        0 < spare[0] && spare.is_sorted_by(|a, b| a < b),
+        "{spare:?}"
+    );
+    // At 0.5 there is no margin, so that fleet's spare servers are a horizon's calls. At 0.9999 the
+    // margin is 3.7 standard deviations, of calls that come in clumps of up to five.
+    let margin = |clump: f64| (3.7 * (clump * spare[0] as f64).sqrt()) as u64;
+    assert_within(spare[2] - spare[0], margin(0.2)..=margin(5.0));
 }
 
 #[needs(curl)]
