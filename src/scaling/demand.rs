@@ -79,7 +79,7 @@ impl Demand {
 
     /// Counts calls that got a server or began to wait, or that have a key.
     pub fn come(&mut self, now: Seconds, calls: Calls, attempt: Try, start: Start) {
-        let new = (self.retries).come(now, calls.servers(), attempt != Try::First);
+        let new = self.retries.come(now, calls.servers(), attempt);
         self.count(calls, if attempt == Try::Retry { 0.0 } else { new }, start);
     }
 

@@ -12,7 +12,7 @@ use super::{
     retries,
 };
 
-/// A path ends after this many places.
+/// A path has about this many places at most.
 const MAX_PLACES: usize = 512;
 /// What became of the calls that passed their first choice is measured over about this many.
 const PASSED_MEMORY: f64 = 20.0;
@@ -69,10 +69,17 @@ impl Path {
         }
         let (kind, mut room) = (&self.kind, MAX_PLACES);
         let mut rungs = BTreeMap::<(usize, usize), Vec<Place>>::new();
+        let (mut tier, mut room_per_stop) = (None, 0);
         for (position, stop) in kind.stops.iter().enumerate() {
-            if room == 0 {
-                break;
+            // The clusters of a tier divide the room, so that each keeps its part of the calls.
+            if tier.replace(stop.tier) != Some(stop.tier) {
+                if room == 0 {
+                    break;
+                }
+                let stops = kind.stops.iter().filter(|it| it.tier == stop.tier);
+                room_per_stop = room.div_ceil(stops.count());
             }
+            let mut stop_room = room_per_stop;
             let mut by_selector = BTreeMap::<usize, Vec<Option<u16>>>::new();
             for number in fleets.in_pool(&stop.pool) {
                 let mut selectors = kind.selectors.iter();
@@ -87,8 +94,14 @@ impl Path {
                 by_selector.insert(0, vec![None]);
             }
             for (rank, (selector, mut matching)) in by_selector.into_iter().enumerate() {
-                matching.truncate(room);
-                room -= matching.len();
+                matching.truncate(stop_room);
+                if matching.is_empty() {
+                    break;
+                }
+                (stop_room, room) = (
+                    stop_room - matching.len(),
+                    room.saturating_sub(matching.len()),
+                );
                 let weight = stop.weight as f32 / matching.len() as f32;
                 let step = if kind.by_selector { selector } else { rank };
                 let stop_of = |fleet| Place {

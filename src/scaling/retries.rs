@@ -9,7 +9,7 @@
 
 use std::collections::VecDeque;
 
-use super::Seconds;
+use super::{Seconds, demand::Try};
 
 /// Calls that arrive closer together than this are from different callers. It is a little under a
 /// second, which is what matchmakers usually pause for.
@@ -27,6 +27,8 @@ const BELIEVED_HORIZONS: f64 = 3.0;
 pub struct Retries {
     /// The callers that went away without a server, and are taken to be coming back.
     callers: f64,
+    /// The part of those that was refused without a key.
+    keyless: f64,
     /// When calls lately went away without a server, and how many. Oldest first.
     departures: VecDeque<(Seconds, f64)>,
     /// When the latest refused calls without a key arrived, and how many. Oldest first.
@@ -63,14 +65,17 @@ impl Retries {
 
     /// Notes calls that got a server or began to wait. Returns how many of them are new, if they
     /// have no key to tell.
-    pub fn come(&mut self, now: Seconds, calls: f64, may_be_retries: bool) -> f64 {
+    pub fn come(&mut self, now: Seconds, calls: f64, attempt: Try) -> f64 {
         self.note_calls(now, calls);
-        let retries = if may_be_retries && self.believed.0 == 0.0 {
+        let retries = if attempt != Try::First && self.believed.0 == 0.0 {
             self.callers.min(calls)
         } else {
             0.0
         };
         self.callers -= retries;
+        if attempt == Try::Unknown {
+            self.keyless = (self.keyless - retries).max(0.0);
+        }
         calls - retries
     }
 
@@ -99,8 +104,9 @@ impl Retries {
             let near = self.refusals.iter().filter(|(at, _)| is_near(end, *at));
             near.map(|(_, count)| count).sum::<f64>()
         });
-        let new = (together.fold(0.0, f64::max) - self.callers).clamp(0.0, calls);
-        self.callers += new;
+        let known = self.keyless.min(self.callers);
+        let new = (together.fold(0.0, f64::max) - known).clamp(0.0, calls);
+        (self.callers, self.keyless) = (self.callers + new, known + new);
         self.note_departure(now, calls);
         self.note_calls(now, calls);
         new

@@ -30,6 +30,36 @@ fn retries_are_one_call_for_as_long_as_they_last() {
 }
 
 #[test]
+fn refused_callers_with_keys_and_without_add_up() {
+    let mut rig = rig(&[("a", ROOMY)]);
+    for _ in 0..20 {
+        rig.now += 1.0;
+        for key in [Some(1), Some(2), None, None, None] {
+            rig.call(&one_cluster(), key, End::Unserved);
+        }
+        rig.review("a", ROOMY, EMPTY);
+        assert_eq!((rig.counted(), rig.waiting()), (vec![5], vec![5]));
+    }
+}
+
+#[test]
+fn a_call_that_matches_too_many_fleets_still_counts_for_every_cluster_of_its_tier() {
+    let (clusters, mut rig) = (["a", "b", "c", "d"], rig(&[]));
+    for cluster in clusters {
+        for number in 0..200 {
+            let report = report(&format!("{cluster}/f{number}"), ROOMY, EMPTY);
+            rig.planner.ask(0.0, report).unwrap();
+        }
+    }
+    let policies = clusters.map(|name| policy(name, 1, 1));
+    rig.wait(&kind(&policies, &[Default::default()]), 400);
+    for cluster in rig.loads().chunks(200) {
+        let waiting: f64 = cluster.iter().map(|load| load.waiting).sum();
+        assert_eq!(waiting.round(), 100.0);
+    }
+}
+
+#[test]
 fn a_waiting_call_that_a_reload_moves_is_not_counted_again() {
     let mut rig = rig(&[("a", ROOMY), ("b", ROOMY)]);
     let mut entry = rig.wait(&one_cluster(), 1).remove(0);

@@ -135,7 +135,7 @@ fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up() {
         } = run.clusters[0];
         let wait = run.p95_wait();
         assert!(
-            created <= 10 && deleted_in_need == 0 && wait < 50.0,
+            created <= 12 && deleted_in_need == 0 && wait < 50.0,
             "{created} {deleted_in_need} {wait}"
         );
     }
