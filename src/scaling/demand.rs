@@ -31,12 +31,10 @@ pub struct Demand {
     pub retries: Retries,
     /// The kinds of the latest calls, each with its weight.
     pub kinds: Vec<(Arc<Kind>, f64)>,
-    /// The part of a server that the latest call wanted, if it had this fleet alone to go to.
-    pub servers_per_call: f64,
     /// Every call so far, with a caller's retries as one: those served at once, and the others.
     pub at_once: f64,
     pub not_at_once: f64,
-    /// `servers_per_call`, less the part that went to the other fleets of its tier.
+    /// The part of a server that the latest call wanted of this fleet.
     call_size: f64,
 }
 
@@ -70,7 +68,6 @@ impl Demand {
             forecast,
             retries: Retries::default(),
             kinds: Vec::new(),
-            servers_per_call: 1.0,
             at_once: 0.0,
             not_at_once: 0.0,
             call_size: 1.0,
@@ -80,13 +77,21 @@ impl Demand {
     /// Counts calls that got a server or began to wait, or that have a key.
     pub fn come(&mut self, now: Seconds, calls: Calls, attempt: Try, start: Start) {
         let new = self.retries.come(now, calls.servers(), attempt);
-        self.count(calls, if attempt == Try::Retry { 0.0 } else { new }, start);
+        self.count(calls, attempt, new, start);
     }
 
     /// Counts calls without a key that were refused.
     pub fn refuse(&mut self, now: Seconds, calls: Calls, arrived: Seconds) {
         let new = self.retries.refuse(now, arrived, calls.servers());
-        self.count(calls, new, Start::Unserved);
+        self.count(calls, Try::Unknown, new, Start::Unserved);
+    }
+
+    /// Counts servers that calls took since `from`, unseen by the gateway. Callers that were refused
+    /// here, and so have been counted, may have got them from another replica.
+    pub fn count_unseen(&mut self, from: Seconds, now: Seconds, servers: f64) {
+        let new = self.retries.come(now, servers, Try::Unknown);
+        self.retries.note_served(servers);
+        self.forecast.count_unseen(from, now, new);
     }
 
     pub fn note_kind(&mut self, kind: &Arc<Kind>, calls: f64) {
@@ -123,14 +128,19 @@ impl Demand {
     }
 
     /// `new` is the servers wanted by those of the calls that are no retries.
-    fn count(&mut self, calls: Calls, new: f64, start: Start) {
-        self.servers_per_call = calls.servers_per_call;
+    fn count(&mut self, calls: Calls, attempt: Try, new: f64, start: Start) {
+        let new = if attempt == Try::Retry { 0.0 } else { new };
         self.call_size = calls.part * calls.servers_per_call;
         self.forecast
             .count(new, self.call_size, start != Start::Served);
+        // In an outage, taking refusals for retries would make the share served look good.
+        let counted = match attempt == Try::Unknown && self.retries.is_outage() {
+            true => calls.count * calls.part,
+            false => new / calls.servers_per_call,
+        };
         match start {
-            Start::Unserved => self.not_at_once += new / calls.servers_per_call,
-            _ => self.at_once += new / calls.servers_per_call,
+            Start::Unserved => self.not_at_once += counted,
+            _ => self.at_once += counted,
         }
     }
 }

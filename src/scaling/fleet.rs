@@ -22,6 +22,8 @@ const FORGOTTEN_AFTER: Seconds = 900.0;
 const MOST_TAKEN: f64 = 1e6;
 /// Where nothing tells how many calls share a server, it is taken to be this many at first.
 const ASSUMED_SEATS: f64 = 10.0;
+/// Until an empty fleet's first server shows its capacity, that one is for this many calls.
+const MOST_SEATS: f64 = 1000.0;
 /// A capacity in the fleet's figures counts as much as seeing this many servers filled.
 const CAPACITY_WEIGHT: f64 = 10.0;
 /// How full shared servers get is measured over about this many of them.
@@ -50,8 +52,6 @@ pub struct Fleet {
     pub outgrew_at: Seconds,
     /// When a server was last seen Ready, or taken.
     pub worked_at: Seconds,
-    /// When the fleet last served a call of the gateway's.
-    pub served_at: Seconds,
     /// If the fleet fails to deliver the servers asked of it, how many a second it does deliver.
     pub slow_delivery: Option<f64>,
     /// The replica that has lately wanted most beyond what we do, by how many servers, and when.
@@ -112,7 +112,6 @@ impl Fleet {
             unseen_at: f64::MIN,
             outgrew_at: f64::MIN,
             worked_at: now,
-            served_at: f64::MIN,
             slow_delivery: None,
             dissent: (0, 0.0, f64::MIN),
             gaps: Vec::new(),
@@ -123,8 +122,7 @@ impl Fleet {
         }
     }
 
-    pub fn note_served(&mut self, now: Seconds, calls: f64, may_share: bool) {
-        self.served_at = now;
+    pub fn note_served(&mut self, calls: f64, may_share: bool) {
         match may_share {
             false => self.served.0 += calls,
             true => self.served.1 += calls,
@@ -150,7 +148,7 @@ impl Fleet {
         self.unreported += alone + sharing - reported;
         if self.unreported < -0.5 {
             self.advance(at);
-            (self.demand.forecast).count_unseen(last.at, at, -self.unreported);
+            self.demand.count_unseen(last.at, at, -self.unreported);
             (self.unreported, self.unseen_at) = (0.0, at);
         }
         if self.shared.0 + sharing > 0.0 {
@@ -177,7 +175,10 @@ impl Fleet {
 
     pub fn note_answer(&mut self, answer: Answer) {
         let last = self.samples.last_mut().expect("never empty");
-        (last.size, last.protected) = (answer.size, last.protected.max(answer.protected.into()));
+        (last.size, last.protected) = (
+            answer.size,
+            last.protected.max(answer.held.protected.into()),
+        );
         self.answer = answer;
     }
 
@@ -249,8 +250,7 @@ impl Fleet {
         let (seats, weight) = match &sharing.takes {
             Some((room, amount)) => match self.report.capacities.get(room) {
                 Some(capacity) => ((capacity / f64::from(*amount)).max(1.0), CAPACITY_WEIGHT),
-                // The first server will show the capacity, so one is enough until then.
-                None if self.report.status.replicas == 0 => return 1e-3,
+                None if self.report.status.replicas == 0 => return 1.0 / MOST_SEATS,
                 None => (ASSUMED_SEATS, 1.0),
             },
             None => (ASSUMED_SEATS, 1.0),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Seconds,
-    traffic::{Clumps, Traffic},
+    traffic::{Clumps, LONGEST_SPAN, Traffic},
 };
 
 /// Misses raise `z` by at most this much, since some have causes that no margin cures.
@@ -35,6 +35,8 @@ pub struct Forecast {
     expected: f64,
     stock: f64,
     stock_is_of: f64,
+    /// When calls were last counted.
+    pub called_at: Seconds,
 }
 
 /// What a forecast needs to know of its fleet.
@@ -69,6 +71,7 @@ impl Forecast {
             expected: 0.0,
             stock: 0.0,
             stock_is_of: -1.0,
+            called_at: now,
         }
     }
 
@@ -91,6 +94,11 @@ impl Forecast {
     /// The servers to keep Ready or starting, as of the last [`update`](Self::update).
     pub fn stock(&self) -> f64 {
         self.stock
+    }
+
+    /// About how many servers calls have wanted for as long as the forecast remembers.
+    pub fn recently_wanted(&self) -> f64 {
+        self.expected * LONGEST_SPAN
     }
 
     /// Counts calls that want `servers` together, and `call_size` each. The clock must have been
@@ -139,6 +147,9 @@ impl Forecast {
         let stock = if m > 1e-6 { m - replaced + margin } else { 0.0 };
         // An average can rise a little as its span moves over old calls, which must start no server.
         let has_news = self.traffic.total() != self.stock_is_of || terms.least_rate > 0.0;
+        if has_news {
+            self.called_at = now;
+        }
         if has_news || stock < self.stock {
             (self.expected, self.stock) = (m, stock);
         }

@@ -10,7 +10,7 @@
 //! 3. That demand has a `forecast`, from its past `traffic`, and an estimate of the callers whose
 //!    `retries` are no new calls.
 //! 4. `spread` lays waiting calls on fleets, and passes on what a fleet cannot hold.
-//! 5. The `rule` adds these up for one fleet, and decides how far it may be cut.
+//! 5. The `rule` adds these up for one fleet, and the `floor` says how far that may be cut.
 //!
 //! All of those are pure. Only this file and `port` hold the clock, the locks and the sockets.
 //! Neither a call nor a review waits for Redis, and nothing here changes where a call goes.
@@ -19,6 +19,7 @@ mod capacity;
 mod demand;
 mod fleet;
 mod fleets;
+mod floor;
 mod forecast;
 mod history;
 mod inputs;

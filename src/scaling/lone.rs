@@ -53,7 +53,7 @@ impl LoneFleet {
         fleet.advance(now);
         fleet.demand.come(now, calls, Try::First, start);
         match at_once {
-            true => fleet.note_served(now, 1.0, sharing.is_some()),
+            true => fleet.note_served(1.0, sharing.is_some()),
             false => self.waiting += 1,
         }
     }
@@ -69,7 +69,7 @@ impl LoneFleet {
         // The calls that no longer wait are taken to have been served.
         let served = std::mem::replace(&mut self.waiting, waiting).saturating_sub(waiting);
         if served > 0 {
-            fleet.note_served(now, served.into(), sharing.is_some());
+            fleet.note_served(served.into(), sharing.is_some());
         }
         let change = match std::mem::replace(&mut self.is_reviewed, true) {
             true => Some(rule::observe(fleet, now, report)),

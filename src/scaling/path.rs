@@ -140,7 +140,7 @@ impl Path {
         let source = self.source(fleets, event);
         let served_by = source.and_then(|source| source.fleet);
         if let Some(number) = served_by {
-            fleets[number].note_served(now, calls, self.kind.sharing.is_some());
+            fleets[number].note_served(calls, self.kind.sharing.is_some());
         }
         let is_matched = self.fleets().any(|number| fleets[number].is_reporting(now));
         let (served_here, parts) = match (self.first_rung(now, fleets, source), served_by) {

@@ -37,6 +37,9 @@ pub struct Retries {
     /// Servers a second that new callers want, and until when that is believed.
     believed: (f64, Seconds),
     last_call: Seconds,
+    /// Since when calls have been going away without a pause.
+    refusing_since: Seconds,
+    is_outage: bool,
     onset: Seconds,
 }
 
@@ -44,12 +47,15 @@ pub struct Retries {
 #[derive(Clone, Debug)]
 struct Shortage {
     since: Seconds,
-    /// Every call since then, retries included.
+    /// If not, retries had piled up before it began.
+    follows_a_pause: bool,
+    /// Every call since then, but for retries that a key shows.
     calls: f64,
     calls_at_onset: f64,
     served: f64,
-    most_callers: f64,
-    /// When as many had been served as were ever retrying, and `calls` at that time.
+    /// The most that were retrying at once during the onset.
+    first_callers: f64,
+    /// When the first callers had been served, and `calls` at that time.
     relieved: Option<(Seconds, f64)>,
 }
 
@@ -63,14 +69,19 @@ impl Retries {
         self.believed.0
     }
 
+    /// Whether calls have been going away for longer than new servers should take.
+    pub fn is_outage(&self) -> bool {
+        self.is_outage
+    }
+
     /// Notes calls that got a server or began to wait. Returns how many of them are new, if they
     /// have no key to tell.
     pub fn come(&mut self, now: Seconds, calls: f64, attempt: Try) -> f64 {
-        self.note_calls(now, calls);
-        let retries = if attempt != Try::First && self.believed.0 == 0.0 {
-            self.callers.min(calls)
-        } else {
-            0.0
+        self.note_calls(now, if attempt == Try::Retry { 0.0 } else { calls });
+        let retries = match attempt {
+            Try::First => 0.0,
+            Try::Unknown if self.believed.0 > 0.0 => 0.0,
+            _ => self.callers.min(calls),
         };
         self.callers -= retries;
         if attempt == Try::Unknown {
@@ -108,7 +119,9 @@ impl Retries {
         let new = (together.fold(0.0, f64::max) - known).clamp(0.0, calls);
         (self.callers, self.keyless) = (self.callers + new, known + new);
         self.note_departure(now, calls);
-        self.note_calls(now, calls);
+        // Calls from before a fleet's first review are counted late, and must not look like its rate.
+        let is_late = (self.shortage.as_ref()).is_some_and(|it| arrived < it.since - LEAST_PAUSE);
+        self.note_calls(now, if is_late { 0.0 } else { calls });
         new
     }
 
@@ -125,8 +138,9 @@ impl Retries {
         for times in [&mut self.departures, &mut self.refusals] {
             while (times.pop_front_if(|(at, _)| *at < now - LONGEST_PAUSE)).is_some() {}
         }
-        let departed = self.departures.iter().map(|(_, count)| count).sum();
+        let departed: f64 = self.departures.iter().map(|(_, count)| count).sum();
         self.callers = self.callers.min(departed);
+        self.is_outage = departed > 0.0 && now > self.refusing_since + 1.5 * fleet.horizon;
         if now > self.last_call + LONGEST_PAUSE {
             self.shortage = None;
         }
@@ -136,7 +150,7 @@ impl Retries {
         let Some(shortage) = &mut self.shortage else {
             return;
         };
-        if shortage.served >= shortage.most_callers - 1e-6 && now >= shortage.since + fleet.startup
+        if shortage.served >= shortage.first_callers - 1e-6 && now >= shortage.since + fleet.startup
         {
             shortage.relieved.get_or_insert((now, shortage.calls));
         }
@@ -148,7 +162,9 @@ impl Retries {
             .rate_of_new_callers(now, fleet, self.onset)
             .filter(|_| would_help)
         {
-            self.believed = (rate, now + BELIEVED_HORIZONS * fleet.horizon);
+            if rate > self.believed.0 {
+                self.believed = (rate, now + BELIEVED_HORIZONS * fleet.horizon);
+            }
             self.shortage = None;
         } else if now > relieved_at + fleet.horizon {
             self.shortage = None;
@@ -166,19 +182,26 @@ impl Retries {
     }
 
     fn note_departure(&mut self, now: Seconds, calls: f64) {
+        let follows_a_pause = self.departures.is_empty();
+        if follows_a_pause {
+            self.refusing_since = now;
+        }
         match self.departures.back_mut() {
             Some((at, count)) if now < *at + BIN => *count += calls,
             _ => self.departures.push_back((now, calls)),
         }
         let shortage = self.shortage.get_or_insert(Shortage {
             since: now,
+            follows_a_pause,
             calls: 0.0,
             calls_at_onset: 0.0,
             served: 0.0,
-            most_callers: 0.0,
+            first_callers: 0.0,
             relieved: None,
         });
-        shortage.most_callers = shortage.most_callers.max(self.callers);
+        if now < shortage.since + self.onset.max(LEAST_ONSET) {
+            shortage.first_callers = shortage.first_callers.max(self.callers);
+        }
     }
 }
 
@@ -208,7 +231,7 @@ impl Shortage {
         // A rate that has grown since the onset may still be retries that pile up. It is believed
         // only as far as twice what was served.
         let at_onset = (self.calls_at_onset + 3.0 * deviation(self.calls_at_onset)) / onset;
-        let most = if rate <= at_onset {
+        let most = if self.follows_a_pause && rate <= at_onset {
             rate
         } else {
             2.0 * self.served / time

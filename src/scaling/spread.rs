@@ -40,8 +40,11 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
 
     let mut callers = waiting.clone();
     for fleet in fleets.all() {
-        let retrying = fleet.demand.retries.callers() / fleet.demand.servers_per_call;
-        for (kind, part) in kinds(fleet).filter(|_| retrying > 0.0) {
+        let retrying = match fleet.demand.retries.callers() {
+            0.0 => continue,
+            servers => servers / mean_call_size(fleet),
+        };
+        for (kind, part) in kinds(fleet) {
             *callers.entry(kind.clone()).or_default() += retrying * part;
         }
     }
@@ -80,16 +83,21 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
         };
         // A silent fleet keeps its servers, and the calls that it misses count for the next.
         let keeps_servers = is_silent[number] && fleet.access == Access::Open;
-        for (kind, part) in kinds(fleet).filter(|_| !keeps_servers && excess(longest) > 0.0) {
+        let has_overflow = !keeps_servers && excess(longest) > 0.0;
+        let call_size = if has_overflow {
+            mean_call_size(fleet)
+        } else {
+            1.0
+        };
+        for (kind, part) in kinds(fleet).filter(|_| has_overflow) {
             let path = paths.get(now, kind, fleets);
-            let calls = excess(next_horizon(path, fleets, number)) / fleet.demand.servers_per_call;
+            let calls = excess(next_horizon(path, fleets, number)) / call_size;
             let calls = calls * part * (1.0 - path.absorbed);
             // What is absorbed only fades towards all, and its remnant must start no server.
             if path.absorbed < 0.98 {
                 *overflows.entry(kind.clone()).or_default() += calls / horizon;
             }
         }
-        let has_overflow = !keeps_servers && excess(longest) > 0.0;
         rooms[number] = if has_overflow {
             0.0
         } else {
@@ -137,6 +145,13 @@ fn kinds(fleet: &Fleet) -> impl Iterator<Item = (&Arc<Kind>, f64)> {
     let total: f64 = kinds.clone().map(|(_, weight)| weight).sum();
     let kinds = kinds.map(move |(kind, weight)| (kind, weight / total));
     kinds.filter(|(_, part)| *part > 1e-3)
+}
+
+/// The part of a server that the fleet's latest calls wanted, on average.
+fn mean_call_size(fleet: &Fleet) -> f64 {
+    let sizes =
+        kinds(fleet).map(|(kind, part)| part * fleet.servers_per_call(kind.sharing.as_ref()));
+    sizes.sum()
 }
 
 /// The longest horizon in the rung that follows the fleet's own.

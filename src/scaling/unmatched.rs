@@ -15,6 +15,7 @@ use super::{
     fleets::Fleets,
     kind::{Kind, Pool},
     ledger::Event,
+    review::{FLEET_LABEL, Report},
     selector::Selector,
 };
 
@@ -163,12 +164,24 @@ impl Entry {
                 fleet.name, fleet.pool.cluster
             ),
             Some((lacking, fleet)) => format!(
-                "add labels={} to the webhook URL of the fleet whose servers have those labels, \
-                 which may be {} in {}",
+                "add {} to `labels=` in the webhook URL of the fleet whose servers have those \
+                 labels; for {} in {}, that makes labels={}",
                 clip(&lacking.join(","), MAX_TEXT_BYTES),
                 fleet.name,
-                fleet.pool.cluster
+                fleet.pool.cluster,
+                clip(&with_given_labels(lacking.clone(), fleet), MAX_TEXT_BYTES),
             ),
         }
     }
+}
+
+/// The whole value of `labels=`, which may be given only once.
+fn with_given_labels(mut labels: Vec<String>, fleet: &Report) -> String {
+    let given = fleet
+        .limits
+        .labels
+        .iter()
+        .filter(|(key, _)| *key != FLEET_LABEL);
+    labels.extend(given.map(|(key, value)| format!("{key}:{value}")));
+    labels.join(",")
 }

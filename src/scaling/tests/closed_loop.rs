@@ -34,6 +34,8 @@ pub struct Scenario {
     pub caller: Caller,
     /// Matches that all begin at this time, beside those of `rate`.
     pub burst: (Seconds, usize),
+    /// Each match makes its first call within this long of its beginning.
+    pub scatter: Seconds,
     /// One cluster in each tier.
     pub tiers: Vec<Tier>,
     pub sync: Seconds,
@@ -63,6 +65,8 @@ pub struct Outcome {
     /// Each call's arrival and its wait, which is infinite if it got no server.
     pub calls: Vec<(Seconds, Seconds)>,
     pub clusters: Vec<Cluster>,
+    /// The share served at once, as the first replica's metrics have it for the first tier.
+    pub reported_at_once: f64,
 }
 
 #[derive(Default)]
@@ -136,6 +140,7 @@ impl Scenario {
     /// The same seed gives the same arrivals, whatever the autoscalers.
     pub fn run(&self, seed: u64) -> Outcome {
         let (mut arrivals, mut rng) = (Rng::with_seed(seed), Rng::with_seed(!seed));
+        let mut scattering = Rng::with_seed(seed + 1);
         let names = Vec::from_iter((0..self.tiers.len()).map(|at| format!("tier-{at}")));
         let policies = Vec::from_iter((0..).zip(&names).map(|(at, name)| policy(name, at, 1)));
         let kind = kind(&policies, &[arena()]);
@@ -181,7 +186,7 @@ impl Scenario {
                     replica: 0,
                     entry: None,
                     asking: None,
-                    not_before: now,
+                    not_before: now + self.scatter * scattering.f64(),
                 });
             }
 
@@ -262,7 +267,9 @@ impl Scenario {
                 cluster.advance(now, tier, is_needed, &mut rng);
             }
         }
+        let demand = rigs[0].planner.fleets.sorted().next().map(|it| &it.demand);
         Outcome {
+            reported_at_once: demand.map_or(0.0, |it| it.at_once / (it.at_once + it.not_at_once)),
             calls: ended,
             clusters,
         }

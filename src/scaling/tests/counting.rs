@@ -17,9 +17,10 @@ fn refused_calls_count_even_before_the_fleets_first_review_and_invalid_ones_do_n
 
 #[test]
 fn retries_are_one_call_for_as_long_as_they_last() {
-    for key in [Some(7), None] {
+    // Without a key, the count takes a longer shortage for an outage.
+    for (key, tries) in [(Some(7), 200), (None, 9)] {
         let mut rig = rig(&[("a", ROOMY)]);
-        for _ in 0..200 {
+        for _ in 0..tries {
             rig.now += 1.0;
             rig.call(&one_cluster(), key, End::Unserved);
             assert!((1..=3).contains(&rig.review("a", ROOMY, EMPTY)));
@@ -32,7 +33,7 @@ fn retries_are_one_call_for_as_long_as_they_last() {
 #[test]
 fn refused_callers_with_keys_and_without_add_up() {
     let mut rig = rig(&[("a", ROOMY)]);
-    for _ in 0..20 {
+    for _ in 0..9 {
         rig.now += 1.0;
         for key in [Some(1), Some(2), None, None, None] {
             rig.call(&one_cluster(), key, End::Unserved);
@@ -309,22 +310,38 @@ fn servers_that_reserve_themselves_are_part_of_the_buffer() {
         size = rig.review("a", "max=99&buffer=4", status);
         assert_eq!(size, 4);
     }
-    // In a fleet that serves calls, the buffer is for those.
+    // A call makes room for one more beside them, however many reserve themselves.
     rig.call(&one_cluster(), None, served_by("a"));
-    let status = Status {
-        reserved_replicas: 4,
-        replicas: 5,
-        ..status(1, 0, 0)
-    };
-    assert_eq!(rig.review("a", "max=99&buffer=4", status), 1 + 4 + 4);
+    for _ in 0..10 {
+        rig.now += 5.0;
+        let status = Status {
+            replicas: size,
+            reserved_replicas: size - 1,
+            allocations: 1,
+            ..status(1, 0, 0)
+        };
+        size = rig.review("a", "max=99&buffer=4", status);
+        assert_eq!(size, 1 + 4 + 1);
+    }
+}
+
+#[test]
+fn a_join_among_plain_calls_does_not_multiply_them() {
+    for query in [ROOMY, "max=1000&seats=50"] {
+        let mut rig = rig(&[("a", query)]);
+        (0..5).for_each(|_| rig.call(&one_cluster(), None, End::Unserved));
+        rig.count();
+        rig.call(&lobby_kind(1), None, End::Unserved);
+        assert!((5..=7).contains(&rig.review("a", query, EMPTY)), "{query}");
+    }
 }
 
 #[test]
 fn calls_that_no_fleet_meets_are_told_with_what_to_add() {
     let by_game = kind(&[policy("a", 1, 1)], &[selector("game", "duel")]);
-    let mut rig = rig(&[("a", ROOMY), ("a/other", "max=9&labels=game:chess")]);
+    let mut rig = rig(&[("a/other", "max=9&labels=game:chess")]);
     rig.wait(&by_game, 3);
-    assert_eq!(rig.review("a", ROOMY, EMPTY), 0);
+    assert_eq!(rig.review("a", "max=9&labels=version:2", EMPTY), 0);
     let entry = rig.planner.unmatched.entries().next().unwrap();
     assert_eq!(
         (entry.selectors(), entry.calls),
@@ -332,7 +349,7 @@ fn calls_that_no_fleet_meets_are_told_with_what_to_add() {
     );
     let advice = entry.advice(&rig.planner.fleets);
     assert!(
-        advice.contains("labels=game:duel") && advice.ends_with("arena in a"),
+        advice.ends_with("arena in a, that makes labels=game:duel,version:2"),
         "{advice}"
     );
 

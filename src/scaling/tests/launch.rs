@@ -21,6 +21,7 @@ pub fn rush() -> Scenario {
     Scenario {
         caller: Caller::Waits,
         burst: (0.0, 0),
+        scatter: 0.0,
         tiers: vec![tier("max=900&buffer=4&startup=6s", 4)],
         sync: 1.0,
         match_length: 25.0,

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{super::planner::SHARE_LIFETIME, closed_loop::*, launch::*, *};
+use super::{super::planner::SHARE_LIFETIME, closed_loop::*, launch::*, retrying::burst, *};
 
 #[test]
 fn a_keys_retries_are_one_call_across_replicas_whose_clocks_differ() {
@@ -113,31 +113,25 @@ fn replicas_that_share_nothing_never_cut_a_fleet_that_has_none_ready() {
 }
 
 #[test]
-fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up() {
-    let scenario = Scenario {
-        replicas: 3,
-        burst: (15.0, 5),
-        tiers: vec![Tier {
-            startup: 30.0,
-            ..tier("max=900&startup=30s", 0)
-        }],
-        rate: |_| 0.0,
-        match_length: 1e6,
-        patience: 100.0,
-        length: 150.0,
-        ..rush()
-    };
-    for run in runs(&scenario, 20) {
-        let Cluster {
-            created,
-            deleted_in_need,
-            ..
-        } = run.clusters[0];
-        let wait = run.p95_wait();
-        assert!(
-            created <= 12 && deleted_in_need == 0 && wait < 50.0,
-            "{created} {deleted_in_need} {wait}"
-        );
+fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up_and_then_rest() {
+    for (caller, most) in [(Caller::Waits, 10), (Caller::Retries(1.0), 20)] {
+        let scenario = Scenario {
+            replicas: 3,
+            length: 500.0,
+            ..burst(5, caller, "max=900", 30.0)
+        };
+        for run in runs(&scenario, 10) {
+            let Cluster {
+                created,
+                deleted_in_need,
+                ..
+            } = run.clusters[0];
+            let wait = run.p95_wait();
+            assert!(
+                created <= most && deleted_in_need == 0 && wait < 50.0,
+                "{caller:?}: {created} {deleted_in_need} {wait}"
+            );
+        }
     }
 }
 
@@ -173,7 +167,6 @@ fn a_replica_that_sees_no_call_keeps_what_a_steady_fleet_uses() {
             ..status(200, spare - 60, 60)
         };
         spare = rig.review("a", "max=1000", status) - 200;
-        // Sixty start in each start-up, and the margin is for a horizon's 120.
         // Sixty start in each start-up, and the margin is for the 120 of a horizon.
         let most = if review < 20 { 145 } else { 100 };
         assert!((90..=most).contains(&spare), "{review}: {spare}");

@@ -3,7 +3,7 @@
 use super::{closed_loop::*, launch::*};
 
 /// These matches begin together at an empty fleet, and do not end.
-fn burst(matches: usize, caller: Caller, query: &'static str, startup: f64) -> Scenario {
+pub fn burst(matches: usize, caller: Caller, query: &'static str, startup: f64) -> Scenario {
     Scenario {
         caller,
         burst: (5.0, matches),
@@ -126,4 +126,62 @@ fn the_cloud_takes_what_a_full_first_tier_refuses_and_no_multiple_of_it() {
         let most = |run: &Outcome| run.clusters[1].answers.iter().map(|it| it.1).max();
         assert_median(&runs, |run| most(run).unwrap().into(), ..160.0);
     }
+}
+
+#[test]
+fn retries_that_are_out_of_step_start_one_or_two_servers_for_each_match() {
+    for (pause, most) in [(1.0, 1.3), (3.0, 2.5)] {
+        for matches in [15, 100] {
+            let scenario = Scenario {
+                scatter: pause,
+                ..burst(matches, Caller::Retries(pause), "max=900", 30.0)
+            };
+            let created = |run: &Outcome| f64::from(run.clusters[0].created) / matches as f64;
+            assert_median(&runs(&scenario, 3), created, 1.0..most);
+        }
+    }
+}
+
+#[test]
+fn retries_that_pile_up_on_full_nodes_are_not_believed_as_a_rate() {
+    let mut scenario = Scenario {
+        rate: |_| 0.5,
+        match_length: 120.0,
+        patience: 60.0,
+        length: 900.0,
+        ..burst(0, Caller::Retries(1.0), "max=5000", 30.0)
+    };
+    scenario.tiers[0].nodes_hold = 40;
+    for run in (0..3).map(|seed| scenario.run(seed)) {
+        let most = run.clusters[0].answers.iter().map(|it| it.1).max().unwrap();
+        assert!(most < 160, "{most}");
+    }
+}
+
+#[test]
+fn with_the_default_sync_callers_that_never_retry_wait_two_syncs_more() {
+    let scenario = Scenario {
+        sync: 30.0,
+        rate: |_| 5.0,
+        length: 300.0,
+        ..burst(0, Caller::GivesUp, "max=9000", 30.0)
+    };
+    let runs = Vec::from_iter((0..3).map(|seed| scenario.run(seed)));
+    assert_median(&runs, |run| run.served_at_once(150.0), 0.95..);
+}
+
+#[test]
+fn the_share_served_at_once_shows_an_outage() {
+    let scenario = Scenario {
+        rate: |_| 5.0,
+        match_length: 60.0,
+        length: 600.0,
+        ..burst(0, Caller::GivesUp, "max=100", 30.0)
+    };
+    let run = scenario.run(1);
+    let (real, reported) = (run.served_at_once(0.0), run.reported_at_once);
+    assert!(
+        real < 0.3 && (reported - real).abs() < 0.05,
+        "{real} {reported}"
+    );
 }

@@ -27,7 +27,10 @@ async fn a_missing_label_is_reported_with_its_cure_which_then_works() {
     let line = gateway.wait_for_log(WARNING).await;
     assert_eq!([&line["selectors"], &line["clusters"]], ["mode=duel", "eu"]);
     let advice = line["advice"].as_str().unwrap();
-    assert!(advice.starts_with("add labels=mode:duel "), "{advice}");
+    assert!(
+        advice.starts_with("add mode:duel to `labels=` "),
+        "{advice}"
+    );
 
     let cured = review(&gateway, "eu", "max=99&labels=mode:duel");
     assert_within(replicas(cured).await, 3..=6);

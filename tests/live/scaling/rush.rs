@@ -25,14 +25,24 @@ struct Pair {
     sync: u64,
     /// The matchmaker retries each second, in place of sending `allocgate-wait`.
     retries: bool,
-    namespaces: [&'static str; 2],
 }
 
-#[rustfmt::skip]
 const PAIRS: [Pair; 3] = [
-    Pair { name: "sync-4s", sync: 4, retries: false, namespaces: ["rush-a", "rush-b"] },
-    Pair { name: "sync-30s", sync: 30, retries: false, namespaces: ["rush-c", "rush-d"] },
-    Pair { name: "retries", sync: 4, retries: true, namespaces: ["rush-e", "rush-f"] },
+    Pair {
+        name: "sync-4s",
+        sync: 4,
+        retries: false,
+    },
+    Pair {
+        name: "sync-30s",
+        sync: 30,
+        retries: false,
+    },
+    Pair {
+        name: "retries",
+        sync: 4,
+        retries: true,
+    },
 ];
 
 struct Entrant {
@@ -59,16 +69,12 @@ fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
     Some((text.parse().ok()).unwrap_or_else(|| panic!("{name} cannot be {text:?}")))
 }
 
-fn chosen_pairs() -> Vec<&'static Pair> {
-    let Some(names) = variable::<String>("RUSH_PAIRS") else {
-        return PAIRS.iter().collect();
-    };
+/// More than one pair at a time would saturate two cores, and so measure the machine.
+fn chosen_pair() -> &'static Pair {
+    let name = variable::<String>("RUSH_PAIR").unwrap_or(PAIRS[0].name.into());
     let known = PAIRS.each_ref().map(|pair| pair.name);
-    let find = |name: &str| {
-        let pair = PAIRS.iter().find(|pair| pair.name == name.trim());
-        pair.unwrap_or_else(|| panic!("RUSH_PAIRS has {name:?}, which is not one of {known:?}"))
-    };
-    names.split(',').map(find).collect()
+    let pair = PAIRS.iter().find(|pair| pair.name == name);
+    pair.unwrap_or_else(|| panic!("RUSH_PAIR is {name:?}, which is not one of {known:?}"))
 }
 
 /// The calls' times: a Poisson process at each phase's rate.
@@ -90,7 +96,7 @@ fn arrivals(seed: u64) -> Vec<Duration> {
 impl Entrant {
     /// Returns once the fleet's buffer is Ready. Both policies get their calls through a gateway.
     async fn start(pair: &'static Pair, is_ours: bool) -> Self {
-        let cluster = LiveCluster::start(pair.namespaces[usize::from(is_ours)]).await;
+        let cluster = LiveCluster::start(if is_ours { "rush-ours" } else { "rush-fixed" }).await;
         let (gateway, history) = (scaling_gateway(&cluster).await, cluster.history());
         let (buffer, policy) = if is_ours {
             let query = format!("max=500&buffer={OUR_BUFFER}&startup={STARTUP}s");
@@ -174,9 +180,8 @@ async fn benchmark() {
     arrivals.retain(|time| *time < length);
     assert!(!arrivals.is_empty(), "no call comes within RUSH_SECONDS");
 
-    let pairs = chosen_pairs();
-    let both = |pair: &&'static Pair| [false, true].map(|is_ours| Entrant::start(pair, is_ours));
-    let entrants = join_all(pairs.iter().flat_map(both)).await;
+    let pair = chosen_pair();
+    let entrants = join_all([false, true].map(|is_ours| Entrant::start(pair, is_ours))).await;
     let start = Instant::now();
     let runs = (entrants.iter()).map(|entrant| entrant.run(&arrivals, start, start + length));
     let figures = join_all(runs).await;
@@ -194,14 +199,12 @@ async fn benchmark() {
         "| Pair | Policy | Calls without a server | At once | Wait, p95 | Idle server-seconds \
          | Servers created |\n|---|---|---|---|---|---|---|"
     );
-    for (pair, both) in pairs.iter().zip(figures.chunks(2)) {
-        let (fixed, ours) = (&both[0], &both[1]);
-        print_row(pair, &format!("Buffer {FIXED_BUFFER}"), fixed, fixed);
-        print_row(
-            pair,
-            &format!("allocgate, `buffer={OUR_BUFFER}`"),
-            ours,
-            fixed,
-        );
-    }
+    let (fixed, ours) = (&figures[0], &figures[1]);
+    print_row(pair, &format!("Buffer {FIXED_BUFFER}"), fixed, fixed);
+    print_row(
+        pair,
+        &format!("allocgate, `buffer={OUR_BUFFER}`"),
+        ours,
+        fixed,
+    );
 }

@@ -83,8 +83,8 @@ pub async fn many(bench: &Bench) -> Result<Vec<Section>> {
         (1024, true, 1),
         (4096, false, 1),
         (4096, true, 1),
-        (1024, true, 2),
-        (4096, true, 2),
+        (1024, true, 3),
+        (4096, true, 3),
     ];
     let cases = cases.map(|(fleets, is_wide, replicas)| Case {
         fleets,
