@@ -24,6 +24,7 @@ const CALM_HORIZONS: f64 = 128.0;
 #[derive(Clone, Debug)]
 pub struct Forecast {
     traffic: Traffic,
+    began_at: Seconds,
     /// What misses have added to `z`, or their absence has taken off.
     z_added: f64,
     /// The calls and misses of this horizon and of the last. They change `z` a horizon late,
@@ -65,6 +66,7 @@ impl Forecast {
     pub fn new(now: Seconds) -> Self {
         Self {
             traffic: Traffic::new(now),
+            began_at: now,
             z_added: 0.0,
             unsettled: Default::default(),
             surprised_at: f64::MIN,
@@ -143,7 +145,12 @@ impl Forecast {
         // Small counts have a longer tail than the normal distribution (Cornish and Fisher).
         // It is bounded so that a single call keeps one spare server, and not two.
         let tail = (c * (z * z - 1.0) / 6.0).clamp(0.0, 2.0 * deviation);
-        let margin = (z + self.z_added) * deviation + tail;
+        let mut margin = (z + self.z_added) * deviation + tail;
+        // A sudden rush may end as suddenly, so it earns its whole margin only by lasting. The
+        // traffic that a replica finds when it starts is no rush.
+        if terms.least_rate == 0.0 && self.surprised_at > self.began_at + 1.5 * horizon {
+            margin *= ((now - self.surprised_at) / (RUSH_HORIZONS * horizon)).clamp(0.5, 1.0);
+        }
         let stock = if m > 1e-6 { m - replaced + margin } else { 0.0 };
         // An average can rise a little as its span moves over old calls, which must start no server.
         let has_news = self.traffic.total() != self.stock_is_of || terms.least_rate > 0.0;

@@ -37,11 +37,12 @@ pub struct Traffic {
     pub clumps: Clumps,
 }
 
-/// Fading sums of the variance of a horizon's count, and of the count.
+/// Fading sums of the variance of a horizon's count, of the count, and of its square.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Clumps {
     variance: f64,
     count: f64,
+    square: f64,
 }
 
 impl Traffic {
@@ -125,10 +126,17 @@ impl Traffic {
     /// The variance of a horizon's count, divided by its mean. It is 1 for whole calls that come one
     /// by one.
     pub fn clumping(&self) -> f64 {
-        let Clumps { variance, count } = self.clumps;
+        let Clumps {
+            variance,
+            count,
+            square,
+        } = self.clumps;
         let assumed = SINGLE_CALLS_AT_FIRST * self.call_size;
         let measured = (variance + assumed * self.call_size) / (count + assumed);
-        measured.max(self.call_size)
+        // Over a few busy horizons, single calls look clumped by chance. That much is taken off.
+        let horizons = (count * count / square).max(1.0);
+        let chance = 2.0 * self.call_size / horizons.sqrt();
+        (measured - chance).max(self.call_size)
     }
 
     /// Compares a horizon's count with those on both sides of it. The product of the two
@@ -138,9 +146,14 @@ impl Traffic {
         let (after, middle, before) = (one, two - one, three - two);
         let steps = f64::from(STEPS);
         let faded = (middle / self.call_size / CLUMP_MEMORY).min(1.0 / LONGEST_SPAN) / steps;
-        let Clumps { variance, count } = &mut self.clumps;
+        let Clumps {
+            variance,
+            count,
+            square,
+        } = &mut self.clumps;
         *variance += (middle - before) * (middle - after) / steps - *variance * faded;
         *count += middle / steps - *count * faded;
+        *square += middle * middle / steps - *square * 2.0 * faded;
     }
 }
 

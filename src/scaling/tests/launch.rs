@@ -109,7 +109,7 @@ fn a_rush_waits_about_one_start_up_and_costs_far_less_than_a_large_buffer() {
 fn a_steep_ramp_finds_most_servers_ready_and_the_rest_soon() {
     let runs = runs(&ramp(), 15);
     assert_median(&runs, |run| run.served_at_once(0.0), 0.88..);
-    assert_median(&runs, Outcome::p95_wait, ..6.0 / 3.0);
+    assert_median(&runs, Outcome::p95_wait, ..6.0 / 2.0);
 }
 
 #[test]

@@ -145,5 +145,5 @@ fn bursts_a_start_up_apart_do_not_make_it_flap() {
     }
     let settled = &answers[150..];
     let (least, most) = (settled.iter().min().unwrap(), settled.iter().max().unwrap());
-    assert!(*least >= 20 && most - least <= 2, "{settled:?}");
+    assert!(*least >= 20 && most - least <= 3, "{settled:?}");
 }

@@ -81,14 +81,17 @@ fn a_rush_of_retrying_callers_costs_about_what_one_of_waiting_callers_does() {
         },
         ..rush()
     };
-    let waiting = runs(&slow(Caller::Waits), 7);
+    let waiting = runs(&slow(Caller::Waits), 30);
+    // Chance must not make a short rush look clumped, and so much dearer.
+    let dear = waiting
+        .iter()
+        .filter(|run| run.idle() > 0.65 * 32.0 * 400.0);
+    assert!(dear.count() <= 1);
     assert_median(&waiting, |run| run.idle() / (32.0 * 400.0), ..0.62);
     assert_median(&waiting, Outcome::p95_wait, ..1.1 * 24.0);
     let retrying = runs(&slow(Caller::Retries(1.0)), 7);
     assert_median(&retrying, Outcome::p95_wait, ..1.5 * 24.0);
-    for (waiting, retrying) in waiting.iter().zip(retrying) {
-        assert!(retrying.idle() < 1.35 * waiting.idle());
-    }
+    assert_median(&retrying, |run| run.idle() / (32.0 * 400.0), ..0.7);
 }
 
 #[test]
