@@ -83,8 +83,8 @@ pub async fn many(bench: &Bench) -> Result<Vec<Section>> {
         (1024, true, 1),
         (4096, false, 1),
         (4096, true, 1),
+        // The replicas share one core, which more fleets would saturate.
         (1024, true, 3),
-        (4096, true, 3),
     ];
     let cases = cases.map(|(fleets, is_wide, replicas)| Case {
         fleets,
