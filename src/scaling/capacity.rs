@@ -106,7 +106,7 @@ impl Capacity {
                 namespace: report.pool.namespace.clone(),
                 fleet: report.name.clone(),
                 ready: status.ready_replicas,
-                starting: (f64::from(status.replicas) - last.in_use - last.ready) as u32,
+                starting: last.starting as u32,
                 allocated: status.allocated_replicas,
                 replicas: status.replicas,
                 target,

@@ -32,10 +32,11 @@ pub struct Forecast {
     unsettled: [(f64, f64); 2],
     /// When the latest rush after a calm began.
     surprised_at: Seconds,
-    /// The latest `m` and stock, and the traffic's total at that time.
+    /// The latest `m`.
     expected: f64,
     stock: f64,
-    stock_is_of: f64,
+    /// The traffic's total at the last update, which shows whether calls have come since.
+    total_at_update: f64,
     /// When calls were last counted.
     pub called_at: Seconds,
 }
@@ -72,7 +73,7 @@ impl Forecast {
             surprised_at: f64::MIN,
             expected: 0.0,
             stock: 0.0,
-            stock_is_of: -1.0,
+            total_at_update: -1.0,
             called_at: now,
         }
     }
@@ -153,14 +154,14 @@ impl Forecast {
         }
         let stock = if m > 1e-6 { m - replaced + margin } else { 0.0 };
         // An average can rise a little as its span moves over old calls, which must start no server.
-        let has_news = self.traffic.total() != self.stock_is_of || terms.least_rate > 0.0;
-        if has_news {
+        let has_new_calls = self.traffic.total() != self.total_at_update || terms.least_rate > 0.0;
+        if has_new_calls {
             self.called_at = now;
         }
-        if has_news || stock < self.stock {
+        if has_new_calls || stock < self.stock {
             (self.expected, self.stock) = (m, stock);
         }
-        self.stock_is_of = self.traffic.total();
+        self.total_at_update = self.traffic.total();
     }
 
     fn settle_misses(&mut self, at_once: f64) {

@@ -11,7 +11,7 @@ const KEPT_FOR: Seconds = 60.0;
 /// With more paths than this, only those in use are kept.
 const MAX_IDLE: usize = 1024;
 
-/// Each with the time of its last use.
+/// Each kind's path, with the time of its last use.
 #[derive(Default)]
 pub struct Paths(HashMap<Arc<Kind>, (Path, Seconds)>);
 
