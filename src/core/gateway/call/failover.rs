@@ -427,6 +427,8 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             Some((started, Some(end))) if matches!(end.outcome, Outcome::Empty) => {
                 ANSWER.min(end.at - started) / 2
             }
+            // The call has had earlier rounds, so a last try is not worth a leaked server.
+            _ if self.first_attempt_of_round > 0 => ANSWER,
             _ => Duration::ZERO,
         };
         let usual = target.route.cluster.pace.usual(now).unwrap_or_else(guess);

@@ -367,6 +367,52 @@ fn a_call_of_the_floods_own_shape_goes_ahead_if_it_came_apart_from_it_or_has_com
 }
 
 #[test]
+fn once_a_flood_has_got_a_server_each_of_its_queues_is_polled_within_five_seconds() {
+    let mut world = Scenario::new(&[Batched(0)]);
+    world.callers.extend((1..=1500).map(|nth| Caller {
+        at: 3000 + 2 * nth,
+        kind: 1000 + nth,
+        ..waits(78_000)
+    }));
+    let run = world.at(12_000, 0, Add(1)).run(0);
+    for from in [13_000, 60_000] {
+        let requests = run.clusters[0].requests.iter();
+        let polls = requests.filter(|request| (from..from + 4500).contains(&request.at));
+        let calls = std::collections::BTreeSet::from_iter(polls.map(|request| request.call));
+        assert_eq!(calls.len(), 1499, "{from}");
+    }
+    assert!(run.asked(0, 20_000..30_000) <= 5005);
+    // Before the server, and a minute after it, nothing shows that the flood is real.
+    assert!(run.asked(0, 8000..12_000) <= 205 && run.asked(0, 74_000..78_000) <= 205);
+}
+
+#[test]
+fn a_wait_on_a_cluster_that_only_refuses_sends_nothing_too_late() {
+    // The gateway forgets a cluster's pace after a minute without an answer.
+    for deadline in (3000..4500).step_by(250) {
+        let caller = Caller {
+            at: 70_000,
+            deadline,
+            // The call waits for its cap to relax, which happens too late to be of use.
+            headers: vec![
+                ("allocgate-latency", "0=40,1=90".into()),
+                (
+                    "allocgate-max-latency",
+                    format!("50,100@{}ms", deadline - 300),
+                ),
+            ],
+            ..waits(30_000)
+        };
+        let run = Scenario::new(&[Steady(450); 2])
+            .at(0, 0, Fail(Some(Refuse)))
+            .call(1, caller)
+            .run(0);
+        let last = run.attempts().iter().map(|(_, request)| request.at).max();
+        assert!(last.unwrap() + 450 <= 70_000 + deadline, "{deadline}");
+    }
+}
+
+#[test]
 fn a_lone_new_selector_in_a_flood_of_words_is_served_within_five_seconds() {
     let far_away = Steady(900);
     for (game, clusters, ready_at) in [
