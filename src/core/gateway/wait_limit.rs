@@ -51,6 +51,16 @@ impl WaitLimit {
             is_queueing: false,
         })
     }
+
+    /// For a call that may turn out not to wait at all. The function says whether the call may wait.
+    /// From its first yes until it is dropped, the call counts as waiting.
+    pub fn admit_on_first_need(&self, permit: &Permit<'_>) -> impl FnMut() -> bool {
+        let mut admitted = None;
+        move || {
+            admitted = admitted.take().or_else(|| self.admit(permit));
+            admitted.is_some()
+        }
+    }
 }
 
 /// For a call that cannot wait behind another.

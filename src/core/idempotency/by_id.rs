@@ -28,14 +28,14 @@ impl Keys {
         mut may_wait: impl FnMut() -> bool,
     ) -> Result<Held, KeyError> {
         loop {
-            let released = self.ledger.releases(id).notified();
+            let owner_left = self.ledger.owner_left(id).notified();
             match self.ledger.edit(id, |_| None).await? {
                 Some(record) if record.owner.is_some() && !may_wait() => {
                     return Err(KeyError::StillRunning);
                 }
                 Some(record) if record.owner.is_some() => tokio::select! {
                     biased;
-                    () = released => {}
+                    () = owner_left => {}
                     () = sleep(SLOWEST_POLL) => {}
                 },
                 record => return Ok(held(record)),

@@ -19,7 +19,7 @@ use super::record::{Answer, GivenUp, Record};
 use crate::lookup::SentAttempt;
 use crate::store::{Revision, StoreError, Stored, Written};
 
-/// How long a finished call keeps trying to release its key while the store is down.
+/// How long a finished call keeps trying to let go of its key while the store is down.
 pub const STORE_PATIENCE: Duration = Duration::from_secs(300);
 pub const STORE_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
@@ -76,7 +76,7 @@ impl Claim {
         revision: Revision,
         asked_at: Instant,
     ) -> Self {
-        let (stored, earlier) = (record.answer.clone(), record.open.clone());
+        let (stored, earlier) = (record.answer.clone(), record.in_doubt.clone());
         let lost = Arc::new(SetOnce::new());
         let certain_until = asked_at + LEASE - CLOCK_MARGIN;
         let lease = Arc::new_cyclic(|lease| {
@@ -116,7 +116,7 @@ impl Claim {
     /// Records an attempt before it leaves. On an error it must not be sent.
     pub async fn sending(&self, attempt: SentAttempt) -> Result<(), KeyError> {
         let stamp = attempt.stamp;
-        let result = self.change(|record| record.open.push(attempt)).await;
+        let result = self.change(|record| record.in_doubt.push(attempt)).await;
         if result.is_err() {
             self.revise(stamp, None);
         }
@@ -305,7 +305,7 @@ impl Lease {
 
     async fn let_go(&mut self) -> Result<(), StoreError> {
         if let Err(error) = self.write(true).await {
-            // The failed release may have gone through, and then any call may have the key.
+            // The write that failed may have gone through, and then any call may have the key.
             self.certain_until = Instant::now();
             return Err(error);
         }

@@ -28,7 +28,7 @@ fn marker_id(began_by: Stamp) -> String {
 impl Keys {
     /// A store that is down gets the marker when it returns, and a full one takes it all the same.
     /// Callers can make up any number of handles, so such late markers are limited.
-    pub async fn note_ended(&self, began_by: Stamp) {
+    pub async fn note_match_ended(&self, began_by: Stamp) {
         let ledger = self.ledger.clone();
         // The caller goes on when the task drops `first_try`, and so does not wait for the retries.
         let (first_try, first_try_ended) = oneshot::channel::<()>();

@@ -133,7 +133,7 @@ impl Keys {
         let mut out_of_time = KeyError::StoreDown;
         let mut waited_for = None;
         loop {
-            let released = ledger.releases(&id).notified();
+            let owner_left = ledger.owner_left(&id).notified();
             let Ok(stored) = timeout_at(deadline, ledger.store.read(Table::Keys, &id)).await else {
                 return Err(out_of_time);
             };
@@ -161,7 +161,7 @@ impl Keys {
                     return Err(KeyError::StillRunning);
                 }
                 waited_for = record.owner;
-                let _ = timeout_at(deadline.min(Instant::now() + poll), released).await;
+                let _ = timeout_at(deadline.min(Instant::now() + poll), owner_left).await;
                 poll = SLOWEST_POLL.min(poll * 2);
             } else if let (Some(answer), Some(_)) = (&record.answer, &record.handed_over_by) {
                 return Ok(Begin::Replay(answer.clone()));

@@ -29,13 +29,13 @@ pub struct Ledger {
     orphan_after: Duration,
     /// These wake the duplicates in this process when a key loses its owner. Several keys share
     /// each one, because a needless wake-up costs only one read.
-    releases: Vec<Notify>,
+    owner_left: Vec<Notify>,
     hasher: RandomState,
 }
 
 impl Ledger {
     pub fn new(store: Arc<Store>, recovery: Arc<Recovery>, settings: &Settings) -> Self {
-        let releases = (0..4096).map(|_| Notify::new()).collect();
+        let owner_left = (0..4096).map(|_| Notify::new()).collect();
         Self {
             store,
             recovery,
@@ -43,13 +43,14 @@ impl Ledger {
             late_markers: Semaphore::new(MAX_LATE_MARKERS),
             ttl: settings.ttl,
             orphan_after: settings.orphan_after.min(settings.ttl),
-            releases,
+            owner_left,
             hasher: RandomState::default(),
         }
     }
 
-    pub fn releases(&self, id: &str) -> &Notify {
-        &self.releases[self.hasher.hash_one(id) as usize % self.releases.len()]
+    /// Notified when this key, or another that shares its signal, loses its owner.
+    pub fn owner_left(&self, id: &str) -> &Notify {
+        &self.owner_left[self.hasher.hash_one(id) as usize % self.owner_left.len()]
     }
 
     /// A record with no owner and nothing in it is deleted, once any call that it stopped has
@@ -90,7 +91,7 @@ impl Ledger {
                 .into_iter()
                 .for_each(|attempt| self.recovery.submit_recorded(attempt));
             if record.owner.is_none() {
-                self.releases(id).notify_waiters();
+                self.owner_left(id).notify_waiters();
             }
         }
         Ok(written)

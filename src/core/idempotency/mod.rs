@@ -28,6 +28,8 @@ pub use self::record::Answer;
 use crate::store::StoreError;
 
 const MAX_TTL: Duration = Duration::from_secs(7 * 24 * 3600);
+const STILL_RUNNING: &str =
+    "an earlier call with this idempotency-key is still running; retry with the same key";
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -49,7 +51,7 @@ pub enum KeyError {
     Invalid(String),
     #[error("this idempotency-key was already used with a different request")]
     OtherRequest,
-    #[error("an earlier call with this idempotency-key is still running; retry with the same key")]
+    #[error("{STILL_RUNNING}")]
     StillRunning,
     #[error("this idempotency-key was released")]
     Released,
@@ -87,9 +89,7 @@ impl From<KeyError> for Failure {
         let reason = error.to_string();
         match error {
             KeyError::Invalid(_) | KeyError::OtherRequest => Self::BadRequest(reason),
-            KeyError::StillRunning => Self::Deadline(
-                "an earlier call with this idempotency-key is still running; retry with the same key",
-            ),
+            KeyError::StillRunning => Self::Deadline(STILL_RUNNING),
             KeyError::Released => Self::Cancelled,
             KeyError::Full | KeyError::MayEvict | KeyError::PolicyUnseen | KeyError::StoreDown => {
                 Self::busy(reason)

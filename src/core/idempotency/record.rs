@@ -9,7 +9,7 @@ use crate::lookup::SentAttempt;
 use crate::store::{self, Stored, format};
 
 /// Between calls, a key keeps this many attempts with unknown outcome; older ones are given up.
-pub const MAX_OPEN: usize = 16;
+pub const MAX_IN_DOUBT: usize = 16;
 
 /// A server that was allocated for a call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,13 +33,15 @@ pub struct Record {
     /// lease ends; without, when the key expires.
     pub owner: Option<String>,
     /// The attempts in doubt, oldest first. The attempt that gave `answer` is not among them.
-    pub open: Vec<SentAttempt>,
+    #[serde(rename = "open")]
+    pub in_doubt: Vec<SentAttempt>,
     pub answer: Option<Answer>,
     /// The token of the call that handed the answer over. Only that call can take this back, and
     /// only while it is still the owner.
     pub handed_over_by: Option<String>,
     /// Attempts whose hand-over the store may have forgotten. They can be replayed, never labelled.
-    pub unsure: Vec<Stamp>,
+    #[serde(rename = "unsure")]
+    pub maybe_handed_over: Vec<Stamp>,
     /// The token of a call whose key a caller has released. It stays in the record for a while, so
     /// that the call and its duplicates learn that they were cancelled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,10 +62,10 @@ impl Record {
             made_by: store::token(),
             request: request.to_owned(),
             owner: None,
-            open: Vec::new(),
+            in_doubt: Vec::new(),
             answer: None,
             handed_over_by: None,
-            unsure: Vec::new(),
+            maybe_handed_over: Vec::new(),
             stopped: None,
         }
     }
@@ -78,7 +80,7 @@ impl Record {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.open.is_empty() && self.answer.is_none()
+        self.in_doubt.is_empty() && self.answer.is_none()
     }
 
     pub fn is_free(&self) -> bool {
@@ -100,8 +102,8 @@ impl Record {
             .answer
             .iter()
             .filter_map(|answer| answer.attempt.as_ref());
-        self.unsure = self
-            .open
+        self.maybe_handed_over = self
+            .in_doubt
             .iter()
             .chain(answered)
             .map(|attempt| attempt.stamp)
@@ -111,8 +113,12 @@ impl Record {
     /// Replaces or removes open attempts.
     pub fn revise(&mut self, revisions: Vec<(Stamp, Option<SentAttempt>)>) {
         for (stamp, revised) in revisions {
-            if let Some(at) = self.open.iter().position(|attempt| attempt.stamp == stamp) {
-                self.open.splice(at..=at, revised);
+            if let Some(at) = self
+                .in_doubt
+                .iter()
+                .position(|attempt| attempt.stamp == stamp)
+            {
+                self.in_doubt.splice(at..=at, revised);
             }
         }
     }
@@ -121,23 +127,27 @@ impl Record {
         let stamp = answer.attempt.as_ref().map(|attempt| attempt.stamp);
         let replaced = self.answer.replace(answer).and_then(|old| old.attempt);
         if self.handed_over_by.take().is_none() {
-            self.open.extend(replaced);
+            self.in_doubt.extend(replaced);
         }
-        self.open.retain(|attempt| Some(attempt.stamp) != stamp);
+        self.in_doubt.retain(|attempt| Some(attempt.stamp) != stamp);
     }
 
     /// Ends the owner's hold. Once there is an answer, no other attempt is of any use.
     pub fn let_go(&mut self) -> GivenUp {
         self.owner = None;
-        let keep = if self.answer.is_some() { 0 } else { MAX_OPEN };
-        let surplus = self.open.len().saturating_sub(keep);
-        let attempts = self.open.drain(..surplus).collect();
+        let keep = if self.answer.is_some() {
+            0
+        } else {
+            MAX_IN_DOUBT
+        };
+        let surplus = self.in_doubt.len().saturating_sub(keep);
+        let attempts = self.in_doubt.drain(..surplus).collect();
         self.give_up(attempts)
     }
 
     /// Empties the record, giving up all that was not handed over.
     pub fn expire(&mut self) -> GivenUp {
-        let mut attempts = std::mem::take(&mut self.open);
+        let mut attempts = std::mem::take(&mut self.in_doubt);
         let answer = self.answer.take();
         if self.handed_over_by.take().is_none() {
             attempts.extend(answer.and_then(|answer| answer.attempt));
@@ -158,8 +168,8 @@ impl Record {
     fn give_up(&mut self, attempts: Vec<SentAttempt>) -> GivenUp {
         let (to_leak, to_label): (Vec<_>, _) = attempts
             .into_iter()
-            .partition(|attempt| self.unsure.contains(&attempt.stamp));
-        self.unsure
+            .partition(|attempt| self.maybe_handed_over.contains(&attempt.stamp));
+        self.maybe_handed_over
             .retain(|stamp| to_leak.iter().all(|attempt| attempt.stamp != *stamp));
         GivenUp { to_label, to_leak }
     }

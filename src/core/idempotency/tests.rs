@@ -13,7 +13,7 @@ use allocgate_telemetry::UnknownResult;
 
 use super::keys::{MAX_KEY_BYTES, hash};
 use super::ledger::LEASE;
-use super::record::{MAX_OPEN, Record};
+use super::record::{MAX_IN_DOUBT, Record};
 use super::*;
 use crate::lookup::SentAttempt;
 use crate::simulation::{Bench, seconds, unanswered};
@@ -239,12 +239,12 @@ async fn a_full_store_still_learns_that_a_match_has_ended() {
     deliver(rig.claim("k").await, &answer).await;
     assert_eq!(rig.replay("k").await, answer);
     assert_eq!(rig.begin("other").await.err(), Some(KeyError::Full));
-    rig.keys.note_ended(began_by).await;
+    rig.keys.note_match_ended(began_by).await;
     assert_eq!(rig.begin("k").await.err(), Some(KeyError::Full));
 }
 
 #[tokio::test(start_paused = true)]
-async fn length_count_memory_and_open_attempts_are_bounded() {
+async fn length_count_memory_and_attempts_in_doubt_are_bounded() {
     let rig = Rig::on(Memory::with_limits(2, 100_000));
     for bad in [String::new(), "k".repeat(MAX_KEY_BYTES + 1)] {
         assert!(matches!(rig.begin(&bad).await, Err(KeyError::Invalid(_))));
@@ -254,12 +254,12 @@ async fn length_count_memory_and_open_attempts_are_bounded() {
     assert_eq!(rig.begin("third").await.err(), Some(KeyError::Full));
     second.finish(None).await;
 
-    for _ in 0..MAX_OPEN + 3 {
+    for _ in 0..MAX_IN_DOUBT + 3 {
         rig.allocate(&first).await;
     }
     first.finish(None).await;
     let first = rig.claim(&longest).await;
-    assert_eq!(first.earlier().len(), MAX_OPEN);
+    assert_eq!(first.earlier().len(), MAX_IN_DOUBT);
     sleep(seconds(2)).await;
     assert_eq!(rig.clusters.counted(UnknownResult::Orphaned), 3);
 
@@ -306,7 +306,7 @@ async fn a_version_1_record_is_read_and_written_back_unchanged() {
     assert_eq!(
         rig.clusters.counted(UnknownResult::Abandoned),
         1,
-        "its open attempt is unsure"
+        "its attempt in doubt may have been handed over"
     );
 }
 

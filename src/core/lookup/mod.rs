@@ -7,6 +7,7 @@
 //! - Within one batch, Agones hides a server from every request but the first that asks for it.
 //! - After a policy edit, the cluster's name may lead to another cluster. A miss there counts for
 //!   nothing.
+//! - Backfills can take a server in every batch, and so hide it from any number of lookups.
 //!
 //! Contention is no miss at all: Agones picked the server, so it exists. A [`Search`] keeps the
 //! [`Tally`] by these rules, and a [`schedule`] says when to ask again.
@@ -37,26 +38,24 @@ pub struct Search {
     stamp: Stamp,
     lookup: Lookup,
     purpose: Purpose,
-    /// They are tried in this order, until one gives an answer that counts.
-    pub ways: Vec<Way>,
     /// The time limit for each lookup.
     pub time_limit: Duration,
     /// It outlives the future that is searching, which may be dropped at any time.
     tally: Mutex<Tally>,
 }
 
+#[derive(Clone)]
 pub struct Found {
     pub server: Server,
     pub route: Arc<Route>,
 }
 
 impl Search {
-    pub fn new(stamp: Stamp, lookup: Lookup, purpose: Purpose, ways: Vec<Way>) -> Self {
+    pub fn new(stamp: Stamp, lookup: Lookup, purpose: Purpose) -> Self {
         Self {
             stamp,
             lookup,
             purpose,
-            ways,
             time_limit: OVERDUE,
             tally: Mutex::default(),
         }
@@ -66,22 +65,33 @@ impl Search {
         self.tally.lock().clone()
     }
 
-    /// Looks until the server is found, or `schedule` gives no time for another lookup.
-    pub async fn run(&self, schedule: impl Fn(&Tally) -> Option<Instant>) -> Option<Found> {
+    /// Whether the misses show that an attempt has no server, so surely that later calls need not
+    /// look again. That is never so where backfills may be asking for the same server.
+    pub fn clears_for_good(&self, allocates_until: Instant) -> bool {
+        self.lookup == Lookup::Find && self.tally.lock().clears_attempt(allocates_until)
+    }
+
+    /// Looks until the server is found, or `schedule` gives no time for another lookup. `ways` is
+    /// called for each lookup, because the policies can change during a long search.
+    pub async fn run(
+        &self,
+        ways: impl Fn() -> Vec<Way>,
+        schedule: impl Fn(&Tally) -> Option<Instant>,
+    ) -> Option<Found> {
         loop {
             sleep_until(schedule(&self.tally())?).await;
-            if let Some(found) = self.once().await {
+            if let Some(found) = self.once(&ways()).await {
                 return Some(found);
             }
         }
     }
 
-    /// Makes one lookup.
-    pub async fn once(&self) -> Option<Found> {
+    /// Makes one lookup. It tries the ways in their order, until one gives an answer that counts.
+    pub async fn once(&self, ways: &[Way]) -> Option<Found> {
         self.tally.lock().begin(Instant::now());
-        let mut failure = self.ways.is_empty().then(|| NO_ROUTE.to_owned());
+        let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
-        for Way { route, is_certain } in &self.ways {
+        for Way { route, is_certain } in ways {
             match route
                 .look_up(self.lookup, self.stamp, self.purpose, self.time_limit)
                 .await

@@ -16,9 +16,10 @@ use crate::routing::{
 
 /// How long a replica that has just been answered leaves a shared server to those that missed it.
 pub const PAUSE_FOR_OTHER_REPLICAS: Duration = Duration::from_millis(270);
-/// What each miss takes off that rest, so that the replica which has lost most leads the next batch.
+/// Each miss shortens a replica's [`PAUSE_FOR_OTHER_REPLICAS`] by this much, so that the replica
+/// which has missed most often is first in the next batch.
 const HEAD_START: Duration = Duration::from_millis(30);
-/// Spreads the misses out where answers come faster than Agones's batches.
+/// Spreads the lookups out where answers come faster than Agones's batches.
 const SPACING: Duration = Duration::from_millis(400);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
@@ -80,12 +81,13 @@ pub fn for_match(tally: &Tally) -> Option<Instant> {
                 latest + PAUSE_FOR_OTHER_REPLICAS.saturating_sub(HEAD_START * misses as u32);
             Some(in_order.max(first + SPACING * (misses as u32 - 1)))
         }
-        _ => Some(
-            tally
-                .last_began
-                .map_or_else(Instant::now, |began| began + SPACING),
-        ),
+        _ => Some(next_try(tally)),
     }
+}
+
+/// For a caller's lookup that may hit if it is simply repeated, as after contention.
+pub fn next_try(tally: &Tally) -> Instant {
+    (tally.last_began).map_or_else(Instant::now, |began| began + SPACING)
 }
 
 /// For recovery. Only misses use the list of pauses up, so the search outlasts an outage.

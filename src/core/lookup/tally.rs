@@ -3,9 +3,11 @@
 use tokio::time::Instant;
 
 use super::NO_ROUTE;
+use crate::upstream::Way;
 
-/// Each of Agones's batches shows a shared server to one replica. So fewer than this many replicas
-/// can want one server at once, and none of them will take it for ended.
+/// How many misses show that a match has ended. When several replicas ask for one server, each of
+/// Agones's batches gives it to one of them, and the others miss. They take turns, so a live server
+/// is not missed this often unless about as many replicas want it at once.
 pub const MISSES_FOR_A_MATCH: usize = 10;
 /// Nobody else asks for a server that was never handed over, but of two lookups at once, one may miss.
 pub const MISSES_FOR_AN_ATTEMPT: usize = 2;
@@ -69,8 +71,26 @@ impl Tally {
         self.last = Some(sighting);
     }
 
+    /// Counts a request that selects one server as a lookup does, such as a join, and found none.
+    pub fn count_miss(&mut self, way: &Way, began: Instant) {
+        let sighting = match way.is_certain {
+            true => Sighting::Miss,
+            false => Sighting::MissElsewhere,
+        };
+        self.begin(began);
+        self.end(sighting, Instant::now());
+    }
+
     pub fn misses_anywhere(&self) -> usize {
         self.misses + self.misses_elsewhere
+    }
+
+    /// The error with which the latest lookup failed, if it did.
+    pub fn error(&self) -> Option<&str> {
+        match &self.last {
+            Some(Sighting::Failed(why)) => Some(why),
+            _ => None,
+        }
     }
 
     /// Why the latest lookup got no answer from the server's own cluster, if it did not.

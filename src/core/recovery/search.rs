@@ -41,7 +41,7 @@ pub async fn run(
     } else {
         Purpose::EndedAttempt
     };
-    let mut search = Search::new(attempt.stamp, Lookup::MarkOrphaned, purpose, Vec::new());
+    let mut search = Search::new(attempt.stamp, Lookup::MarkOrphaned, purpose);
     search.time_limit = LOOKUP_TIMEOUT;
     let usual = schedule::in_recovery(attempt, started);
     let mut last_effort = None;
@@ -77,8 +77,8 @@ pub async fn run(
             continue;
         };
         // The policies may have changed since the last lookup.
-        search.ways = upstreams.ways_to(&attempt.place);
-        let mut lookup = Box::pin(search.once());
+        let ways = upstreams.ways_to(&attempt.place);
+        let mut lookup = Box::pin(search.once(&ways));
         let in_time = timeout(OVERDUE, &mut lookup).await.ok();
         // A lookup that hangs gives up its slot, so that the cluster's return is noticed at once.
         let is_answered = |found: &Option<_>| found.is_some() || search.tally().failure().is_none();

@@ -1,6 +1,9 @@
 //! Takes the TTL off the records that release 0.1 writes, which a `volatile-*` policy would evict.
 //!
-//! Its replicas may write at any point of a rollout, so one pass is not enough. A key that has just
+//! This is the migration of those stored records, so it must stay for as long as a Redis that 0.1 has
+//! written to can be upgraded. Without it, an evicted key would give its retry a second server.
+//!
+//! The old replicas may write at any point of a rollout, so one pass is not enough. A key that has just
 //! been answered falls due last of all, so a short pass over the end of the index finds it. Whole
 //! passes find the rest, such as the keys of a replica with a shorter `--idempotency-ttl`.
 

@@ -225,16 +225,13 @@ impl Attempt {
         }
         let search = self.search.get_or_init(|| {
             let lookup = self.record(call).lookup(call.request.is_backfill());
-            let (route, is_certain) = (self.target.route.clone(), true);
-            let ways = vec![Way { route, is_certain }];
-            Box::new(Search::new(
-                self.stamp,
-                lookup,
-                Purpose::RunningAttempt,
-                ways,
-            ))
+            Box::new(Search::new(self.stamp, lookup, Purpose::RunningAttempt))
         });
-        let found = search.run(schedule).await?;
+        let own_route = || {
+            let (route, is_certain) = (self.target.route.clone(), true);
+            vec![Way { route, is_certain }]
+        };
+        let found = search.run(own_route, schedule).await?;
         Some(self.found.get_or_init(|| Box::new(found.server)))
     }
 
@@ -293,16 +290,16 @@ impl Attempt {
             .outcome()
             .and_then(Outcome::evidence)
             .unwrap_or_default();
-        let (sent_at, tally) = (self.sent_at().unwrap_or_else(Instant::now), self.tally());
+        let sent_at = self.sent_at().unwrap_or_else(Instant::now);
         SentAttempt {
             backfill: self.may_share,
             untracked: !call.rules.stamped,
             sent_at: wall_clock() - sent_at.elapsed(),
             evidence,
-            lookups: tally.made,
-            // Other calls can hide a shared server from any number of lookups.
-            cleared: tally.clears_attempt(sent_at + evidence.allocates_within())
-                && !call.request.is_backfill(),
+            lookups: self.tally().made,
+            cleared: (self.search.get()).is_some_and(|search| {
+                search.clears_for_good(sent_at + evidence.allocates_within())
+            }),
             request_id: request_id_text(&call.envelope.request_id),
             handle: self.handle.clone(),
             ..SentAttempt::new(self.stamp, self.target.route.place.clone())

@@ -56,7 +56,7 @@ impl<'c> Demand<'c> {
             Ok(served) => {
                 let metadata = served.server().decoded().metadata.unwrap_or_default();
                 self.end_as(End::Served {
-                    cluster: &served.cluster().name,
+                    cluster: &served.route().cluster.name,
                     fleet: metadata.labels.get(FLEET_LABEL).map_or("", String::as_str),
                 });
             }

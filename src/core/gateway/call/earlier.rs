@@ -53,7 +53,6 @@ impl<'c> Earlier<'c> {
                 record.stamp,
                 record.lookup(call.request.is_backfill()),
                 Purpose::EndedAttempt,
-                call.gateway.upstreams.ways_to(&record.place),
             ),
         });
         Self {
@@ -110,7 +109,18 @@ impl<'c> Earlier<'c> {
                     || tally.clears_attempt(attempt.allocates_until);
                 usual(tally).filter(|next| !is_pointless && goes_on(*next, tally))
             };
-            searches.push(async move { (attempt, attempt.search.run(schedule).await) });
+            searches.push(async move {
+                (
+                    attempt,
+                    attempt
+                        .search
+                        .run(
+                            || self.call.gateway.upstreams.ways_to(&attempt.record.place),
+                            schedule,
+                        )
+                        .await,
+                )
+            });
         }
         loop {
             if let (attempt, Some(found)) = searches.next().await? {

@@ -2,7 +2,9 @@
 //!
 //! - The next attempt starts when the last one has ended, or has had its share of the time.
 //! - A round asks each cluster once, apart from resends and the parts of a split request.
-//! - A cluster is not asked while an attempt there is running or in doubt.
+//! - A cluster is not asked while an attempt there is running, or while one of an earlier call with
+//!   the same key is in doubt. After losing an answer itself, a call does not ask that cluster again,
+//!   except that a waiting call may after three seconds.
 //!
 //! A call that does not wait makes one round. A waiting call makes many, and [`Waiting`] is all
 //! that differs between the two.
@@ -68,7 +70,7 @@ pub trait Waiting: Send {
         None
     }
 
-    fn note_ended(&mut self, _: &Attempt) {}
+    fn note_attempt_ended(&mut self, _: &Attempt) {}
 }
 
 pub struct NoWait;
@@ -148,7 +150,8 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         planned.ok()
     }
 
-    /// Goes through the plan once. The clusters that look doubtful are put off until the end.
+    /// Goes through the plan once. A cluster that was recently empty, or is failing, crowded or
+    /// down, is put off until the end.
     pub async fn round(&mut self, planned: &Planned) -> Flow {
         let mut put_off = Vec::new();
         for choice in Order::new(&planned.plan) {
@@ -171,10 +174,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             }
             put_off.push((readiness, choice, target));
         }
-        Box::pin(self.ask_the_doubtful(&put_off)).await
+        Box::pin(self.ask_those_put_off(&put_off)).await
     }
 
-    async fn ask_the_doubtful(&mut self, put_off: &[(Readiness, Choice, Target)]) -> Flow {
+    async fn ask_those_put_off(&mut self, put_off: &[(Readiness, Choice, Target)]) -> Flow {
         let those = |wanted| {
             let those = put_off
                 .iter()
@@ -322,7 +325,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         loop {
             match self.race.next_end(hedge_at).await? {
                 Some(ended) => {
-                    self.note_ended(&ended);
+                    self.note_attempt_ended(&ended);
                     if ended.number == attempt.number {
                         return Continue(());
                     }
@@ -336,7 +339,11 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     /// Lets the attempts run until the given time. Returns early, with `true`, if one ends.
     pub async fn await_any_end(&mut self, until: Instant) -> Flow<bool> {
         let ended = self.race.next_end(|| until).await?;
-        Continue(ended.inspect(|attempt| self.note_ended(attempt)).is_some())
+        Continue(
+            ended
+                .inspect(|attempt| self.note_attempt_ended(attempt))
+                .is_some(),
+        )
     }
 
     /// When there is no other cluster to ask, the attempts that were hedged may still answer.
@@ -348,9 +355,9 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         Continue(())
     }
 
-    fn note_ended(&mut self, attempt: &Attempt) {
+    fn note_attempt_ended(&mut self, attempt: &Attempt) {
         let (target, end) = (&attempt.target, attempt.ended().expect("it has ended"));
-        self.waiting.note_ended(attempt);
+        self.waiting.note_attempt_ended(attempt);
         match &end.outcome {
             // If a later round has begun, that one asks the cluster from the first part again.
             _ if end.has_follow_up && attempt.number < self.first_attempt_of_round => {}

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     gateway::handles::{Match, ServerLock},
-    lookup::{NO_ROUTE, Sighting, Tally, schedule},
+    lookup::{Found, NO_ROUTE, Tally, schedule},
     routing::{Outcome, Verdict, timing::hedge_time},
     upstream::Way,
 };
@@ -48,17 +48,19 @@ pub async fn join<'c>(
     let mut lock = unless_too_late(call, lock).await?;
 
     let flow = send_until_sure(call, &wanted, way, &mut lock, race, earlier).await;
-    match &flow {
-        Break(Ok(served)) => {
-            lock.share(Ok(wanted.found(served.server().clone(), served.cluster())))
-        }
-        Break(Err(Failure::Ended)) => {
-            let noting = call.gateway.keys.note_ended(handle.stamp());
-            let _ = timeout_at(call.options.deadline, noting).await;
-            lock.share(Err(Failure::Ended));
-        }
-        _ => {}
-    }
+    let learnt = match &flow {
+        Break(Ok(served)) => Ok(Found {
+            server: served.server().clone(),
+            route: served.route().clone(),
+        }),
+        Break(Err(Failure::Ended)) => Err(Failure::Ended),
+        _ => return flow,
+    };
+    let _ = timeout_at(
+        call.options.deadline,
+        lock.share(learnt, &call.gateway.keys),
+    )
+    .await;
     flow
 }
 
@@ -96,17 +98,16 @@ async fn send_until_sure<'c>(
         if must_look || is_blind && permit.is_none() {
             let found = unless_too_late(call, wanted.find()).await?;
             (seen, tally) = (Some(found.server.clone()), Tally::default());
-            lock.share(Ok(found));
+            lock.share(Ok(found), &call.gateway.keys).await;
             misses_before_a_lookup = MISSES_AFTER_A_LOOKUP;
         }
         let request = match guarded(call.request, seen.as_ref()) {
             Ok(request) => request,
             Err(does_not_fit) => return Continue(does_not_fit),
         };
-        tally.begin(Instant::now());
+        let began = Instant::now();
         match send(call, &target, &request, race).await? {
-            Verdict::Empty if way.is_certain => tally.end(Sighting::Miss, Instant::now()),
-            Verdict::Empty => tally.end(Sighting::MissElsewhere, Instant::now()),
+            Verdict::Empty => tally.count_miss(way, began),
             verdict => return Continue(verdict.into()),
         }
         drop(permit);

@@ -9,9 +9,9 @@ use std::future::pending;
 use allocgate_api::{Failure, Stamp};
 use tokio::time::Instant;
 
-use super::reply::Summary;
+use super::reply::{Responder, Summary};
 use crate::{
-    gateway::{Gateway, retries::RetryId},
+    gateway::{Caller, Gateway, Success, retries::RetryId},
     idempotency::{Answer, Claim, KeyError, by_deadline},
     lookup::SentAttempt,
 };
@@ -71,16 +71,25 @@ impl<'g> Journal<'g> {
         self.gateway.recovery.submit(attempt);
     }
 
-    /// Makes sure that the server will never be labelled. On an error, the caller must not get it.
-    pub async fn before_handing_over(
+    /// Makes sure that the server will never be labelled, and only then answers the caller. Returns
+    /// the server if it certainly did not reach the caller. `answer` is `success` as a key stores it.
+    pub async fn hand_over(
         &self,
-        answer: impl FnOnce() -> Box<Answer>,
+        success: &Success,
+        answer: impl Fn() -> Box<Answer>,
+        summary: &Summary<'_>,
         deadline: Instant,
-    ) -> Result<(), Failure> {
-        if let Some(key) = &self.key {
-            Box::pin(by_deadline(deadline, key.claim.hand_over(&answer()))).await?;
+        responder: &mut Responder<'_, impl Caller>,
+    ) -> Option<Box<Answer>> {
+        if let Some(key) = &self.key
+            && let Err(error) =
+                Box::pin(by_deadline(deadline, key.claim.hand_over(&answer()))).await
+        {
+            responder.refuse(error.into(), summary);
+            return Some(answer());
         }
-        Ok(())
+        let is_delivered = responder.hand_over(success, summary).await;
+        (!is_delivered).then(answer)
     }
 
     /// Ends the call. `undelivered` is a server that certainly did not reach the caller.

@@ -57,11 +57,11 @@ pub async fn take<'g>(
             .filter(|_| !would_wait_on)?;
         Some((failure, Summary::of_reports(reports, options)))
     };
-    let (mut own_permit, mut refusal) = (None, None);
+    let mut may_wait = gateway.wait_limit.admit_on_first_need(permit);
+    let mut refusal = None;
     let stops_waiting = || {
-        if wait_permit.is_none() && own_permit.is_none() {
-            own_permit = gateway.wait_limit.admit(permit);
-            refusal = own_permit.is_none().then(no_room_to_wait);
+        if wait_permit.is_none() && !may_wait() {
+            refusal = Some(no_room_to_wait());
         }
         if options.is_cut_off_by_shutdown(gateway) {
             refusal = Some(Failure::shutting_down());
@@ -78,14 +78,14 @@ pub async fn take<'g>(
             stops_waiting,
         )
         .await;
-    drop(own_permit);
+    drop(may_wait);
 
     let claim = match begun {
         Ok(Begin::Claimed(claim)) => claim,
         Ok(Begin::Unguarded) => return Ok(Start::Search(Journal::without_key(gateway))),
         Ok(Begin::Replay(answer)) => {
             responder
-                .hand_over(Ok(&replay(&answer)), &Summary::default())
+                .hand_over(&replay(&answer), &Summary::default())
                 .await;
             return Ok(Start::Answered);
         }
@@ -111,17 +111,17 @@ pub async fn take<'g>(
 
     if let Some(answer) = unclaimed {
         // An earlier call got this server, and its caller had gone.
-        let success = replay(&answer);
-        let recorded = journal
-            .before_handing_over(|| answer.clone(), options.deadline)
+        let (success, summary) = (replay(&answer), Summary::of_stored_server(&answer.cluster));
+        let undelivered = journal
+            .hand_over(
+                &success,
+                || answer.clone(),
+                &summary,
+                options.deadline,
+                responder,
+            )
             .await;
-        let is_delivered = responder
-            .hand_over(recorded.map(|()| &success), &Summary::default())
-            .await;
-        if is_delivered {
-            responder.count_recovered(&answer.cluster);
-        }
-        journal.close((!is_delivered).then_some(answer)).await;
+        journal.close(undelivered).await;
     } else if let Some((failure, summary)) = shared_failure() {
         responder.refuse(failure, &summary);
         journal.close(None).await;

@@ -57,7 +57,7 @@ use crate::{
     idempotency::Answer,
     lookup::SentAttempt,
     routing::{Evidence, Rules},
-    upstream::Cluster,
+    upstream::Route,
 };
 
 /// What is known of a call even if its request cannot be read.
@@ -250,7 +250,8 @@ impl<'c> Call<'c> {
         }
     }
 
-    /// This is checked before each attempt, and about once a second during a wait.
+    /// Fails if the gateway is shutting down, or the caller has lost its rights. This is checked
+    /// before each attempt, and about once a second during a wait.
     fn check_may_go_on(&self) -> Result<(), Failure> {
         if self.options.is_cut_off_by_shutdown(self.gateway) {
             return Err(Failure::shutting_down());
@@ -258,9 +259,11 @@ impl<'c> Call<'c> {
         self.envelope.check_rights()
     }
 
-    /// Agones cuts a party that does not fit, and still answers with the server. Such a server is
-    /// of no use to the caller. A join's selector keeps its seats, unless both the join and the game
-    /// change a capacity.
+    /// Refuses a server that holds only part of the caller's party. Agones drops the players who do
+    /// not fit, and still answers with the server.
+    ///
+    /// A join matches only a server with room for all, so it needs this check only if it sets a
+    /// capacity. The game may change that capacity at the same moment, which no selector can see.
     fn accept(&self, served: Served) -> Result<Served, Failure> {
         let actions = self.request.has_actions().then(|| self.request.decoded());
         if let Some(actions) = actions
@@ -273,7 +276,7 @@ impl<'c> Call<'c> {
         Ok(served)
     }
 
-    /// Returns the server if it certainly did not reach the caller.
+    /// Answers the caller with the server. Returns that server if the answer certainly did not arrive.
     async fn hand_over(
         &self,
         served: &Served,
@@ -287,33 +290,26 @@ impl<'c> Call<'c> {
             ),
             Served::EarlierCall(earlier) => (&earlier.attempt.handle, true),
         };
+        let cluster = &served.route().cluster;
         let success = Success {
             server: served.server().clone(),
-            cluster: served.cluster().header.clone(),
+            cluster: cluster.header.clone(),
             replayed: matches!(served, Served::EarlierCall(_)),
             handle: handle.clone().filter(|_| served.server().is_findable),
         };
-        let (answer, summary) = (|| self.answer(served), Summary::of_success(race));
-        let recorded = self
+        let summary = Summary::of_success(race, was_in_doubt.then_some(&cluster.name));
+        let (answer, deadline) = (|| self.answer(served), self.options.deadline);
+        (self
             .journal
-            .before_handing_over(answer, self.options.deadline);
-        if !responder
-            .hand_over(recorded.await.map(|()| &success), &summary)
-            .await
-        {
-            return Some(answer());
-        }
-        if was_in_doubt {
-            responder.count_recovered(&served.cluster().name);
-        }
-        None
+            .hand_over(&success, answer, &summary, deadline, responder))
+        .await
     }
 
     /// The server as a key stores it.
     fn answer(&self, served: &Served) -> Box<Answer> {
         Box::new(Answer {
             message: served.server().message().to_vec().into(),
-            cluster: served.cluster().name.clone(),
+            cluster: served.route().cluster.name.clone(),
             attempt: Some(self.record_of(served)),
         })
     }
@@ -344,10 +340,10 @@ impl Served {
         }
     }
 
-    fn cluster(&self) -> &Cluster {
+    fn route(&self) -> &Arc<Route> {
         match self {
-            Self::ThisCall(attempt) => &attempt.target.route.cluster,
-            Self::EarlierCall(earlier) => &earlier.found.route.cluster,
+            Self::ThisCall(attempt) => &attempt.target.route,
+            Self::EarlierCall(earlier) => &earlier.found.route,
         }
     }
 }

@@ -43,10 +43,12 @@ pub struct Summary<'a> {
     not_asked: Vec<ClusterReport>,
     /// Why its wait was shorter than the caller asked for.
     wait_cut: Option<&'a str>,
+    /// The cluster of its server, if that server was in doubt and has turned up after all.
+    recovered_from: Option<&'a str>,
 }
 
 impl<'a> Summary<'a> {
-    pub fn of_success(race: &'a Race<'_>) -> Self {
+    pub fn of_success(race: &'a Race<'_>, recovered_from: Option<&'a str>) -> Self {
         let down = not_asked(race).filter(|(route, _)| route.is_down());
         let down = down.map(|(route, _)| report_down(route));
         Self {
@@ -54,6 +56,15 @@ impl<'a> Summary<'a> {
             made: race.made,
             not_asked: down.take(MAX_PASSED_OVER).collect(),
             wait_cut: None,
+            recovered_from,
+        }
+    }
+
+    /// For a call that hands over the server which an earlier call left under its key.
+    pub fn of_stored_server(cluster: &'a str) -> Self {
+        Self {
+            recovered_from: Some(cluster),
+            ..Self::default()
         }
     }
 
@@ -195,7 +206,8 @@ impl<'a> CallEnd<'a> {
     }
 }
 
-/// The call's end of its caller. Every call ends in exactly one `hand_over` or `refuse`.
+/// Sends the caller its answer, and reports the call to telemetry. Every call ends in exactly one
+/// `hand_over` or `refuse`.
 pub struct Responder<'c, C> {
     pub envelope: &'c Envelope<'c>,
     caller: &'c mut C,
@@ -214,21 +226,13 @@ impl<'c, C: Caller> Responder<'c, C> {
         self.caller.is_gone()
     }
 
-    /// Returns `false` only if the caller certainly did not get the server. That is so if the
-    /// hand-over could not be recorded, or if the caller has lost its rights meanwhile.
-    pub async fn hand_over(
-        &mut self,
-        recorded: Result<&Success, Failure>,
-        summary: &Summary<'_>,
-    ) -> bool {
-        let success =
-            match recorded.and_then(|success| self.envelope.check_rights().map(|()| success)) {
-                Ok(success) => success,
-                Err(failure) => {
-                    self.refuse(failure, summary);
-                    return false;
-                }
-            };
+    /// Returns `false` only if the caller certainly did not get the server. That is also so if the
+    /// caller has lost its rights meanwhile.
+    pub async fn hand_over(&mut self, success: &Success, summary: &Summary<'_>) -> bool {
+        if let Err(failure) = self.envelope.check_rights() {
+            self.refuse(failure, summary);
+            return false;
+        }
         let reply = Reply {
             result: Ok(success),
             attempts: summary.made,
@@ -240,6 +244,9 @@ impl<'c, C: Caller> Responder<'c, C> {
             false => CallEnd::CALLER_GONE,
         };
         self.record(end, summary);
+        if is_delivered && let Some(cluster) = summary.recovered_from {
+            (self.envelope.gateway.metrics).unknown_outcome(cluster, UnknownResult::Recovered);
+        }
         is_delivered
     }
 
@@ -279,11 +286,6 @@ impl<'c, C: Caller> Responder<'c, C> {
             },
             summary,
         );
-    }
-
-    /// For a server that was in doubt, and has been handed over after all.
-    pub fn count_recovered(&self, cluster: &str) {
-        (self.envelope.gateway.metrics).unknown_outcome(cluster, UnknownResult::Recovered);
     }
 
     fn record(&self, end: CallEnd<'_>, summary: &Summary<'_>) {

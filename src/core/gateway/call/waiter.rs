@@ -50,12 +50,13 @@ pub struct Waiter<'c> {
     pub has_seen_empty: bool,
     rests_until: Option<Instant>,
     /// By cluster: those that lost an answer, and those that called the request invalid.
-    in_doubt: HashMap<usize, InDoubt>,
+    lost_answers: HashMap<usize, LostAnswer>,
     rejections: HashMap<usize, String>,
     round: Round,
 }
 
-struct InDoubt {
+struct LostAnswer {
+    /// The call stays away from the cluster until then.
     until: Instant,
     answers_lookups: bool,
 }
@@ -85,7 +86,7 @@ impl<'c> Waiter<'c> {
             shape: None,
             has_seen_empty: false,
             rests_until: None,
-            in_doubt: HashMap::default(),
+            lost_answers: HashMap::default(),
             rejections: HashMap::default(),
             round: Round::default(),
         }
@@ -167,7 +168,7 @@ impl<'c> Waiter<'c> {
 
     /// Whether a cluster that lost an answer is working, and can soon be asked again.
     pub fn has_cluster_to_return_to(&self, now: Instant) -> bool {
-        (self.in_doubt.values()).any(|doubt| doubt.answers_lookups && now < doubt.until)
+        (self.lost_answers.values()).any(|lost| lost.answers_lookups && now < lost.until)
     }
 
     fn ticket(&mut self, target: &Target) -> &mut Ticket {
@@ -182,9 +183,9 @@ impl<'c> Waiter<'c> {
         ticket
     }
 
-    /// Whether the cluster is down, and this call has heard no "no server" yet. It then tries the
-    /// cluster itself, and does not go by what the queue heard before the outage.
-    fn meets_outage(&self, target: &Target) -> bool {
+    /// What the queue of a cluster that is down last heard dates from before the outage. So a call
+    /// that has heard no "no server" yet ignores that queue, and tries the cluster itself.
+    fn ignores_queue(&self, target: &Target) -> bool {
         !self.has_seen_empty && target.route.is_down()
     }
 }
@@ -221,9 +222,9 @@ impl Waiting for Waiter<'_> {
 
     fn barred_from(&self, cluster: usize, now: Instant) -> Option<Verdict> {
         if self
-            .in_doubt
+            .lost_answers
             .get(&cluster)
-            .is_some_and(|doubt| now < doubt.until)
+            .is_some_and(|lost| now < lost.until)
         {
             return Some(Verdict::Failed);
         }
@@ -232,15 +233,15 @@ impl Waiting for Waiter<'_> {
     }
 
     fn has_turn(&mut self, target: &Target, now: Instant) -> bool {
-        let (stage, meets_outage) = (self.stage, self.meets_outage(target));
+        let (stage, ignores_queue) = (self.stage, self.ignores_queue(target));
         let shape = self.shape;
         let ticket = self.ticket(target);
         if let Some(shape) = shape {
             ticket.count_as_waiting(shape);
         }
         let needs_no_turn = match stage {
-            Stage::FirstRound => meets_outage || !ticket.has_backlog(now),
-            Stage::LastRound => meets_outage || !ticket.is_empty_now(now),
+            Stage::FirstRound => ignores_queue || !ticket.has_backlog(now),
+            Stage::LastRound => ignores_queue || !ticket.is_empty_now(now),
             Stage::Queueing | Stage::Ending => false,
         };
         let has_turn = needs_no_turn || ticket.turn_at(now).is_some_and(|at| at <= now);
@@ -252,7 +253,7 @@ impl Waiting for Waiter<'_> {
 
     fn knows_empty(&mut self, target: &Target, now: Instant) -> bool {
         let arrived = self.call.envelope.arrived;
-        let is_empty = !self.meets_outage(target) && self.ticket(target).was_empty(arrived, now);
+        let is_empty = !self.ignores_queue(target) && self.ticket(target).was_empty(arrived, now);
         self.has_seen_empty |= is_empty;
         is_empty
     }
@@ -268,7 +269,7 @@ impl Waiting for Waiter<'_> {
         Some(turn)
     }
 
-    fn note_ended(&mut self, attempt: &Attempt) {
+    fn note_attempt_ended(&mut self, attempt: &Attempt) {
         let (cluster, end) = (
             attempt.target.cluster,
             attempt.ended().expect("it has ended"),
@@ -279,11 +280,11 @@ impl Waiting for Waiter<'_> {
             Outcome::Invalid(message) => drop(self.rejections.insert(cluster, message.clone())),
             Outcome::Unknown(..) => {
                 let tally = attempt.tally();
-                let doubt = InDoubt {
+                let lost = LostAnswer {
                     until: end.at + OVERDUE,
                     answers_lookups: tally.last.is_some() && tally.failure().is_none(),
                 };
-                self.in_doubt.insert(cluster, doubt);
+                self.lost_answers.insert(cluster, lost);
             }
             _ => {}
         }

@@ -14,12 +14,14 @@ use tokio::{
 };
 
 use crate::{
-    gateway::{Success, wait_limit::no_room_to_wait},
-    lookup::schedule::PAUSE_FOR_OTHER_REPLICAS,
+    gateway::wait_limit::no_room_to_wait,
+    idempotency::Keys,
+    lookup::{Found, schedule::PAUSE_FOR_OTHER_REPLICAS},
 };
 
-/// The server as it was seen, or why it was not.
-type Learnt = Result<Success, Failure>;
+/// The server as it was seen, or why it was not. Different callers can want one server, so this must
+/// hold nothing that belongs to one of them, such as a handle.
+type Learnt = Result<Found, Failure>;
 
 #[derive(Clone, Default)]
 pub struct ServerLocks(Arc<Mutex<HashMap<Stamp, Weak<Entry>>>>);
@@ -90,8 +92,19 @@ impl ServerLock {
         (*at > self.came_at).then_some(learnt)
     }
 
-    pub fn share(&mut self, learnt: Learnt) {
+    /// Tells the calls that are waiting what a search has shown. If the match has ended, the keys
+    /// are told first, so that none replays a server that a caller has heard is gone.
+    pub async fn share(&mut self, learnt: Learnt, keys: &Keys) {
+        if matches!(learnt, Err(Failure::Ended)) {
+            keys.note_match_ended(self.entry.stamp).await;
+        }
         self.latest.learnt = Some((Instant::now(), learnt));
+    }
+
+    /// To the calls that are waiting, a match that has just been released has ended. Only one key
+    /// can lead to such a match, and the release frees that key itself.
+    pub fn share_release(&mut self) {
+        self.latest.learnt = Some((Instant::now(), Err(Failure::Ended)));
     }
 
     /// Waits until other replicas have had their chance at the server. It fails if the match has
@@ -113,7 +126,7 @@ impl Drop for ServerLock {
         if let (true, Ok(runtime)) = (self.has_asked, Handle::try_current()) {
             self.latest.answered_at = Some(Instant::now());
             let entry = self.entry.clone();
-            // The entry must outlast the rest, or the next call would not know to wait.
+            // The entry must outlast the pause, or the next call would not know to wait.
             runtime.spawn(async move {
                 sleep(PAUSE_FOR_OTHER_REPLICAS).await;
                 drop(entry);
@@ -150,7 +163,7 @@ mod tests {
         let mut waiting = Box::pin(lock());
         assert!((&mut waiting).now_or_never().is_none());
         sleep(Duration::from_millis(1)).await;
-        first.share(Err(Failure::Ended));
+        first.share_release();
         drop(first);
         assert_eq!(waiting.await.before_asking().await, Err(Failure::Ended));
         assert!(lock().await.shared().is_none());

@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     idempotency::{Held, KeyError, by_deadline, key_id},
-    lookup::{NO_ROUTE, SentAttempt},
+    lookup::{Found, NO_ROUTE, SentAttempt},
     routing::Evidence,
 };
 
@@ -180,16 +180,11 @@ impl Gateway {
     ) -> Result<Success, Failure> {
         loop {
             // Waiting behind the key's call counts as waiting, as it does for a duplicate.
-            let mut wait_permit = None;
-            let may_wait = || {
-                wait_permit = wait_permit.take().or_else(|| self.wait_limit.admit(permit));
-                wait_permit.is_some()
-            };
+            let may_wait = self.wait_limit.admit_on_first_need(permit);
             let held = match self.keys.settled(id, may_wait).await {
                 Err(KeyError::StillRunning) => return Err(no_room_to_wait()),
                 held => held?,
             };
-            drop(wait_permit);
             let answer = match held {
                 Held::Nothing => return Err(Failure::KeyHoldsNothing),
                 Held::Attempts => {
@@ -217,7 +212,13 @@ impl Gateway {
     ) -> Result<Success, Failure> {
         let found = self.look_under_lock(wanted, permit).await;
         let namespace = wanted.handle.as_ref().map(Handle::namespace);
-        self.admission.recheck(principal, namespace).and(found)
+        let found = self.admission.recheck(principal, namespace).and(found)?;
+        Ok(Success {
+            server: found.server,
+            cluster: found.route.cluster.header.clone(),
+            replayed: false,
+            handle: wanted.handle.clone(),
+        })
     }
 
     /// Waiting behind another call for the same server counts as waiting, so that calls for one
@@ -233,21 +234,14 @@ impl Gateway {
             .await
     }
 
-    async fn look_under_lock(
-        &self,
-        wanted: &Match,
-        permit: &Permit<'_>,
-    ) -> Result<Success, Failure> {
+    async fn look_under_lock(&self, wanted: &Match, permit: &Permit<'_>) -> Result<Found, Failure> {
         let mut lock = self.lock_server(wanted.stamp, permit).await?;
         if let Some(learnt) = lock.shared() {
             return learnt.clone();
         }
         lock.before_asking().await?;
         let found = wanted.find().await;
-        if matches!(found, Err(Failure::Ended)) {
-            self.keys.note_ended(wanted.stamp).await;
-        }
-        lock.share(found.clone());
+        lock.share(found.clone(), &self.keys).await;
         found
     }
 
@@ -267,11 +261,10 @@ impl Gateway {
             let mut lock = self.lock_server(wanted.stamp, permit).await?;
             lock.before_asking().await?;
             let released = wanted.release().await;
-            if released == Err(Failure::Ended) {
-                self.keys.note_ended(wanted.stamp).await;
-            }
-            if matches!(released, Ok(()) | Err(Failure::Ended)) {
-                lock.share(Err(Failure::Ended));
+            match released {
+                Ok(()) => lock.share_release(),
+                Err(Failure::Ended) => lock.share(Err(Failure::Ended), &self.keys).await,
+                Err(_) => {}
             }
             released
         };

@@ -1,11 +1,11 @@
 //! Finds or labels a server that was handed over.
 
-use allocgate_api::{Failure, Handle, Lookup, Server, Stamp, Tenancy};
+use allocgate_api::{Failure, Handle, Lookup, Stamp, Tenancy};
+use tokio::time::sleep_until;
 
 use crate::{
-    gateway::Success,
-    lookup::{NO_ROUTE, Search, SentAttempt, Sighting, schedule},
-    upstream::{Cluster, Purpose, Upstreams, Way},
+    lookup::{Found, NO_ROUTE, Search, SentAttempt, schedule},
+    upstream::{Purpose, Upstreams, Way},
 };
 
 /// A match that a caller has come back to.
@@ -42,51 +42,39 @@ impl Match {
 
     /// Fails with [`Failure::Ended`], or as busy. Without a match label, a server that a later call
     /// has stamped looks like one that has ended, so the failure is [`Failure::MayBeShared`].
-    pub async fn find(&self) -> Result<Success, Failure> {
+    pub async fn find(&self) -> Result<Found, Failure> {
         let (lookup, if_absent) = match self.is_match_label {
             true => (Lookup::FindMatch, Failure::Ended),
             false => (Lookup::FindShared, Failure::MayBeShared),
         };
-        let search = self.search(lookup);
-        let found = search.run(schedule::for_match).await;
+        let search = Search::new(self.stamp, lookup, Purpose::Caller);
+        let found = search.run(|| self.ways.clone(), schedule::for_match).await;
         let tally = search.tally();
-        match (found, &tally.last) {
+        match (found, tally.error()) {
             (Some(found), _) if found.server.tenancy == Tenancy::Orphaned => Err(Failure::Ended),
-            (Some(found), _) => Ok(self.found(found.server, &found.route.cluster)),
+            (Some(found), _) => Ok(found),
             _ if tally.shows_match_ended() => Err(if_absent),
-            (None, Some(Sighting::Failed(why))) => Err(Failure::busy(format!(
+            (None, Some(why)) => Err(Failure::busy(format!(
                 "the server's cluster cannot be asked: {why}"
             ))),
-            _ => Err(Failure::busy(NO_ROUTE)),
+            (None, None) => Err(Failure::busy(NO_ROUTE)),
         }
     }
 
     /// Labels the server if no later call has stamped it. It fails as [`Self::find`] does, or with
     /// [`Failure::MayBeShared`].
     pub async fn release(&self) -> Result<(), Failure> {
-        let labelling = self.search(Lookup::MarkOrphaned);
-        while labelling.once().await.is_none() {
-            if let Some(Sighting::Failed(why)) = labelling.tally().last {
-                return Err(Failure::busy(why));
+        let labelling = Search::new(self.stamp, Lookup::MarkOrphaned, Purpose::Caller);
+        while labelling.once(&self.ways).await.is_none() {
+            let tally = labelling.tally();
+            if let Some(why) = tally.error() {
+                return Err(Failure::busy(why.to_owned()));
             }
             if self.find().await?.server.tenancy == Tenancy::Shared && self.is_match_label {
                 return Err(Failure::MayBeShared);
             }
+            sleep_until(schedule::next_try(&tally)).await;
         }
         Ok(())
-    }
-
-    /// The answer for a caller who was looking for this match.
-    pub fn found(&self, server: Server, cluster: &Cluster) -> Success {
-        Success {
-            server,
-            cluster: cluster.header.clone(),
-            replayed: false,
-            handle: self.handle.clone(),
-        }
-    }
-
-    fn search(&self, lookup: Lookup) -> Search {
-        Search::new(self.stamp, lookup, Purpose::Caller, self.ways.clone())
     }
 }
