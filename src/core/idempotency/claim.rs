@@ -34,9 +34,17 @@ pub struct Claim {
     lease: Arc<Mutex<Lease>>,
     stored: Option<Answer>,
     earlier: Vec<SentAttempt>,
-    /// What the call has learnt of its attempts since the last write. These updates go with the
-    /// next change, so that they cost no round trip of their own.
-    revisions: parking_lot::Mutex<Vec<(Stamp, Option<SentAttempt>)>>,
+    /// These go with the next change, so that they cost no round trip of their own.
+    updates: parking_lot::Mutex<Vec<Update>>,
+}
+
+/// What a call has learnt of an attempt that is in its key's record.
+pub enum Update {
+    AllocatedNothing(Stamp),
+    /// A retry could still be given its server.
+    Keep(SentAttempt),
+    /// It passes to recovery, although the key has no server yet.
+    GiveUp(SentAttempt),
 }
 
 struct Lease {
@@ -44,6 +52,9 @@ struct Lease {
     id: String,
     token: String,
     record: Record,
+    /// The attempts that the next write passes to recovery. They stay in `record` until that write
+    /// has succeeded, because until then another call could inherit them and hand one over.
+    to_give_up: Vec<Stamp>,
     revision: Revision,
     /// Until then, no other call can have taken the record.
     certain_until: Instant,
@@ -87,6 +98,7 @@ impl Claim {
                 lost: lost.clone(),
                 token: record.owner.clone().unwrap_or_default(),
                 record,
+                to_give_up: Vec::new(),
                 revision,
                 certain_until,
                 state: State::Held,
@@ -99,7 +111,7 @@ impl Claim {
             lease,
             stored,
             earlier,
-            revisions: parking_lot::Mutex::default(),
+            updates: parking_lot::Mutex::default(),
         }
     }
 
@@ -118,15 +130,14 @@ impl Claim {
         let stamp = attempt.stamp;
         let result = self.change(|record| record.in_doubt.push(attempt)).await;
         if result.is_err() {
-            self.revise(stamp, None);
+            self.update(Update::AllocatedNothing(stamp));
         }
         result
     }
 
-    /// Updates an attempt in the record with the next write. `None` removes it, and is for an
-    /// attempt that certainly allocated nothing.
-    pub fn revise(&self, stamp: Stamp, attempt: Option<SentAttempt>) {
-        self.revisions.lock().push((stamp, attempt));
+    /// The record changes with the next write.
+    pub fn update(&self, update: Update) {
+        self.updates.lock().push(update);
     }
 
     /// Makes sure that the server will never be labelled. Answer the caller only on `Ok`.
@@ -152,7 +163,7 @@ impl Claim {
     /// answer that the caller certainly did not get, which is kept for a retry.
     pub async fn finish(self, undelivered: Option<Answer>) {
         let mut lease = self.lease.lock_owned().await;
-        lease.record.revise(self.revisions.into_inner());
+        lease.apply(self.updates.into_inner());
         if let Some(answer) = undelivered {
             lease.record.set_answer(answer);
         }
@@ -175,9 +186,7 @@ impl Claim {
 
     async fn change(&self, change: impl FnOnce(&mut Record)) -> Result<(), KeyError> {
         let mut lease = self.lease.lock().await;
-        lease
-            .record
-            .revise(std::mem::take(&mut self.revisions.lock()));
+        lease.apply(std::mem::take(&mut self.updates.lock()));
         change(&mut lease.record);
         // The first write may fail only because its connection had been closed. Trying once more is
         // cheaper than failing a call that may already have a server.
@@ -237,15 +246,30 @@ async fn renew(
 }
 
 impl Lease {
+    fn apply(&mut self, updates: Vec<Update>) {
+        for update in updates {
+            match update {
+                Update::AllocatedNothing(stamp) => self.record.replace(stamp, None),
+                Update::Keep(attempt) => self.record.replace(attempt.stamp, Some(attempt)),
+                Update::GiveUp(attempt) => {
+                    self.to_give_up.push(attempt.stamp);
+                    self.record.replace(attempt.stamp, Some(attempt));
+                }
+            }
+        }
+    }
+
     /// Stores our copy if the record is still ours; `state` then says whether it was.
     async fn write(&mut self, lets_go: bool) -> Result<(), StoreError> {
         while self.state == State::Held {
             let mut record = Cow::Borrowed(&self.record);
-            let given_up = if lets_go {
-                record.to_mut().let_go()
-            } else {
-                GivenUp::default()
-            };
+            let mut given_up = GivenUp::default();
+            if !self.to_give_up.is_empty() {
+                given_up = record.to_mut().shed(&self.to_give_up);
+            }
+            if lets_go {
+                given_up.extend(record.to_mut().let_go());
+            }
             let asked_at = Instant::now();
             match self
                 .ledger
@@ -254,6 +278,10 @@ impl Lease {
             {
                 Written::Done(_) if lets_go => self.state = State::Finished,
                 Written::Done(revision) => {
+                    if let Cow::Owned(written) = record {
+                        self.record = written;
+                        self.to_give_up.clear();
+                    }
                     self.revision = revision;
                     self.certain_until = asked_at + LEASE - CLOCK_MARGIN;
                     break;

@@ -22,9 +22,9 @@ use std::time::Duration;
 use allocgate_api::Failure;
 
 pub use self::by_id::Held;
-pub use self::claim::Claim;
+pub use self::claim::{Claim, Update};
 pub use self::keys::{Begin, Keys, by_deadline, key_id};
-pub use self::record::Answer;
+pub use self::record::{Answer, MAX_IN_DOUBT};
 use crate::store::StoreError;
 
 const MAX_TTL: Duration = Duration::from_secs(7 * 24 * 3600);

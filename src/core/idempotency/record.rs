@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::lookup::SentAttempt;
 use crate::store::{self, Stored, format};
 
-/// Between calls, a key keeps this many attempts with unknown outcome; older ones are given up.
+/// A key keeps this many attempts that ended in doubt, beside those that are still running.
 pub const MAX_IN_DOUBT: usize = 16;
 
 /// A server that was allocated for a call.
@@ -54,6 +54,13 @@ pub struct GivenUp {
     pub to_label: Vec<SentAttempt>,
     /// These may have been handed over already, so labelling them could end a live match.
     pub to_leak: Vec<SentAttempt>,
+}
+
+impl GivenUp {
+    pub fn extend(&mut self, more: Self) {
+        self.to_label.extend(more.to_label);
+        self.to_leak.extend(more.to_leak);
+    }
 }
 
 impl Record {
@@ -110,16 +117,14 @@ impl Record {
             .collect();
     }
 
-    /// Replaces or removes open attempts.
-    pub fn revise(&mut self, revisions: Vec<(Stamp, Option<SentAttempt>)>) {
-        for (stamp, revised) in revisions {
-            if let Some(at) = self
-                .in_doubt
-                .iter()
-                .position(|attempt| attempt.stamp == stamp)
-            {
-                self.in_doubt.splice(at..=at, revised);
-            }
+    /// Replaces or removes an attempt in doubt.
+    pub fn replace(&mut self, stamp: Stamp, by: Option<SentAttempt>) {
+        if let Some(at) = self
+            .in_doubt
+            .iter()
+            .position(|attempt| attempt.stamp == stamp)
+        {
+            self.in_doubt.splice(at..=at, by);
         }
     }
 
@@ -142,6 +147,13 @@ impl Record {
         };
         let surplus = self.in_doubt.len().saturating_sub(keep);
         let attempts = self.in_doubt.drain(..surplus).collect();
+        self.give_up(attempts)
+    }
+
+    /// Gives up these attempts, if they are still in doubt.
+    pub fn shed(&mut self, stamps: &[Stamp]) -> GivenUp {
+        let is_shed = |attempt: &mut SentAttempt| stamps.contains(&attempt.stamp);
+        let attempts = self.in_doubt.extract_if(.., is_shed).collect();
         self.give_up(attempts)
     }
 

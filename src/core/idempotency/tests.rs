@@ -185,6 +185,25 @@ async fn a_stale_owner_can_neither_hand_over_nor_undo_a_hand_over() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_attempt_that_is_given_up_is_labelled_only_once_it_has_left_the_record() {
+    for is_stale in [false, true] {
+        let rig = Rig::new();
+        let claim = rig.claim("k").await;
+        let answer = rig.allocate(&claim).await;
+        claim.update(Update::GiveUp(answer.attempt.clone().unwrap()));
+        if is_stale {
+            rig.end_lease("k").await;
+            deliver(rig.claim("k").await, &answer).await;
+        }
+        assert_eq!(claim.sending(unanswered("eu")).await.is_err(), is_stale);
+        sleep(seconds(2)).await;
+        assert_eq!(rig.clusters.labelled().is_empty(), is_stale);
+        claim.finish(None).await;
+        assert_eq!(rig.labelled_in_the_end().await.is_empty(), is_stale);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_a_definite_failure_frees_the_key() {
     let rig = Rig::new();
     let other_request = || {
@@ -201,7 +220,7 @@ async fn only_a_definite_failure_frees_the_key() {
     claim.finish(None).await;
     assert_eq!(other_request().await.err(), Some(KeyError::OtherRequest));
     let claim = rig.claim("k").await;
-    claim.revise(attempt.stamp, None);
+    claim.update(Update::AllocatedNothing(attempt.stamp));
     claim.finish(None).await;
     assert!(matches!(other_request().await, Ok(Begin::Claimed(_))));
 }

@@ -22,6 +22,7 @@ const HEAD_START: Duration = Duration::from_millis(30);
 /// Spreads the lookups out where answers come faster than Agones's batches.
 const SPACING: Duration = Duration::from_millis(400);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE_UNDER_A_KEY: Duration = Duration::from_secs(3);
 
 /// The pause before each lookup for one attempt's server, from the start of the one before. The
 /// first counts from the attempt's sending. A call and its recovery share this one list.
@@ -41,11 +42,34 @@ fn pause_in_call(evidence: Evidence, made: usize) -> Option<Duration> {
     in_call.get(made).copied().map(Duration::from_millis)
 }
 
-/// For an attempt that has not answered yet, or that an earlier call with the same key left in doubt.
-pub fn while_in_doubt(first_at: Instant) -> impl Fn(&Tally) -> Option<Instant> {
+/// For an attempt that has not answered yet.
+pub fn while_unanswered(first_at: Instant) -> impl Fn(&Tally) -> Option<Instant> {
     move |tally| {
         let pause = pause_in_call(Evidence::Silence, tally.made)?;
         Some(tally.last_began.map_or(first_at, |began| began + pause))
+    }
+}
+
+/// For an attempt that ended in doubt, while a call holds its key. That call may wait for minutes,
+/// and the cluster may return at any time. So only misses that clear the attempt end this search.
+pub fn until_cleared(
+    first_at: Instant,
+    allocates_until: Instant,
+) -> impl Fn(&Tally) -> Option<Instant> {
+    move |tally| {
+        let Some(began) = tally.last_began else {
+            return Some(first_at);
+        };
+        let pause = pause_in_call(Evidence::Silence, tally.made);
+        let mut next = began
+            + pause
+                .unwrap_or(Duration::MAX)
+                .min(LONGEST_PAUSE_UNDER_A_KEY);
+        // After a miss, one more clears the attempt as soon as it can no longer allocate.
+        if tally.last == Some(Sighting::Miss) {
+            next = next.min(allocates_until.max(began + ANSWER));
+        }
+        (!tally.clears_attempt(allocates_until)).then_some(next)
     }
 }
 

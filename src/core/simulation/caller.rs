@@ -94,25 +94,32 @@ impl Caller {
 
     pub async fn play(self, by: usize, world: Arc<World>) {
         sleep(ms(self.at)).await;
-        let mut handle = None;
+        let mut served = None;
         for retry in 0..=self.retries.unwrap_or(0) {
             let call = self.allocate(by, &world, None, retry == 0).await;
             if call.server().is_some() {
-                handle = call.handle;
+                served = Some(call);
                 break;
             }
             sleep(ms(50)).await;
         }
-        let Some(handle) = handle else { return };
+        let Some(Call { handle, .. }) = served else {
+            return;
+        };
+        let has_key_for_later = self.uses_keys_later && self.key(by).is_some();
         for (step, &(pause, then)) in self.then.iter().enumerate() {
             sleep(ms(pause)).await;
-            let Then::Join(_) = then else {
-                self.inquire(by, &world, then, &handle).await;
-                continue;
-            };
-            let join = || self.allocate(by, &world, Some((step, &handle)), false);
-            if join().await.server().is_none() && self.uses_keys_later {
-                join().await;
+            match (then, &handle) {
+                (Then::Join(_), Some(handle)) => {
+                    let join = || self.allocate(by, &world, Some((step, handle)), false);
+                    if join().await.server().is_none() && self.uses_keys_later {
+                        join().await;
+                    }
+                }
+                (_, Some(handle)) => self.inquire(by, &world, then, handle.as_str()).await,
+                // A backfill gets no handle, but its key finds the server.
+                (Then::Find, None) if has_key_for_later => self.inquire(by, &world, then, "").await,
+                (_, None) => {}
             }
         }
     }
@@ -179,9 +186,9 @@ impl Caller {
         world.calls.lock()[index].clone()
     }
 
-    async fn inquire(&self, by: usize, world: &World, then: Then, handle: &Handle) {
+    async fn inquire(&self, by: usize, world: &World, then: Then, handle: &str) {
         let (index, gateway) = (world.begin(self, by, Some(then)), world.any_replica());
-        let (mut headers, mut handle) = (self.headers(index), handle.as_str().as_bytes());
+        let (mut headers, mut handle) = (self.headers(index), handle.as_bytes());
         if let Some(key) = self.key(by).filter(|_| self.uses_keys_later) {
             headers.insert("idempotency-key", key.into());
             handle = &[];
@@ -193,10 +200,10 @@ impl Caller {
             handle,
         };
         let result = match then {
-            Then::Find => gateway
-                .find(&inquiry)
-                .await
-                .map(|found| found.server.name().to_owned()),
+            Then::Find => gateway.find(&inquiry).await.map(|found| {
+                world.calls.lock()[index].handle = found.handle;
+                found.server.name().to_owned()
+            }),
             _ => gateway.release(&inquiry).await.map(|()| String::new()),
         };
         world.end(index, result.map_err(World::message));

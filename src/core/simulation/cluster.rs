@@ -66,6 +66,8 @@ pub struct Request {
     /// It is a lookup that would label the server.
     pub labels: bool,
     pub server: Option<String>,
+    /// When it got that server, whether or not the answer arrived.
+    pub allocated_at: Option<u64>,
 }
 
 pub struct SimulatedCluster {
@@ -83,6 +85,8 @@ pub struct State {
     pub fault: Option<Fault>,
     pub next_faults: VecDeque<Fault>,
     pub lookup_fault: Option<Fault>,
+    /// This is only for the lookups that would label a server.
+    pub label_fault: Option<Fault>,
     pub requests: Vec<Request>,
     /// How many servers were Ready, after each change.
     pub ready: Vec<(u64, usize)>,
@@ -102,6 +106,7 @@ impl SimulatedCluster {
             fault: None,
             next_faults: VecDeque::new(),
             lookup_fault: None,
+            label_fault: None,
             requests: Vec::new(),
             ready: vec![(0, 0)],
             shunned_at: Vec::new(),
@@ -170,7 +175,7 @@ impl SimulatedCluster {
             .and_then(|patch| patch.labels.get(allocgate_api::ATTEMPT_LABEL));
         let mut state = self.state();
         let fault = match looks_for {
-            Some(_) => state.lookup_fault,
+            Some(_) => (label.and(state.label_fault)).or(state.lookup_fault),
             None => state.next_faults.pop_front().or(state.fault),
         };
         state.requests.push(Request {
@@ -184,6 +189,7 @@ impl SimulatedCluster {
             labels: looks_for.is_some() && label.is_some(),
             stamp: looks_for.or(label.cloned()),
             server: None,
+            allocated_at: None,
         });
         let exchange = Exchange {
             cluster: self.me.upgrade().unwrap(),
@@ -219,6 +225,7 @@ impl SimulatedCluster {
                         .all(|other| other.server.as_ref() != Some(&server.game_server_name));
                 state.note_ready(now, -isize::from(was_ready));
                 state.requests[index].server = Some(server.game_server_name.clone());
+                state.requests[index].allocated_at = Some(now);
                 RawReply::Message {
                     message: server.encode_to_vec().into(),
                     from_gateway: false,

@@ -9,6 +9,11 @@ use super::{
     scenario::WATCH_INTERVAL,
 };
 
+/// How long an attempt that failed can keep its call or its key from that cluster, in milliseconds.
+const IN_DOUBT_FOR: u64 = 15_000;
+/// The longest time between two lookups of a call that is looking for a lost server.
+const LOOKUP_INTERVAL: u64 = 3000;
+
 pub fn check(scenario: &Scenario, run: &Run, seed: u64) {
     let mut made = vec![Vec::new(); run.calls.len()];
     for (cluster, request) in run.attempts() {
@@ -33,6 +38,7 @@ pub fn check(scenario: &Scenario, run: &Run, seed: u64) {
             && call.caller.headers.is_empty()
         {
             no_working_cluster_had_a_server(scenario, run, call, context);
+            its_key_had_no_server(scenario, run, call, context);
         }
     }
     lookups_are_few(scenario, run, seed);
@@ -128,16 +134,22 @@ fn no_working_cluster_had_a_server(
                 .chain(later)
                 .all(|(_, ready)| *ready > 0);
 
-        let failed_it = |request: &Request| {
+        let keeps_it_away = |request: &Request| {
             let by = request.call.map(|other| &run.calls[other]);
             let is_its_own = by.is_some_and(|other| {
                 other.by == call.by
                     || other.caller.key.is_some() && other.caller.key == call.caller.key
             });
-            request.fault.is_some() && is_its_own
+            // A cluster that has called the request invalid is not asked again.
+            let still_matters = || {
+                request.at + IN_DOUBT_FOR >= since
+                    || request.fault == Some(Fault::Invalid)
+                    || lookups_failed(&cluster.requests, request, since)
+            };
+            request.fault.is_some() && is_its_own && still_matters()
         };
         let is_excused = call.caller.game.is_some()
-            || cluster.requests.iter().any(failed_it)
+            || cluster.requests.iter().any(keeps_it_away)
             || call.caller.wait.is_some()
                 && was_jammed(scenario, index, &cluster.requests, replied)
             || was_out_of_use(scenario, index, since, replied)
@@ -151,6 +163,48 @@ fn no_working_cluster_had_a_server(
             cluster.requests
         );
     }
+}
+
+/// A keyed call does not wait to its end for nothing while one of its key's attempts has a server.
+fn its_key_had_no_server(
+    scenario: &Scenario,
+    run: &Run,
+    call: &Call,
+    context: impl Fn() -> String,
+) {
+    let (key, replied) = (call.caller.key(call.by), call.replied_at());
+    let since = replied.saturating_sub(2 * LOOKUP_INTERVAL);
+    // A backfill's server can be hidden, and one that cut the party is of no use.
+    let can_be_found = scenario.rules.stamped
+        && !scenario.callers.iter().any(|caller| caller.backfills)
+        && call.party.len() <= SEATS
+        && !has(scenario, |change| {
+            matches!(change, Change::WipeStore | Change::MaxInFlight(Some(..=1)))
+        });
+    if key.is_none() || since < call.arrived || !can_be_found {
+        return;
+    }
+    for (index, attempt) in run.attempts() {
+        let by = &run.calls[attempt.call.unwrap()];
+        let had_one =
+            by.caller.key(by.by) == key && attempt.allocated_at.is_some_and(|at| at < since);
+        assert!(
+            !had_one
+                || lookups_failed(&run.clusters[index].requests, attempt, since)
+                || was_out_of_use(scenario, index, since, replied),
+            "{attempt:?} had a server: {}",
+            context()
+        );
+    }
+}
+
+/// Whether a lookup for this attempt's server failed at about the given time, or later.
+fn lookups_failed(requests: &[Request], attempt: &Request, since: u64) -> bool {
+    requests.iter().any(|lookup| {
+        (lookup.is_lookup && !lookup.labels && lookup.stamp == attempt.stamp)
+            && lookup.fault.is_some()
+            && lookup.at + LOOKUP_INTERVAL >= since
+    })
 }
 
 /// Whether a hung request may have held the cluster's only in-flight permit, so that no queue could
@@ -193,7 +247,8 @@ fn was_out_of_use(scenario: &Scenario, cluster: usize, since: u64, until: u64) -
     troubles.contains(&true)
 }
 
-/// A call leaves the last lookup to recovery, and makes none without tracking.
+/// A call leaves the last lookup to recovery, and makes none without tracking. One with a key also
+/// looks for as long as it runs: a few times quickly, and then at an even pace.
 fn lookups_are_few(scenario: &Scenario, run: &Run, seed: u64) {
     for cluster in &run.clusters {
         let mut lookups = HashMap::<_, Vec<u64>>::new();
@@ -205,15 +260,18 @@ fn lookups_are_few(scenario: &Scenario, run: &Run, seed: u64) {
                 .extend((!lookup.labels).then_some(lookup.at));
         }
         for attempt in cluster.requests.iter().filter(|request| !request.is_lookup) {
-            let replied = run.calls[attempt.call.unwrap()].replied_at();
+            let call = &run.calls[attempt.call.unwrap()];
+            let replied = call.replied_at();
             let all = lookups.get(&attempt.stamp).into_iter().flatten();
             let most = if attempt.fault == Some(Fault::Internal) {
                 2
             } else {
                 9
             };
+            let with_a_key = (call.caller.key(call.by))
+                .map_or(0, |_| 5 + (replied - attempt.at) / LOOKUP_INTERVAL);
             assert!(
-                all.filter(|at| **at < replied).count() <= most,
+                all.filter(|at| **at < replied).count() as u64 <= most + with_a_key,
                 "seed {seed}: {attempt:?}"
             );
         }
@@ -337,8 +395,9 @@ fn each_key_has_one_server(scenario: &Scenario, run: &Run, seed: u64) {
     }
 }
 
-/// A find or a join reaches the caller's own server, a party is added whole or not at all, only a
-/// release ends a match, and a release that was acknowledged is carried out.
+/// A find or a join reaches the caller's own server and gives no handle but the caller's own, a party
+/// is added whole or not at all, only a release ends a match, and a release that was acknowledged is
+/// carried out.
 fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
     if has(scenario, |change| {
         matches!(change, Change::EndMatches | Change::Repoint(_))
@@ -346,9 +405,10 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
         return;
     }
     for call in run.calls.iter().filter(|call| call.then.is_some()) {
-        let name = run
+        let (first, name) = run
             .allocations()
-            .find_map(|first| first.server().filter(|_| first.by == call.by))
+            .filter(|first| first.by == call.by)
+            .find_map(|first| Some((first, first.server()?)))
             .unwrap();
         let mut servers = run.clusters.iter().flat_map(|cluster| &cluster.allocated);
         let server = servers.find(|server| server.name == *name).unwrap();
@@ -383,7 +443,8 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
                 );
             }
             (_, Some(answered)) => {
-                assert!(answered == name && seated == party.len(), "{}", context())
+                assert!(answered == name && seated == party.len(), "{}", context());
+                assert!(call.handle == first.handle, "wrong handle: {}", context());
             }
             _ if call.failed_with(Failure::Ended) => assert!(
                 server.is_orphaned()

@@ -2,7 +2,7 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -59,6 +59,8 @@ pub enum Change {
     Fail(Option<Fault>),
     FailNext(Fault),
     FailLookups(Option<Fault>),
+    /// Only the lookups that would label a server fail.
+    FailLabels(Option<Fault>),
     PauseStore(u64),
     WipeStore,
     EndLongWaits,
@@ -88,6 +90,8 @@ pub struct Run {
     pub clusters: Vec<ClusterRecord>,
     pub abandoned: usize,
     pub shut_down_at: Option<u64>,
+    /// In bytes. It is measured only in a shared store.
+    pub largest_record: usize,
 }
 
 pub struct ClusterRecord {
@@ -282,6 +286,7 @@ impl World {
             (Change::Fail(fault), _) => cluster.state().fault = fault,
             (Change::FailNext(fault), _) => cluster.state().next_faults.push_back(fault),
             (Change::FailLookups(fault), _) => cluster.state().lookup_fault = fault,
+            (Change::FailLabels(fault), _) => cluster.state().label_fault = fault,
             (Change::PauseStore(time), Store::Simulated(store)) => store.pause(ms(time)),
             (Change::WipeStore, Store::Simulated(store)) => store.lose_data(),
             (Change::EndLongWaits, _) => self.gateways().for_each(Gateway::end_long_waits),
@@ -311,6 +316,10 @@ impl World {
             clusters: self.clusters.iter().map(record).collect(),
             abandoned: self.gateways().map(abandoned).sum(),
             shut_down_at,
+            largest_record: match &*self.store {
+                Store::Simulated(store) => store.largest_record.load(Relaxed),
+                _ => 0,
+            },
         }
     }
 

@@ -1,6 +1,9 @@
 //! A store that replicas share, with the delays and failures of a Redis.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -14,6 +17,8 @@ const TIMEOUT: Duration = Duration::from_millis(1500);
 pub struct SimulatedStore {
     memory: Memory,
     paused_until: Mutex<Option<Instant>>,
+    /// The size of the largest record that was written, in bytes.
+    pub largest_record: AtomicUsize,
 }
 
 impl SimulatedStore {
@@ -44,6 +49,8 @@ impl SimulatedStore {
 
     pub async fn write(&self, mut write: Write<'_>) -> Result<Written, StoreError> {
         let (memory, recoveries) = (self.reach().await?, std::mem::take(&mut write.recoveries));
+        let size = write.put.as_ref().map_or(0, |put| put.body.len());
+        self.largest_record.fetch_max(size, Relaxed);
         let written = memory.write(write)?;
         for (id, put) in recoveries
             .into_iter()

@@ -18,7 +18,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{Call, reply::attempt_record, target::Target};
+use super::{Call, in_doubt::InDoubt, reply::attempt_record, target::Target};
 use crate::{
     gateway::options::request_id_text,
     lookup::{Search, SentAttempt, Tally, schedule, wall_clock},
@@ -190,7 +190,7 @@ impl Attempt {
                 () = sleep_until(hedge.min(sent_at + OVERDUE)) => {}
             }
             match self
-                .look_up(call, schedule::while_in_doubt(Instant::now()))
+                .look_up(call, schedule::while_unanswered(Instant::now()))
                 .await
             {
                 Some(server) => Outcome::Allocated(server.clone()),
@@ -204,7 +204,7 @@ impl Attempt {
         }
     }
 
-    /// A few lookups, while the caller is still waiting. Recovery makes the rest.
+    /// A few lookups, while the caller is still waiting. [`InDoubt`] or recovery makes the others.
     async fn look_for_lost_server(&self, call: &Call<'_>, evidence: Evidence, sent_at: Instant) {
         let until = Instant::now() + call.rules.search_time();
         let schedule = schedule::after_lost_answer(evidence, sent_at, self.tally().made, until);
@@ -267,9 +267,8 @@ impl Attempt {
         &end.outcome
     }
 
-    /// For an attempt whose future has ended without a server, or was dropped. The call will not
-    /// hand its server over, so the journal takes it from here.
-    pub fn give_up(&self, call: &Call<'_>) {
+    /// For an attempt whose future has ended without a server, or was dropped.
+    pub fn give_up(&self, call: &Call<'_>, in_doubt: &mut InDoubt<'_>) {
         let outcome = self.outcome().unwrap_or_else(|| {
             let why = "cancelled with no answer yet, because nobody could use it any more";
             let cancelled = match self.sent_at.get() {
@@ -279,7 +278,7 @@ impl Attempt {
             self.end(call, cancelled, Instant::now(), None)
         });
         match outcome.evidence() {
-            Some(_) => call.journal.give_up(self.record(call)),
+            Some(_) => in_doubt.add(self.record(call)),
             None => call.journal.allocated_nothing(self.stamp),
         }
     }

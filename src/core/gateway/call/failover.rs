@@ -19,7 +19,6 @@ use super::{
     Call, Flow,
     attempt::{Attempt, Budget},
     demand::Demand,
-    earlier::Earlier,
     race::{Race, Skipped, resend_pause},
     target::Target,
 };
@@ -80,7 +79,6 @@ impl Waiting for NoWait {}
 pub struct Failover<'f, 'c, W> {
     call: &'c Call<'c>,
     pub race: &'f mut Race<'c>,
-    earlier: &'f Earlier<'c>,
     pub demand: &'f mut Demand<'c>,
     pub waiting: W,
     /// The verdict so far, from every cluster that was asked or passed over.
@@ -99,14 +97,12 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     pub fn new(
         call: &'c Call<'c>,
         race: &'f mut Race<'c>,
-        earlier: &'f Earlier<'c>,
         demand: &'f mut Demand<'c>,
         waiting: W,
     ) -> Self {
         Self {
             call,
             race,
-            earlier,
             demand,
             waiting,
             verdict: Verdict::default(),
@@ -237,7 +233,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             .race
             .running()
             .any(|other| other.target.cluster == target.cluster);
-        let barred = (self.earlier.bars(target.cluster))
+        let barred = (self.race.in_doubt.bars(target.cluster))
             .or_else(|| is_running.then_some(Verdict::Failed))
             .or_else(|| self.waiting.barred_from(target.cluster, now));
         if let Some(verdict) = barred {

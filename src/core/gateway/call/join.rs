@@ -14,7 +14,6 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use super::{
     Call, Flow,
     attempt::Budget,
-    earlier::Earlier,
     or_stop,
     race::{Race, resend_pause},
     target::Target,
@@ -36,18 +35,13 @@ const TOO_LATE: Failure = Failure::Deadline(
     "the deadline passed before this server could be joined; nothing was applied",
 );
 
-pub async fn join<'c>(
-    call: &'c Call<'c>,
-    handle: &Handle,
-    race: &mut Race<'c>,
-    earlier: &Earlier<'c>,
-) -> Flow<Failure> {
+pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) -> Flow<Failure> {
     let wanted = Match::by_handle(handle, &call.gateway.upstreams);
     let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
     let lock = call.gateway.lock_server(handle.stamp(), call.permit);
     let mut lock = unless_too_late(call, lock).await?;
 
-    let flow = send_until_sure(call, &wanted, way, &mut lock, race, earlier).await;
+    let flow = send_until_sure(call, &wanted, way, &mut lock, race).await;
     let learnt = match &flow {
         Break(Ok(served)) => Ok(Found {
             server: served.server().clone(),
@@ -70,16 +64,15 @@ async fn send_until_sure<'c>(
     way: &Way,
     lock: &mut ServerLock,
     race: &mut Race<'c>,
-    earlier: &Earlier<'c>,
 ) -> Flow<Failure> {
     let target = Target::direct(way.route.clone());
     // An earlier call under the same key may have taken the last seats for these very players, so
     // its attempt must be looked for before the server is called full.
-    if earlier.bars(target.cluster).is_some() {
+    if race.in_doubt.bars(target.cluster).is_some() {
         unless_too_late(call, lock.before_asking()).await?;
     }
-    earlier.look_first().await?;
-    if let Some(verdict) = earlier.bars(target.cluster) {
+    race.in_doubt.look_first().await?;
+    if let Some(verdict) = race.in_doubt.bars(target.cluster) {
         return Continue(verdict.into());
     }
 

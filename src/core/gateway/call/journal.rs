@@ -2,7 +2,6 @@
 //!
 //! With an idempotency key, that is the key's record: a retry can still be given such a server, and
 //! the key passes it to recovery once no retry can. Without a key, it goes to recovery at once.
-//! The rest of the call path does not need to know which.
 
 use std::future::pending;
 
@@ -12,7 +11,7 @@ use tokio::time::Instant;
 use super::reply::{Responder, Summary};
 use crate::{
     gateway::{Caller, Gateway, Success, retries::RetryId},
-    idempotency::{Answer, Claim, KeyError, by_deadline},
+    idempotency::{Answer, Claim, KeyError, Update, by_deadline},
     lookup::SentAttempt,
 };
 
@@ -52,16 +51,25 @@ impl<'g> Journal<'g> {
     }
 
     pub fn allocated_nothing(&self, stamp: Stamp) {
-        if let Some(key) = &self.key {
-            key.claim.revise(stamp, None);
+        self.tell_key(Update::AllocatedNothing(stamp));
+    }
+
+    /// Replaces what the key has recorded of this attempt.
+    pub fn update(&self, attempt: SentAttempt) {
+        self.tell_key(Update::Keep(attempt));
+    }
+
+    /// The attempt may have a server, which neither this call nor a retry will hand over.
+    pub fn pass_to_recovery(&self, attempt: SentAttempt) {
+        match &self.key {
+            Some(key) => key.claim.update(Update::GiveUp(attempt)),
+            None => self.gateway.recovery.submit(attempt),
         }
     }
 
-    /// The attempt may have a server, which this call will not hand over.
-    pub fn give_up(&self, attempt: SentAttempt) {
-        match &self.key {
-            Some(key) => key.claim.revise(attempt.stamp, Some(attempt)),
-            None => self.gateway.recovery.submit(attempt),
+    fn tell_key(&self, update: Update) {
+        if let Some(key) = &self.key {
+            key.claim.update(update);
         }
     }
 
@@ -123,6 +131,10 @@ impl<'g> Journal<'g> {
 
     pub fn earlier_attempts(&self) -> &[SentAttempt] {
         self.key.as_ref().map_or(&[], |key| key.claim.earlier())
+    }
+
+    pub fn has_key(&self) -> bool {
+        self.key.is_some()
     }
 
     pub fn key_id(&self) -> Option<&str> {

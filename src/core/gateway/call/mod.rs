@@ -5,7 +5,8 @@
 //! 1. [`failover`], which asks one cluster after another.
 //! 2. [`attempt`], which is one request to one cluster, and [`race`], which runs a call's attempts
 //!    side by side.
-//! 3. [`journal`], which passes every server that may exist to the key or to recovery.
+//! 3. [`journal`], which passes every server that may exist to the key or to recovery, and
+//!    [`in_doubt`], which looks for those that the key holds.
 //! 4. [`wait`], which repeats the failover until a server turns up, and [`join`], which asks for one
 //!    known server instead.
 //!
@@ -14,8 +15,8 @@
 
 mod attempt;
 mod demand;
-mod earlier;
 mod failover;
+mod in_doubt;
 mod join;
 mod journal;
 mod key;
@@ -41,8 +42,8 @@ use tokio::{sync::SetOnce, time::Instant};
 use self::{
     attempt::Attempt,
     demand::Demand,
-    earlier::{Earlier, Recovered},
     failover::{Failover, NoWait},
+    in_doubt::Recovered,
     journal::Journal,
     race::Race,
     reply::{Responder, Summary},
@@ -92,9 +93,10 @@ struct Call<'c> {
 
 /// The attempt that has a server for this call.
 enum Served {
-    ThisCall(Arc<Attempt>),
-    /// That of a call with the same idempotency key, which lost the answer.
-    EarlierCall(Box<Recovered>),
+    /// It got the server while it was running.
+    Directly(Arc<Attempt>),
+    /// It had ended in doubt, in this call or in an earlier one with the same idempotency key.
+    Recovered(Box<Recovered>),
 }
 
 /// What each step of a search returns. It breaks, and so `?` ends the whole search, as soon as any
@@ -196,26 +198,25 @@ impl<'c> Call<'c> {
         wait_permit: Option<WaitPermit<'_>>,
         responder: &mut Responder<'_, impl Caller>,
     ) -> Option<Box<Answer>> {
-        let (mut race, earlier) = (Race::new(self), Earlier::of(self));
+        let mut race = Race::new(self);
         let mut demand = Demand::of(self);
         let result = tokio::select! {
             biased;
             () = poll_fn(|cx| responder.poll_gone(cx)) => Err(Failure::CallerGone),
             failure = self.journal.key_lost() => Err(failure),
-            flow = self.get_server(&mut race, &earlier, &mut demand, wait_permit) => match flow {
+            flow = self.get_server(&mut race, &mut demand, wait_permit) => match flow {
                 ControlFlow::Break(result) => result.and_then(|served| self.accept(served)),
                 ControlFlow::Continue(failure) => Err(failure),
             },
         };
         demand.end(&result);
-        earlier.note_cleared();
 
         // An attempt that is still unanswered runs on only if a retry could have its server.
         race.cancel(result.is_err() && self.journal.can_keep_a_server());
         match result {
             Ok(served) => self.hand_over(&served, &mut race, responder).await,
             Err(failure) => {
-                let summary = Summary::of_failure(self, &race, &earlier);
+                let summary = Summary::of_failure(self, &race);
                 self.journal.note_failure(&failure, &summary);
                 responder.refuse(failure, &summary);
                 let _ = self.is_answered.set(());
@@ -230,23 +231,16 @@ impl<'c> Call<'c> {
     async fn get_server(
         &'c self,
         race: &mut Race<'c>,
-        earlier: &Earlier<'c>,
         demand: &mut Demand<'c>,
         wait_permit: Option<WaitPermit<'_>>,
     ) -> Flow<Failure> {
         if let Some(handle) = self.joins {
-            return Box::pin(join::join(self, handle, race, earlier)).await;
+            return Box::pin(join::join(self, handle, race)).await;
         }
-        earlier.look_first().await?;
-        tokio::select! {
-            biased;
-            served = earlier.keep_looking() => ControlFlow::Break(Ok(served)),
-            flow = async {
-                match wait_permit {
-                    None => Failover::new(self, race, earlier, demand, NoWait).run().await,
-                    Some(permit) => Box::pin(wait::wait(self, race, earlier, demand, permit)).await,
-                }
-            } => flow,
+        race.in_doubt.look_first().await?;
+        match wait_permit {
+            None => Failover::new(self, race, demand, NoWait).run().await,
+            Some(permit) => Box::pin(wait::wait(self, race, demand, permit)).await,
         }
     }
 
@@ -284,17 +278,17 @@ impl<'c> Call<'c> {
         responder: &mut Responder<'_, impl Caller>,
     ) -> Option<Box<Answer>> {
         let (handle, was_in_doubt) = match served {
-            Served::ThisCall(attempt) => (
+            Served::Directly(attempt) => (
                 &attempt.handle,
                 attempt.was_found() || !race.is_latest(attempt),
             ),
-            Served::EarlierCall(earlier) => (&earlier.attempt.handle, true),
+            Served::Recovered(recovered) => (&recovered.attempt.handle, true),
         };
         let cluster = &served.route().cluster;
         let success = Success {
             server: served.server().clone(),
             cluster: cluster.header.clone(),
-            replayed: matches!(served, Served::EarlierCall(_)),
+            replayed: matches!(served, Served::Recovered(recovered) if recovered.is_from_earlier_call),
             handle: handle.clone().filter(|_| served.server().is_findable),
         };
         let summary = Summary::of_success(race, was_in_doubt.then_some(&cluster.name));
@@ -317,8 +311,8 @@ impl<'c> Call<'c> {
     fn record_of(&self, served: &Served) -> SentAttempt {
         let server = served.server();
         let attempt = match served {
-            Served::ThisCall(attempt) => attempt.record(self),
-            Served::EarlierCall(earlier) => earlier.attempt.clone(),
+            Served::Directly(attempt) => attempt.record(self),
+            Served::Recovered(recovered) => recovered.attempt.clone(),
         };
         SentAttempt {
             evidence: Evidence::Server,
@@ -335,15 +329,15 @@ impl<'c> Call<'c> {
 impl Served {
     fn server(&self) -> &Server {
         match self {
-            Self::ThisCall(attempt) => attempt.server().expect("it has won"),
-            Self::EarlierCall(earlier) => &earlier.found.server,
+            Self::Directly(attempt) => attempt.server().expect("it has won"),
+            Self::Recovered(recovered) => &recovered.found.server,
         }
     }
 
     fn route(&self) -> &Arc<Route> {
         match self {
-            Self::ThisCall(attempt) => &attempt.target.route,
-            Self::EarlierCall(earlier) => &earlier.found.route,
+            Self::Directly(attempt) => &attempt.target.route,
+            Self::Recovered(recovered) => &recovered.found.route,
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A call's attempts, running side by side. The first to get a server wins.
 //!
 //! Usually only one is running. A slow one is not cancelled when the call hedges with another
-//! cluster, because it may have allocated already, and its late answer is as good as any.
+//! cluster, because it may have allocated already, and its late answer is as good as any. So is a
+//! server that a lookup finds for one of the key's attempts [`InDoubt`].
 
 use std::{
     future::poll_fn,
@@ -20,6 +21,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     Call, Flow, Served,
     attempt::{Attempt, Budget},
+    in_doubt::InDoubt,
     or_stop,
     target::Target,
 };
@@ -39,6 +41,7 @@ type Running<'c> = (Arc<Attempt>, BoxFuture<'c, Result<(), Failure>>);
 pub struct Race<'c> {
     call: &'c Call<'c>,
     running: SmallVec<[Running<'c>; 1]>,
+    pub in_doubt: InDoubt<'c>,
     /// Running or not, oldest first.
     pub attempts: SmallVec<[Arc<Attempt>; 1]>,
     /// How many attempts were started, including those that `attempts` has forgotten.
@@ -59,6 +62,7 @@ impl<'c> Race<'c> {
         Self {
             call,
             running: SmallVec::new(),
+            in_doubt: InDoubt::of_earlier_calls(call),
             attempts: SmallVec::new(),
             made: 0,
             skipped: Vec::new(),
@@ -93,7 +97,10 @@ impl<'c> Race<'c> {
         let mut timer = None;
         let ended = poll_fn(|cx| {
             if let Poll::Ready(ended) = self.poll_attempts(cx) {
-                return Poll::Ready(Some(ended));
+                return Poll::Ready(Continue(Some(ended)));
+            }
+            if let Poll::Ready(served) = self.in_doubt.poll_found(cx) {
+                return Poll::Ready(Break(Ok(served)));
             }
             // Most attempts are answered before their own timer is due, and need no second one.
             let until = until().min(deadline);
@@ -104,18 +111,18 @@ impl<'c> Race<'c> {
                 return Poll::Pending;
             }
             let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(until)));
-            timer.poll_unpin(cx).map(|()| None)
+            timer.poll_unpin(cx).map(|()| Continue(None))
         });
-        let Some((attempt, result)) = ended.await else {
+        let Some((attempt, result)) = ended.await? else {
             return match Instant::now() < deadline {
                 true => Continue(None),
                 false => Break(Err(Verdict::DeadlinePassed.into())),
             };
         };
         if attempt.server().is_some() {
-            return Break(Ok(Served::ThisCall(attempt)));
+            return Break(Ok(Served::Directly(attempt)));
         }
-        attempt.give_up(call);
+        attempt.give_up(call, &mut self.in_doubt);
         or_stop(result)?;
         if call.rules.fail_on_unknown && matches!(attempt.outcome(), Some(Outcome::Unknown(..))) {
             return Break(Err(Verdict::UnknownOutcome.into()));
@@ -132,14 +139,15 @@ impl<'c> Race<'c> {
         Poll::Pending
     }
 
-    /// Cancels the running attempts. With `spare_unanswered`, those that were sent and have not
-    /// been answered run on, for [`Self::finish`].
+    /// Cancels the running attempts and the lookups. With `spare_unanswered`, the attempts that were
+    /// sent and have not been answered run on, for [`Self::finish`].
     pub fn cancel(&mut self, spare_unanswered: bool) {
+        self.in_doubt.stop_looking();
         self.running.retain(|(attempt, _)| {
             let is_spared =
                 spare_unanswered && attempt.sent_at().is_some() && attempt.ended().is_none();
             if !is_spared {
-                attempt.give_up(self.call);
+                attempt.give_up(self.call, &mut self.in_doubt);
             }
             is_spared
         });
@@ -151,8 +159,8 @@ impl<'c> Race<'c> {
         while late.is_none() && !self.running.is_empty() {
             let (attempt, _) = poll_fn(|cx| self.poll_attempts(cx)).await;
             match attempt.server() {
-                Some(_) => late = Some(Served::ThisCall(attempt)),
-                None => attempt.give_up(call),
+                Some(_) => late = Some(Served::Directly(attempt)),
+                None => attempt.give_up(call, &mut self.in_doubt),
             }
         }
         self.cancel(false);

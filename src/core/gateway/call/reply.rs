@@ -17,7 +17,6 @@ use tonic::Code;
 use super::{
     Call, Envelope,
     attempt::Attempt,
-    earlier::Earlier,
     race::{Race, Skipped},
 };
 use crate::{
@@ -68,7 +67,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    pub fn of_failure(call: &'a Call<'_>, race: &'a Race<'_>, earlier: &Earlier<'_>) -> Self {
+    pub fn of_failure(call: &'a Call<'_>, race: &'a Race<'_>) -> Self {
         let skipped = not_asked(race).filter_map(|(route, why)| match why {
             Skipped::Deferred => None,
             Skipped::Down => Some(report_down(route)),
@@ -81,7 +80,10 @@ impl<'a> Summary<'a> {
         Self {
             attempts: &race.attempts,
             made: race.made,
-            ..Self::of_reports(earlier.reports().chain(skipped).collect(), call.options)
+            ..Self::of_reports(
+                race.in_doubt.reports().chain(skipped).collect(),
+                call.options,
+            )
         }
     }
 

@@ -1,8 +1,8 @@
 //! `allocgate-wait`: rounds of failover, with the call queueing for the clusters between them.
 //!
 //! When an answer is lost during a wait, the attempt makes its lookups as in any call, and then
-//! goes to the journal. The call keeps waiting at the other clusters, and may ask that one again
-//! three seconds after the loss.
+//! goes to recovery. Under a key the call keeps looking for it instead. The call waits on at the other
+//! clusters, and may ask that one again three seconds after the loss.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -12,7 +12,6 @@ use tokio::time::Instant;
 use super::{
     Call, Flow,
     demand::Demand,
-    earlier::Earlier,
     failover::Failover,
     or_stop,
     race::Race,
@@ -26,11 +25,10 @@ use crate::{
 pub async fn wait<'c>(
     call: &'c Call<'c>,
     race: &mut Race<'c>,
-    earlier: &Earlier<'c>,
     demand: &mut Demand<'c>,
     permit: WaitPermit<'_>,
 ) -> Flow<Failure> {
-    let mut failover = Failover::new(call, race, earlier, demand, Waiter::new(call));
+    let mut failover = Failover::new(call, race, demand, Waiter::new(call));
     match failover.wait(call, permit).await {
         Break(Err(failure)) if failure == Verdict::DeadlinePassed.into() => {
             Continue(failover.verdict_at_the_deadline(call).await?.into())

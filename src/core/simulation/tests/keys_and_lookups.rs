@@ -296,6 +296,44 @@ fn finds_of_live_matches_that_share_lookups_each_get_their_own_server() {
 }
 
 #[test]
+fn a_find_that_waited_behind_another_caller_gives_its_own_handle_or_none() {
+    // The owner's step and the backfill's find both begin at about 3 s, in either order.
+    for step in [Then::Find, Then::Join(1)] {
+        for backfill_pause in [1480, 1520] {
+            let backfill = Caller {
+                at: 1000,
+                backfills: true,
+                uses_keys_later: true,
+                ..keyed(then(&[(backfill_pause, Then::Find)]))
+            };
+            let run = Scenario::new(&[Batched(0)])
+                .at(0, 0, Add(1))
+                .call(1, then(&[(2500, step)]))
+                .call(1, backfill)
+                .run(0);
+            assert_eq!(run.calls.len(), 4);
+            for call in &run.calls {
+                assert!(call.server().is_some(), "{call:?}");
+                assert_eq!(call.handle.is_some(), call.by == 0, "{call:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_release_pauses_between_labels_that_meet_contention() {
+    let run = Scenario::new(&[Steady(1)])
+        .at(0, 0, Add(1))
+        .at(0, 0, FailLabels(Some(Contention(Code::Aborted))))
+        .at(4000, 0, FailLabels(None))
+        .call(1, then(&[(1000, Then::Release)]))
+        .run(0);
+    assert!(matches!(run.labelled()[..], [4000..4500]));
+    let requests = run.clusters[0].requests.len();
+    assert!(requests <= 20, "{requests}");
+}
+
+#[test]
 fn releases_of_ended_matches_do_not_delay_the_label_of_a_real_orphan() {
     for (releases, limit) in [(400, None), (400, Some(8)), (10_100, None)] {
         let hasty = Caller {

@@ -1,4 +1,5 @@
 mod failover;
+mod in_doubt;
 mod keys_and_lookups;
 mod random;
 mod waiting;
