@@ -1,13 +1,13 @@
 //! The calls whose first choice is one fleet.
 
-use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
+use std::{ops::Range, sync::Arc};
 
 use super::{
     Seconds,
     forecast::{Forecast, Terms},
     kind::Kind,
+    ledger::Try,
+    refusals::Refusal,
     retries::{Pace, Retries},
 };
 
@@ -15,15 +15,6 @@ use super::{
 const MAX_KINDS: usize = 32;
 /// A kind's weight among those fades over about this many later calls.
 const KIND_MEMORY: f64 = 100.0;
-
-/// What an idempotency key tells of a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Try {
-    First,
-    Retry,
-    /// The call has no key.
-    Unknown,
-}
 
 #[derive(Clone, Debug)]
 pub struct Demand {
@@ -34,8 +25,8 @@ pub struct Demand {
     /// Every call so far, with a caller's retries as one: those served at once, and the others.
     pub at_once: f64,
     pub not_at_once: f64,
-    /// The part of a server that the latest call wanted of this fleet.
-    call_size: f64,
+    /// That of the latest call.
+    servers_per_call: f64,
 }
 
 /// Some calls of one kind, as far as they fall on one fleet.
@@ -70,7 +61,7 @@ impl Demand {
             kinds: Vec::new(),
             at_once: 0.0,
             not_at_once: 0.0,
-            call_size: 1.0,
+            servers_per_call: 1.0,
         }
     }
 
@@ -81,16 +72,20 @@ impl Demand {
     }
 
     /// Counts calls without a key that were refused.
-    pub fn refuse(&mut self, now: Seconds, calls: Calls, arrived: Seconds) {
-        let new = self.retries.refuse(now, arrived, calls.servers());
+    pub fn refuse(&mut self, now: Seconds, calls: Calls, time: Range<Seconds>) {
+        let refusal = Refusal {
+            arrived: time.start,
+            ended: time.end,
+            servers: calls.servers(),
+        };
+        let new = self.retries.refuse(now, refusal);
         self.count(calls, Try::Unknown, new, Start::Unserved);
     }
 
     /// Counts servers that calls took since `from`, unseen by the gateway. Callers that were refused
     /// here, and so have been counted, may have got them from another replica.
     pub fn count_unseen(&mut self, from: Seconds, now: Seconds, servers: f64) {
-        let new = self.retries.come(now, servers, Try::Unknown);
-        self.retries.note_served(servers);
+        let new = self.retries.come_unseen(now, servers);
         self.forecast.count_unseen(from, now, new);
     }
 
@@ -114,25 +109,21 @@ impl Demand {
         let pace = Pace {
             startup,
             horizon: terms.horizon,
-            call_size: self.call_size,
+            call_size: self.forecast.call_size(),
         };
+        // These callers came some time ago, so they must not look like a rise in the traffic.
+        let hidden = self.retries.find_hidden_callers(now, pace.call_size);
+        self.not_at_once += hidden / self.servers_per_call;
         self.retries.update(now, pace, has_ready);
         let least_rate = self.retries.believed_rate();
-        self.forecast.update(
-            now,
-            Terms {
-                least_rate,
-                ..terms
-            },
-        );
+        self.forecast.update(now, terms, least_rate);
     }
 
     /// `new` is the servers wanted by those of the calls that are no retries.
     fn count(&mut self, calls: Calls, attempt: Try, new: f64, start: Start) {
-        let new = if attempt == Try::Retry { 0.0 } else { new };
-        self.call_size = calls.part * calls.servers_per_call;
-        self.forecast
-            .count(new, self.call_size, start != Start::Served);
+        self.servers_per_call = calls.servers_per_call;
+        let call_size = calls.part * calls.servers_per_call;
+        self.forecast.count(new, call_size, start != Start::Served);
         // In an outage, taking refusals for retries would make the share served look good.
         let counted = match attempt == Try::Unknown && self.retries.is_outage() {
             true => calls.count * calls.part,

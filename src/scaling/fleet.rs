@@ -129,6 +129,10 @@ impl Fleet {
         }
     }
 
+    pub fn served_since_review(&self) -> f64 {
+        self.served.0 + self.served.1
+    }
+
     /// Takes in a later review. Returns how many servers calls have taken since the last.
     pub fn observe(&mut self, at: Seconds, report: Arc<Report>) -> f64 {
         let (last, before, status) = (*self.last(), self.report.status, report.status);
@@ -233,7 +237,6 @@ impl Fleet {
             is_supplied: self.is_usable(now)
                 && self.slow_delivery.is_none()
                 && self.answer.size < limits.max,
-            least_rate: 0.0,
         };
         let has_ready = self.report.status.ready_replicas > 0;
         self.demand.update(now, limits.startup, terms, has_ready);

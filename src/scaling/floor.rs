@@ -71,12 +71,13 @@ impl Floor {
 
         // Each replica adds its own new waiting calls to what the others asked for. Otherwise the
         // fleet would grow only for the busiest replica's. Callers who come and go are added once.
-        let took = change.map_or(0.0, |change| change.took);
+        let served = change.map_or(0.0, |change| change.served);
         let added_before = match last.ready {
-            0.0 => (f64::from(held.most_waiting) - took).max(f64::from(fleet.answer.waiting)),
+            0.0 => (f64::from(held.most_waiting) - served).max(f64::from(fleet.answer.waiting)),
             _ => 0.0,
         };
-        if last.ready == 0.0 && has_met_others(fleet, now) {
+        let finds_others_at_work = change.is_none() && last.starting > 0.0;
+        if last.ready == 0.0 && (finds_others_at_work || has_met_others(fleet, now)) {
             size += (waiting - added_before - 1e-3).ceil().max(0.0);
         }
 

@@ -51,8 +51,6 @@ pub struct Terms {
     pub ending_rate: f64,
     /// Whether the fleet gets the servers that it asks for. If not, a larger margin would not help.
     pub is_supplied: bool,
-    /// Servers a second that are wanted by calls which the traffic does not show.
-    pub least_rate: f64,
 }
 
 /// What a new replica takes over from the others.
@@ -99,6 +97,11 @@ impl Forecast {
         self.stock
     }
 
+    /// The part of a server that the latest call wanted.
+    pub fn call_size(&self) -> f64 {
+        self.traffic.call_size
+    }
+
     /// About how many servers calls have wanted for as long as the forecast remembers.
     pub fn recently_wanted(&self) -> f64 {
         self.expected * LONGEST_SPAN
@@ -127,11 +130,12 @@ impl Forecast {
         }
     }
 
-    pub fn update(&mut self, now: Seconds, terms: Terms) {
+    /// `least_rate` is the servers a second that are wanted by calls which the traffic does not show.
+    pub fn update(&mut self, now: Seconds, terms: Terms, least_rate: f64) {
         let horizon = terms.horizon;
         self.advance(now, horizon, terms.at_once);
         let calm_since = self.traffic.jumped_at;
-        let m = (self.traffic.expect(now, horizon)).max(terms.least_rate * horizon);
+        let m = (self.traffic.expect(now, horizon)).max(least_rate * horizon);
         if self.traffic.jumped_at > calm_since + CALM_HORIZONS * horizon {
             self.surprised_at = now;
         }
@@ -149,12 +153,12 @@ impl Forecast {
         let mut margin = (z + self.z_added) * deviation + tail;
         // A sudden rush may end as suddenly, so it earns its whole margin only by lasting. The
         // traffic that a replica finds when it starts is no rush.
-        if terms.least_rate == 0.0 && self.surprised_at > self.began_at + 1.5 * horizon {
+        if least_rate == 0.0 && self.surprised_at > self.began_at + 1.5 * horizon {
             margin *= ((now - self.surprised_at) / (RUSH_HORIZONS * horizon)).clamp(0.5, 1.0);
         }
         let stock = if m > 1e-6 { m - replaced + margin } else { 0.0 };
         // An average can rise a little as its span moves over old calls, which must start no server.
-        let has_new_calls = self.traffic.total() != self.total_at_update || terms.least_rate > 0.0;
+        let has_new_calls = self.traffic.total() != self.total_at_update || least_rate > 0.0;
         if has_new_calls {
             self.called_at = now;
         }

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
-use super::{Seconds, demand::Try, kind::Kind, retries};
+use super::{Seconds, kind::Kind, refusals::STEP};
 
 /// Calls of further kinds are not counted until the planner has looked. Waiting calls always are,
 /// since the limit on waiting calls bounds those.
@@ -25,13 +25,30 @@ pub enum Event {
     },
     Waits(Try),
     /// A waiting call ended without a server.
-    GaveUp,
-    /// `arrived` counts [`retries::BIN`]s, on the clock of the call's replica.
+    GaveUp {
+        has_key: bool,
+        ended: Moment,
+    },
     Refused {
         attempt: Try,
-        arrived: i64,
+        arrived: Moment,
+        ended: Moment,
     },
 }
+
+/// What an idempotency key tells of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Try {
+    First,
+    /// It holds when the key's last call found no server.
+    Retry(Moment),
+    /// The call has no key.
+    Unknown,
+}
+
+/// A time in milliseconds. It is rounded to a [`STEP`], so that calls at about one time are one event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Moment(i64);
 
 /// The calls of one kind that wait now, and how often each event has happened lately.
 #[derive(Clone, Debug, Default)]
@@ -46,12 +63,15 @@ pub type Tallies = IndexMap<Arc<Kind>, Tally, foldhash::fast::RandomState>;
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key(u64);
 
+/// A key, and when a call with it found no server.
+pub type Miss = (Key, Moment);
+
 pub struct Ledger {
     tallies: Tallies,
-    /// The keys of calls that found no server, on any replica. A call with one of these is a retry.
-    tried: LruCache<Key, ()>,
-    /// The keys that this replica has added to `tried` since the planner last looked.
-    new_keys: Vec<Key>,
+    /// When each key last found no server, on any replica. A call with one of these is a retry.
+    tried: LruCache<Key, Moment>,
+    /// What this replica has put in `tried` since the planner last looked.
+    misses: Vec<Miss>,
 }
 
 /// A call that has not ended.
@@ -77,7 +97,48 @@ pub enum End<'a> {
 impl Event {
     /// Each call has exactly one such event.
     pub fn begins_a_call(&self) -> bool {
-        !matches!(self, Self::GaveUp | Self::Served { attempt: None, .. })
+        !matches!(
+            self,
+            Self::GaveUp { .. } | Self::Served { attempt: None, .. }
+        )
+    }
+
+    /// Moves the times of another replica's event to our clock.
+    pub fn shift(&mut self, by: Seconds) {
+        if let Self::Served {
+            attempt: Some(Try::Retry(before)),
+            ..
+        }
+        | Self::Waits(Try::Retry(before))
+        | Self::Refused {
+            attempt: Try::Retry(before),
+            ..
+        } = self
+        {
+            before.shift(by);
+        }
+        match self {
+            Self::GaveUp { ended, .. } => ended.shift(by),
+            Self::Refused { arrived, ended, .. } => {
+                arrived.shift(by);
+                ended.shift(by);
+            }
+            Self::Served { .. } | Self::Waits(_) => {}
+        }
+    }
+}
+
+impl Moment {
+    fn of(time: Seconds) -> Self {
+        Self((time / STEP).round() as i64 * (STEP * 1000.0) as i64)
+    }
+
+    pub fn seconds(self) -> Seconds {
+        self.0 as f64 / 1000.0
+    }
+
+    pub fn shift(&mut self, by: Seconds) {
+        self.0 = self.0.saturating_add((by * 1000.0).round() as i64);
     }
 }
 
@@ -97,7 +158,7 @@ impl Default for Ledger {
         Self {
             tallies: Tallies::default(),
             tried: LruCache::sparse(REMEMBERED_KEYS),
-            new_keys: Vec::new(),
+            misses: Vec::new(),
         }
     }
 }
@@ -107,7 +168,7 @@ impl Ledger {
     pub fn wait(&mut self, entry: &mut Entry) {
         entry.waits = true;
         self.tallies.entry(entry.kind.clone()).or_default().waiting += 1;
-        let attempt = self.note_miss(entry.key);
+        let attempt = self.note_miss(entry.key, Moment::of(entry.arrived));
         self.note(entry, Event::Waits(attempt));
     }
 
@@ -120,28 +181,34 @@ impl Ledger {
         entry.kind = kind;
     }
 
-    pub fn end(&mut self, entry: &Entry, end: End<'_>) {
+    pub fn end(&mut self, now: Seconds, entry: &Entry, end: End<'_>) {
         if entry.waits {
             self.tallies[&entry.kind].waiting -= 1;
         }
+        let ended = Moment::of(now);
         let event = match end {
             End::Served { cluster, fleet } => Event::Served {
                 attempt: (!entry.waits).then(|| self.attempt(entry.key)),
                 cluster: cluster.into(),
                 fleet: fleet.into(),
             },
-            End::Unserved if entry.waits => Event::GaveUp,
+            End::Unserved if entry.waits => {
+                self.note_miss(entry.key, ended);
+                let has_key = entry.key.is_some();
+                Event::GaveUp { has_key, ended }
+            }
             End::Unserved => Event::Refused {
-                attempt: self.note_miss(entry.key),
-                arrived: (entry.arrived / retries::BIN) as i64,
+                attempt: self.note_miss(entry.key, ended),
+                arrived: Moment::of(entry.arrived),
+                ended,
             },
             End::Withdrawn => return,
         };
         self.note(entry, event);
     }
 
-    /// Hands over the events so far, and the keys that other replicas should hear of.
-    pub fn take(&mut self) -> (Tallies, Vec<Key>) {
+    /// Hands over the events so far, and the misses that other replicas should hear of.
+    pub fn take(&mut self) -> (Tallies, Vec<Miss>) {
         let still_waiting = self.tallies.iter().filter(|(_, it)| it.waiting > 0);
         let still_waiting =
             Tallies::from_iter(still_waiting.map(|(kind, &Tally { waiting, .. })| {
@@ -149,30 +216,30 @@ impl Ledger {
                 (kind.clone(), Tally { waiting, events })
             }));
         let tallies = std::mem::replace(&mut self.tallies, still_waiting);
-        (tallies, std::mem::take(&mut self.new_keys))
+        (tallies, std::mem::take(&mut self.misses))
     }
 
-    /// Takes in the keys of other replicas' calls that found no server.
-    pub fn hear(&mut self, keys: &[Key]) {
-        for key in keys {
-            self.tried.put(*key, ());
+    /// Takes in other replicas' misses. They are told more than once, and not in order.
+    pub fn hear(&mut self, misses: &[Miss]) {
+        for &(key, at) in misses {
+            let latest = self.tried.get_or_insert_mut(key, || at);
+            *latest = at.max(*latest);
         }
     }
 
     fn attempt(&self, key: Option<Key>) -> Try {
-        match key {
+        match key.map(|key| self.tried.peek(&key)) {
             None => Try::Unknown,
-            Some(key) if self.tried.contains(&key) => Try::Retry,
-            Some(_) => Try::First,
+            Some(None) => Try::First,
+            Some(Some(before)) => Try::Retry(*before),
         }
     }
 
-    fn note_miss(&mut self, key: Option<Key>) -> Try {
+    fn note_miss(&mut self, key: Option<Key>, at: Moment) -> Try {
         let attempt = self.attempt(key);
-        if let Some(key) = key
-            && self.tried.put(key, ()).is_none()
-        {
-            self.new_keys.push(key);
+        if let Some(key) = key {
+            self.tried.put(key, at);
+            self.misses.push((key, at));
         }
         attempt
     }

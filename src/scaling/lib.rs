@@ -17,6 +17,7 @@
 
 mod capacity;
 mod demand;
+mod departures;
 mod fleet;
 mod fleets;
 mod floor;
@@ -31,6 +32,7 @@ mod path;
 mod paths;
 mod planner;
 mod port;
+mod refusals;
 mod retries;
 mod review;
 mod rule;
@@ -221,17 +223,20 @@ impl Scaling {
         let own = spawn_blocking(move || serde_json::to_vec(&share));
         let others = peers.exchange(own.await.ok()?.ok()?).await?;
         let read_at = self.now();
-        let read = |(age, text): (_, Vec<u8>)| Some((age, serde_json::from_slice(&text).ok()?));
+        let read = move |(age, text): (Duration, Vec<u8>)| {
+            let mut share: Share = serde_json::from_slice(&text).ok()?;
+            share.move_to_clock(read_at - age.as_secs_f64());
+            Some(share)
+        };
         let others = spawn_blocking(move || others.into_iter().filter_map(read).collect());
-        let others: Vec<(Duration, Share)> = others.await.ok()?;
+        let others: Vec<Share> = others.await.ok()?;
         let hear = move |scaling: &Self| {
-            for (_, share) in &others {
-                scaling.ledger.lock().hear(&share.keys);
+            for share in &others {
+                scaling.ledger.lock().hear(&share.misses);
             }
             scaling.with(|planner, now| {
-                let aged = |(age, share): (Duration, _)| (age.as_secs_f64() + now - read_at, share);
                 scaling.count_calls(planner, now);
-                planner.hear(now, others.into_iter().map(aged).collect());
+                planner.hear(now, others);
             });
         };
         self.off_runtime(hear).await
@@ -308,7 +313,8 @@ impl Counted<'_> {
 
     pub fn end(&mut self, end: End<'_>) {
         if let Some(entry) = self.entry.take() {
-            self.scaling.ledger.lock().end(&entry, end);
+            let now = self.scaling.now();
+            self.scaling.ledger.lock().end(now, &entry, end);
         }
     }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::{
     Seconds,
-    demand::{Calls, Start, Try},
+    demand::{Calls, Start},
     fleet::Fleet,
     kind::Sharing,
+    ledger::Try,
     review::{self, Report, Status},
     rule,
 };

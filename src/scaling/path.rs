@@ -4,12 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Seconds,
-    demand::{Calls, Start, Try},
+    demand::{Calls, Start},
     fleet::Access,
     fleets::Fleets,
     kind::Kind,
-    ledger::Event,
-    retries,
+    ledger::{Event, Try},
 };
 
 /// A path has about this many places at most.
@@ -127,16 +126,10 @@ impl Path {
             .map_or_else(Vec::new, |(_, parts)| parts)
     }
 
-    /// Counts `calls` calls for their first choice. `clock` is what must be added to the event's
-    /// time to get ours. Returns `false` if no fleet that reports to us meets their selectors, and
-    /// that matters: it does not for calls that another autoscaler's servers have served.
-    pub fn count(
-        &mut self,
-        (now, clock): (Seconds, Seconds),
-        fleets: &mut Fleets,
-        event: &Event,
-        calls: f64,
-    ) -> bool {
+    /// Counts `calls` calls for their first choice. Returns `false` if no fleet that reports to us
+    /// meets their selectors, and that matters: it does not for calls that another autoscaler's
+    /// servers have served.
+    pub fn count(&mut self, now: Seconds, fleets: &mut Fleets, event: &Event, calls: f64) -> bool {
         let source = self.source(fleets, event);
         let served_by = source.and_then(|source| source.fleet);
         if let Some(number) = served_by {
@@ -173,19 +166,20 @@ impl Path {
                         Start::ServedElsewhere
                     };
                     attempt.inspect(|attempt| demand.come(now, calls, *attempt, start));
-                    demand.retries.note_served(calls.servers());
+                    demand.retries.note_served(now, calls.servers());
                 }
                 Event::Waits(attempt) => demand.come(now, calls, attempt, Start::Unserved),
-                Event::GaveUp => demand.retries.leave(now, calls.servers()),
+                Event::GaveUp { has_key, ended } => {
+                    (demand.retries).leave(now, ended.seconds(), calls.servers(), has_key);
+                }
                 Event::Refused {
                     attempt: Try::Unknown,
                     arrived,
-                } => {
-                    demand.refuse(now, calls, arrived as f64 * retries::BIN + clock);
-                }
-                Event::Refused { attempt, .. } => {
+                    ended,
+                } => demand.refuse(now, calls, arrived.seconds()..ended.seconds()),
+                Event::Refused { attempt, ended, .. } => {
                     demand.come(now, calls, attempt, Start::Unserved);
-                    demand.retries.leave(now, calls.servers());
+                    (demand.retries).leave(now, ended.seconds(), calls.servers(), true);
                 }
             }
         }

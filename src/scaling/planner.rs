@@ -12,7 +12,7 @@ use super::{
     fleets::{Fleets, TooManyFleets},
     forecast::Forecast,
     kind::{Kind, Pool},
-    ledger::{Event, Key, Tallies},
+    ledger::{Event, Miss, Tallies},
     paths::Paths,
     review::Report,
     rule::{self, Change},
@@ -71,20 +71,20 @@ impl Planner {
     }
 
     /// Counts what this replica's ledger has handed over.
-    pub fn count(&mut self, now: Seconds, (tallies, keys): (Tallies, Vec<Key>)) {
+    pub fn count(&mut self, now: Seconds, (tallies, misses): (Tallies, Vec<Miss>)) {
         self.own_waiting.clear();
         for (kind, tally) in &tallies {
             if tally.waiting > 0 {
                 self.own_waiting.insert(kind.clone(), tally.waiting.into());
             }
             for (event, calls) in &tally.events {
-                let is_matched = self.count_event((now, 0.0), kind, event, *calls);
+                let is_matched = self.count_event(now, kind, event, *calls);
                 if !is_matched && matches!(event, Event::Waits(_) | Event::Refused { .. }) {
                     self.unmatched_calls += u64::from(*calls);
                 }
             }
         }
-        self.news.add(now, tallies, keys);
+        self.news.add(now, tallies, misses);
     }
 
     /// Brings every fleet's forecast and load up to date.
@@ -105,8 +105,7 @@ impl Planner {
         for entry in self.unmatched.tidy(now, is_met) {
             let path = self.paths.get(now, &entry.kind, &self.fleets);
             for missed in entry.events {
-                let (times, calls) = ((now, missed.clock), missed.calls.into());
-                path.count(times, &mut self.fleets, &missed.event, calls);
+                path.count(now, &mut self.fleets, &missed.event, missed.calls.into());
             }
         }
         (self.fleets.all_mut().iter_mut()).for_each(|fleet| fleet.update(now));
@@ -165,36 +164,32 @@ impl Planner {
             replica: self.id,
             now,
             kinds: self.news.kinds(&self.own_waiting, has_fleet),
-            keys: self.news.keys(),
+            misses: self.news.misses(),
             reviews,
         }
     }
 
-    /// Takes in the other replicas' shares, each with its age.
-    pub fn hear(&mut self, now: Seconds, shares: Vec<(Seconds, Share)>) {
+    /// Takes in the other replicas' shares, which must have been moved to our clock.
+    pub fn hear(&mut self, now: Seconds, shares: Vec<Share>) {
         // Calls go first, so that the servers which a review shows as taken are known to be theirs.
         let mut reviews = Vec::new();
-        for (age, share) in shares {
-            let clock = now - age - share.now;
+        for share in shares {
             let heard = self.peers.get(&share.replica).map_or(0, |peer| peer.batch);
             let mut peer = Peer {
-                at: now - age,
+                at: share.now,
                 batch: heard,
                 waiting: Vec::new(),
             };
             for (kind, calls) in share.kinds {
                 for (batch, event, calls) in calls.events.iter().filter(|it| it.0 > heard) {
                     peer.batch = peer.batch.max(*batch);
-                    self.count_event((now, clock), &kind, event, *calls);
+                    self.count_event(now, &kind, event, *calls);
                 }
                 peer.waiting
                     .extend((calls.waiting > 0).then_some((kind, calls.waiting)));
             }
             self.peers.insert(share.replica, peer);
-            for mut review in share.reviews {
-                review.at += clock;
-                reviews.push((share.replica, review));
-            }
+            reviews.extend(share.reviews.into_iter().map(|it| (share.replica, it)));
         }
         reviews.sort_by(|a, b| a.1.at.total_cmp(&b.1.at));
         for (replica, review) in reviews {
@@ -226,20 +221,13 @@ impl Planner {
     }
 
     /// Returns whether a fleet meets the calls' selectors.
-    fn count_event(
-        &mut self,
-        (now, clock): (Seconds, Seconds),
-        kind: &Arc<Kind>,
-        event: &Event,
-        calls: u32,
-    ) -> bool {
+    fn count_event(&mut self, now: Seconds, kind: &Arc<Kind>, event: &Event, calls: u32) -> bool {
         let path = self.paths.get(now, kind, &self.fleets);
-        let is_matched = path.count((now, clock), &mut self.fleets, event, calls.into());
+        let is_matched = path.count(now, &mut self.fleets, event, calls.into());
         if !is_matched {
             let is_lost = path.fleets().next().is_none() && !matches!(event, Event::Served { .. });
             let missed = Missed {
                 at: now,
-                clock,
                 event: event.clone(),
                 calls,
             };

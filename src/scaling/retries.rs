@@ -1,44 +1,43 @@
-//! Tells callers that retry from callers that are new, where no idempotency key says so.
+//! The callers that went away without a server, and will be back for one.
 //!
-//! One match that retries a refusal every second looks like a new match every second. At first the
-//! cheaper reading is taken: the callers are as many as the refusals of one second, and each wants
-//! one server. When they have had those servers and the calls still go on at the same rate, the
-//! callers were not retrying, and that rate is believed.
+//! A key shows which calls are one caller's. Without keys, one match that retries a refusal every
+//! second looks like a new match every second. At first the cheaper reading is taken: the callers
+//! are as few as the [`Refusals`] allow, and each wants one server. When they have had those servers
+//! and the calls still go on at the same rate, the callers were not retrying, and that rate is
+//! believed.
 //!
 //! All counts are in servers, as in the forecast.
 
-use std::collections::VecDeque;
+use super::{
+    Seconds,
+    departures::Departures,
+    ledger::Try,
+    refusals::{LEAST_GAP, LONGEST_PAUSE, Refusal, Refusals},
+};
 
-use super::{Seconds, demand::Try};
-
-/// Calls that arrive closer together than this are from different callers. It is a little under a
-/// second, which is what matchmakers usually pause for.
-const LEAST_PAUSE: Seconds = 0.85;
-/// A caller that has not come back after this long has given up.
-const LONGEST_PAUSE: Seconds = 10.0;
-/// Refusals are counted in bins of this length.
-pub const BIN: Seconds = 0.1;
 /// Early in a shortage, few retries have piled up. That is a quarter of a start-up, and at least this.
 const LEAST_ONSET: Seconds = 3.0;
 /// A believed rate stands for this many horizons. By then served calls show the rate themselves.
 const BELIEVED_HORIZONS: f64 = 3.0;
+/// It ends sooner after a silence in which this many calls should have come.
+const REFUTING_CALLS: f64 = 7.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Retries {
-    /// The callers that went away without a server, and are taken to be coming back.
-    callers: f64,
-    /// The part of those that was refused without a key.
+    /// The callers with a key that have not come back yet, by when they went away.
+    keyed: Departures,
+    /// How many callers without a key are taken to be coming back.
     keyless: f64,
-    /// When calls lately went away without a server, and how many. Oldest first.
-    departures: VecDeque<(Seconds, f64)>,
-    /// When the latest refused calls without a key arrived, and how many. Oldest first.
-    refusals: VecDeque<(Seconds, f64)>,
+    /// Every call without a key that went away lately. No more callers than that can be out.
+    keyless_calls: Departures,
+    refusals: Refusals,
     shortage: Option<Shortage>,
     /// Servers a second that new callers want, and until when that is believed.
     believed: (f64, Seconds),
     last_call: Seconds,
-    /// Since when calls have been going away without a pause.
-    refusing_since: Seconds,
+    last_served: Seconds,
+    /// From when to when calls have been going away without a pause.
+    refusing: Option<(Seconds, Seconds)>,
     is_outage: bool,
     onset: Seconds,
 }
@@ -61,7 +60,7 @@ struct Shortage {
 
 impl Retries {
     pub fn callers(&self) -> f64 {
-        self.callers
+        self.keyed.total() + self.keyless
     }
 
     /// Servers a second that are wanted by callers who do not retry.
@@ -74,58 +73,78 @@ impl Retries {
         self.is_outage
     }
 
-    /// Notes calls that got a server or began to wait. Returns how many of them are new, if they
-    /// have no key to tell.
+    /// Notes calls that got a server or began to wait, or that have a key. Returns how many of them
+    /// are new.
     pub fn come(&mut self, now: Seconds, calls: f64, attempt: Try) -> f64 {
-        self.note_calls(now, if attempt == Try::Retry { 0.0 } else { calls });
-        let retries = match attempt {
-            Try::First => 0.0,
-            Try::Unknown if self.believed.0 > 0.0 => 0.0,
-            _ => self.callers.min(calls),
-        };
-        self.callers -= retries;
-        if attempt == Try::Unknown {
-            self.keyless = (self.keyless - retries).max(0.0);
+        let is_retry = matches!(attempt, Try::Retry(_));
+        self.note_calls(now, if is_retry { 0.0 } else { calls });
+        match attempt {
+            Try::First => calls,
+            // This caller was thought to have given up.
+            Try::Retry(left) if left.seconds() < now - LONGEST_PAUSE - LEAST_GAP => 0.0,
+            Try::Retry(left) => {
+                self.keyed.take(left.seconds(), calls);
+                0.0
+            }
+            Try::Unknown if self.believed.0 > 0.0 => calls,
+            Try::Unknown => {
+                let retries = self.keyless.min(calls);
+                self.keyless -= retries;
+                calls - retries
+            }
         }
-        calls - retries
     }
 
-    /// Notes calls that [came](Self::come), and have now gone away without a server.
-    pub fn leave(&mut self, now: Seconds, calls: f64) {
-        self.callers += calls;
-        self.note_departure(now, calls);
+    /// Notes calls that [came](Self::come), and went away without a server at `ended`.
+    pub fn leave(&mut self, now: Seconds, ended: Seconds, calls: f64, has_key: bool) {
+        if has_key {
+            self.keyed.add(ended, calls);
+        } else {
+            self.keyless += calls;
+            self.keyless_calls.add(now, calls);
+        }
+        self.note_departure(now);
         self.last_call = now;
     }
 
-    /// Notes calls without a key that arrived at `arrived` and were refused. Returns how many of
-    /// them are new.
-    pub fn refuse(&mut self, now: Seconds, arrived: Seconds, calls: f64) -> f64 {
-        // Other replicas' refusals come late, so the order is not that of arrival.
-        let place = self
-            .refusals
-            .partition_point(|(at, _)| *at < arrived - BIN / 2.0);
-        match self.refusals.get_mut(place) {
-            Some((at, count)) if *at < arrived + BIN / 2.0 => *count += calls,
-            _ => self.refusals.insert(place, (arrived, calls)),
-        }
-        let is_near = |end: Seconds, at: Seconds| (0.0..LEAST_PAUSE).contains(&(end - at));
-        let arrived = self.refusals[place].0;
-        let ends = self.refusals.range(place..).map(|(at, _)| *at);
-        let together = ends.take_while(|end| is_near(*end, arrived)).map(|end| {
-            let near = self.refusals.iter().filter(|(at, _)| is_near(end, *at));
-            near.map(|(_, count)| count).sum::<f64>()
-        });
-        let known = self.keyless.min(self.callers);
-        let new = (together.fold(0.0, f64::max) - known).clamp(0.0, calls);
-        (self.callers, self.keyless) = (self.callers + new, known + new);
-        self.note_departure(now, calls);
+    /// Notes refused calls without a key. Returns how many of them are new.
+    pub fn refuse(&mut self, now: Seconds, refusal: Refusal) -> f64 {
+        let (arrived, calls) = (refusal.arrived, refusal.servers);
+        let new = (self.refusals.add(refusal) - self.keyless).clamp(0.0, calls);
+        self.keyless += new;
+        self.keyless_calls.add(now, calls);
+        self.note_departure(now);
         // Calls from before a fleet's first review are counted late, and must not look like its rate.
-        let is_late = (self.shortage.as_ref()).is_some_and(|it| arrived < it.since - LEAST_PAUSE);
+        let is_late = (self.shortage.as_ref()).is_some_and(|it| arrived < it.since - LEAST_GAP);
         self.note_calls(now, if is_late { 0.0 } else { calls });
         new
     }
 
-    pub fn note_served(&mut self, calls: f64) {
+    /// Notes servers that calls took unseen by this replica. Returns how many were not for callers
+    /// that it had refused.
+    pub fn come_unseen(&mut self, now: Seconds, servers: f64) -> f64 {
+        let new = self.come(now, servers, Try::Unknown);
+        self.note_served(now, servers);
+        new - self.keyed.take(now - LONGEST_PAUSE, new)
+    }
+
+    /// Returns how many more callers the refusals have turned out to be from.
+    pub fn find_hidden_callers(&mut self, now: Seconds, call_size: f64) -> f64 {
+        let Some(callers) = self.refusals.update(now, self.last_served, call_size) else {
+            return 0.0;
+        };
+        let hidden = (callers - self.keyless).max(0.0);
+        self.keyless += hidden;
+        // Serving only some of the callers would hardly make the calls fewer.
+        if let Some(shortage) = self.shortage.as_mut().filter(|_| hidden > 0.0) {
+            shortage.first_callers += hidden;
+            shortage.relieved = None;
+        }
+        hidden
+    }
+
+    pub fn note_served(&mut self, now: Seconds, calls: f64) {
+        self.last_served = now;
         if let Some(shortage) = &mut self.shortage {
             shortage.served += calls;
         }
@@ -135,16 +154,20 @@ impl Retries {
     /// beside those.
     pub fn update(&mut self, now: Seconds, fleet: Pace, has_ready: bool) {
         self.onset = (fleet.startup / 4.0).max(LEAST_ONSET);
-        for times in [&mut self.departures, &mut self.refusals] {
-            while (times.pop_front_if(|(at, _)| *at < now - LONGEST_PAUSE)).is_some() {}
-        }
-        let departed: f64 = self.departures.iter().map(|(_, count)| count).sum();
-        self.callers = self.callers.min(departed);
-        self.is_outage = departed > 0.0 && now > self.refusing_since + 1.5 * fleet.horizon;
-        if now > self.last_call + LONGEST_PAUSE {
+        self.keyed.expire(now);
+        self.keyless_calls.expire(now);
+        self.keyless = self.keyless.min(self.keyless_calls.total());
+        self.refusing
+            .take_if(|(_, last)| now > *last + LONGEST_PAUSE);
+        self.is_outage =
+            (self.refusing).is_some_and(|(since, _)| now > since + 1.5 * fleet.horizon);
+        // Callers that never retry can be far apart, and must still be seen as one shortage.
+        if now > self.last_call + LONGEST_PAUSE.max(fleet.startup) {
             self.shortage = None;
         }
-        if now > self.believed.1.min(self.last_call + LONGEST_PAUSE) {
+        let silence = now - self.last_call;
+        let missing_calls = self.believed.0 * silence / fleet.call_size;
+        if now > self.believed.1 || silence > LONGEST_PAUSE && missing_calls > REFUTING_CALLS {
             self.believed.0 = 0.0;
         }
         let Some(shortage) = &mut self.shortage else {
@@ -157,7 +180,7 @@ impl Retries {
         let Some((relieved_at, _)) = shortage.relieved else {
             return;
         };
-        let would_help = !has_ready || self.departures.back().is_none_or(|it| it.0 < relieved_at);
+        let would_help = !has_ready || self.refusing.is_none_or(|(_, last)| last < relieved_at);
         if let Some(rate) = shortage
             .rate_of_new_callers(now, fleet, self.onset)
             .filter(|_| would_help)
@@ -181,15 +204,9 @@ impl Retries {
         }
     }
 
-    fn note_departure(&mut self, now: Seconds, calls: f64) {
-        let follows_a_pause = self.departures.is_empty();
-        if follows_a_pause {
-            self.refusing_since = now;
-        }
-        match self.departures.back_mut() {
-            Some((at, count)) if now < *at + BIN => *count += calls,
-            _ => self.departures.push_back((now, calls)),
-        }
+    fn note_departure(&mut self, now: Seconds) {
+        let (follows_a_pause, callers) = (self.refusing.is_none(), self.callers());
+        self.refusing.get_or_insert((now, now)).1 = now;
         let shortage = self.shortage.get_or_insert(Shortage {
             since: now,
             follows_a_pause,
@@ -200,7 +217,7 @@ impl Retries {
             relieved: None,
         });
         if now < shortage.since + self.onset.max(LEAST_ONSET) {
-            shortage.first_callers = shortage.first_callers.max(self.callers);
+            shortage.first_callers = shortage.first_callers.max(callers);
         }
     }
 }

@@ -26,10 +26,10 @@ pub struct Answer {
     /// The time between reviews.
     pub sync: f32,
     /// The servers that the rule wanted beyond the Allocated ones.
-    spare: u32,
+    wanted_spare: u32,
     /// What the answering replica itself wanted for the calls to come.
     pub coming: f32,
-    /// The part of `spare` that was for waiting calls.
+    /// The part of `wanted_spare` that was for waiting calls.
     pub waiting: f32,
     /// For how long `waiting` has been more than the calls that wait.
     waiting_held_for: f32,
@@ -40,7 +40,9 @@ pub struct Answer {
 #[derive(Clone, Copy)]
 pub struct Change {
     gap: Seconds,
-    pub took: f64,
+    took: f64,
+    /// The servers that were taken by calls which this replica knows of.
+    pub served: f64,
     /// By how much the fleet is larger than we have asked it to be.
     pub excess: f64,
 }
@@ -49,11 +51,17 @@ pub struct Change {
 pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>) -> Change {
     let excess = floor::excess(fleet, at, report.status.replicas);
     let gap = at - fleet.last().at;
+    let served = fleet.served_since_review();
     let took = fleet.observe(at, report);
     if excess > 0.0 {
         fleet.outgrew_at = at;
     }
-    Change { gap, took, excess }
+    Change {
+        gap,
+        took,
+        served: served.min(took),
+        excess,
+    }
 }
 
 /// Answers the review that the fleet has just taken in. `change` is `None` for its first.
@@ -75,8 +83,8 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
     };
     let needed = waiting + coming.max(limits.buffer.into());
     let mut spare = (needed - 1e-6).ceil().max(0.0);
-    if coming > limits.buffer.into() && needed > f64::from(last.spare) - SLACK {
-        spare = spare.max(f64::from(last.spare).min(ceiling + fleet.load.overflow.ceil()));
+    if coming > limits.buffer.into() && needed > f64::from(last.wanted_spare) - SLACK {
+        spare = spare.max(f64::from(last.wanted_spare).min(ceiling + fleet.load.overflow.ceil()));
     }
     // Reserved servers are part of the spare ones, as in Agones's Buffer, or servers that reserve
     // themselves would be replaced without end. Only as many come on top as calls have lately wanted.
@@ -93,7 +101,7 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
         size,
         number: last.number + 1,
         sync: (fleet.horizon() - limits.startup) as f32,
-        spare: spare as u32,
+        wanted_spare: spare as u32,
         coming: fleet.coming() as f32,
         waiting: waiting as f32,
         waiting_held_for: waiting_held_for as f32,

@@ -10,7 +10,7 @@ use super::{
     Seconds,
     forecast::Lessons,
     kind::Kind,
-    ledger::{Event, Key, Tallies},
+    ledger::{Event, Miss, Tallies},
     review::Report,
     rule::Answer,
     spread::ByKind,
@@ -23,16 +23,15 @@ const MAX_STOPS: usize = 1 << 14;
 const MAX_KINDS: usize = 4096;
 /// Of the kinds that no fleet meets, only this many are told.
 const MAX_UNMATCHED_KINDS: usize = 64;
-const MAX_KEYS: usize = 4096;
+const MAX_MISSES: usize = 4096;
 
-/// All of its times are by the writer's clock.
+/// Its times are by the writer's clock, until [`Share::move_to_clock`].
 #[derive(Serialize, Deserialize)]
 pub struct Share {
     pub replica: u64,
     pub now: Seconds,
     pub kinds: Vec<(Arc<Kind>, Calls)>,
-    /// The keys of calls that lately found no server.
-    pub keys: Vec<Key>,
+    pub misses: Vec<Miss>,
     /// Of fleets whose latest review came to the writer.
     pub reviews: Vec<Review>,
 }
@@ -63,11 +62,23 @@ struct Batch {
     number: u64,
     at: Seconds,
     tallies: Tallies,
-    keys: Vec<Key>,
+    misses: Vec<Miss>,
+}
+
+impl Share {
+    /// `written_at` is when it was written, by the reader's clock.
+    pub fn move_to_clock(&mut self, written_at: Seconds) {
+        let by = written_at - std::mem::replace(&mut self.now, written_at);
+        for (_, calls) in &mut self.kinds {
+            (calls.events.iter_mut()).for_each(|(_, event, _)| event.shift(by));
+        }
+        self.misses.iter_mut().for_each(|(_, at)| at.shift(by));
+        self.reviews.iter_mut().for_each(|review| review.at += by);
+    }
 }
 
 impl News {
-    pub fn add(&mut self, now: Seconds, mut tallies: Tallies, keys: Vec<Key>) {
+    pub fn add(&mut self, now: Seconds, mut tallies: Tallies, misses: Vec<Miss>) {
         while (self.batches.pop_front_if(|it| now > it.at + NEWS_LIFETIME)).is_some() {}
         tallies.retain(|_, tally| !tally.events.is_empty());
         if !tallies.is_empty() {
@@ -76,14 +87,14 @@ impl News {
                 number: self.count,
                 at: now,
                 tallies,
-                keys,
+                misses,
             });
         }
     }
 
-    pub fn keys(&self) -> Vec<Key> {
-        let keys = self.batches.iter().rev().flat_map(|batch| &batch.keys);
-        keys.take(MAX_KEYS).copied().collect()
+    pub fn misses(&self) -> Vec<Miss> {
+        let misses = self.batches.iter().rev().flat_map(|batch| &batch.misses);
+        misses.take(MAX_MISSES).copied().collect()
     }
 
     pub fn kinds(

@@ -42,7 +42,6 @@ pub struct Entry {
 /// An event that counted for no fleet.
 pub struct Missed {
     pub at: Seconds,
-    pub clock: Seconds,
     pub event: Event,
     pub calls: u32,
 }

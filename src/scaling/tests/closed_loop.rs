@@ -36,6 +36,9 @@ pub struct Scenario {
     pub burst: (Seconds, usize),
     /// Each match makes its first call within this long of its beginning.
     pub scatter: Seconds,
+    /// Each pause before a retry is longer by up to this, at random.
+    pub jitter: Seconds,
+    pub has_keys: bool,
     /// One cluster in each tier.
     pub tiers: Vec<Tier>,
     pub sync: Seconds,
@@ -89,6 +92,7 @@ pub struct Cluster {
 
 struct Call {
     arrived: Seconds,
+    key: Option<u64>,
     replica: usize,
     /// `None` between two tries.
     entry: Option<Entry>,
@@ -140,7 +144,7 @@ impl Scenario {
     /// The same seed gives the same arrivals, whatever the autoscalers.
     pub fn run(&self, seed: u64) -> Outcome {
         let (mut arrivals, mut rng) = (Rng::with_seed(seed), Rng::with_seed(!seed));
-        let mut scattering = Rng::with_seed(seed + 1);
+        let (mut scattering, mut jitter) = (Rng::with_seed(seed + 1), Rng::with_seed(seed + 2));
         let names = Vec::from_iter((0..self.tiers.len()).map(|at| format!("tier-{at}")));
         let policies = Vec::from_iter((0..).zip(&names).map(|(at, name)| policy(name, at, 1)));
         let kind = kind(&policies, &[arena()]);
@@ -183,6 +187,7 @@ impl Scenario {
             for _ in 0..new {
                 calls.push(Call {
                     arrived: now,
+                    key: self.has_keys.then(|| scattering.u64(..)),
                     replica: 0,
                     entry: None,
                     asking: None,
@@ -197,7 +202,7 @@ impl Scenario {
                 }
                 let entry = call.entry.get_or_insert_with(|| {
                     call.replica = rng.usize(..rigs.len());
-                    rigs[call.replica].arrive(&kind, None)
+                    rigs[call.replica].arrive(&kind, call.key)
                 });
                 let (ledger, line) = (&mut rigs[call.replica].ledger, &mut successes[call.replica]);
                 match call.asking {
@@ -207,7 +212,7 @@ impl Scenario {
                         cluster.ready -= 1;
                         cluster.allocations += 1;
                         cluster.matches.push_back(now + self.match_length);
-                        ledger.end(entry, served_by(&names[at]));
+                        ledger.end(now, entry, served_by(&names[at]));
                         *line = line.map(|(count, _)| (count + 1, now));
                         ended.push((call.arrived, now - call.arrived));
                         return false;
@@ -217,7 +222,7 @@ impl Scenario {
                         let (pause, waits) = match self.caller {
                             Caller::Waits => (0.0, true),
                             Caller::WaitsAndRetries(wait) => (0.0, now < entry.arrived + wait),
-                            Caller::Retries(pause) => (pause, false),
+                            Caller::Retries(pause) => (pause + self.jitter * jitter.f64(), false),
                             Caller::GivesUp => (0.0, false),
                         };
                         if call.asking.is_none() && waits {
@@ -225,7 +230,7 @@ impl Scenario {
                             call.not_before = now + POLL_PAUSE;
                             wait(ledger, entry);
                         } else if call.asking.is_none() {
-                            ledger.end(entry, End::Unserved);
+                            ledger.end(now, entry, End::Unserved);
                             (call.entry, call.not_before) = (None, now + pause);
                             if self.caller == Caller::GivesUp {
                                 ended.push((call.arrived, f64::INFINITY));
@@ -234,7 +239,7 @@ impl Scenario {
                         }
                     }
                     None if now > call.arrived + self.patience => {
-                        ledger.end(entry, End::Unserved);
+                        ledger.end(now, entry, End::Unserved);
                         ended.push((call.arrived, f64::INFINITY));
                         return false;
                     }

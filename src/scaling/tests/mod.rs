@@ -191,7 +191,7 @@ impl Rig {
     }
 
     fn call(&mut self, kind: &Kind, key: Option<u64>, end: End<'_>) {
-        self.ledger.end(&self.arrive(kind, key), end);
+        self.ledger.end(self.now, &self.arrive(kind, key), end);
     }
 
     fn wait(&mut self, kind: &Kind, calls: usize) -> Vec<Entry> {
@@ -213,10 +213,11 @@ fn exchange(rigs: &mut [Rig]) -> usize {
     }));
     for (own, rig) in rigs.iter_mut().enumerate() {
         let others = shares.iter().enumerate().filter(|(at, _)| *at != own);
-        let others = others.map(|(_, share)| (0.0, serde_json::from_slice(share).unwrap()));
-        let others: Vec<(Seconds, Share)> = others.collect();
-        for (_, share) in &others {
-            rig.ledger.hear(&share.keys);
+        let others = others.map(|(_, share)| serde_json::from_slice(share).unwrap());
+        let mut others: Vec<Share> = others.collect();
+        for share in &mut others {
+            share.move_to_clock(rig.now);
+            rig.ledger.hear(&share.misses);
         }
         rig.planner.hear(rig.now, others);
     }

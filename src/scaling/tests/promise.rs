@@ -100,14 +100,13 @@ fn twelve_calls_a_horizon_need_nineteen_spare_servers() {
         at_once: 0.99,
         ending_rate: 0.1,
         is_supplied: true,
-        least_rate: 0.0,
     };
     let mut forecast = Forecast::new(0.0);
     for call in 1..=500 {
         let now = f64::from(call) * 10.0;
         forecast.advance(now, terms.horizon, terms.at_once);
         forecast.count(1.0, 1.0, call % 100 == 50);
-        forecast.update(now, terms);
+        forecast.update(now, terms, 0.0);
     }
     assert!((18.5..19.0).contains(&forecast.stock()), "{forecast:?}");
 }

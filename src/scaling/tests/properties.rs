@@ -109,7 +109,7 @@ fn when_the_calls_stop_a_fleet_falls_to_its_rest_and_stays() {
     for seed in 0..SEEDS {
         let mut case = Case::new(seed, |_, _| {});
         for entry in &case.waiting {
-            case.rig.ledger.end(entry, End::Unserved);
+            case.rig.ledger.end(case.rig.now, entry, End::Unserved);
         }
         let query = "max=100000&min=1&buffer=2&startup=20s";
         let (sync, matches) = ([5.0, 30.0][case.rng.usize(..2)], case.rng.u32(..2) * 10);

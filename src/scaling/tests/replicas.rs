@@ -136,6 +136,15 @@ fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up_and_then_rest
 }
 
 #[test]
+fn a_replica_that_first_meets_a_starting_fleet_adds_its_own_waiting_calls() {
+    let scenario = Scenario {
+        replicas: 3,
+        ..burst(60, Caller::Waits, "max=900&startup=60s", 60.0)
+    };
+    assert!(runs(&scenario, 6).iter().all(|run| run.p95_wait() < 80.0));
+}
+
+#[test]
 fn a_replica_that_knows_nothing_shrinks_no_fleet() {
     let mut rng = Rng::with_seed(2);
     for _ in 0..150 {

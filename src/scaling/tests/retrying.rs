@@ -115,6 +115,18 @@ fn callers_that_never_retry_get_their_fleet_within_three_start_ups() {
 }
 
 #[test]
+fn an_ordinary_gap_between_rare_calls_does_not_end_the_belief_in_their_rate() {
+    let scenario = Scenario {
+        rate: |_| 0.3,
+        length: 150.0,
+        ..burst(0, Caller::GivesUp, "max=9000", 30.0)
+    };
+    let shares = (0..30).map(|seed| scenario.run(seed).served_at_once(110.0));
+    let mean = shares.sum::<f64>() / 30.0;
+    assert!(mean > 0.95, "{mean}");
+}
+
+#[test]
 fn the_cloud_takes_what_a_full_first_tier_refuses_and_no_multiple_of_it() {
     for (caller, at_once) in [(Caller::GivesUp, 0.9), (Caller::Retries(1.0), 0.9)] {
         let scenario = Scenario {
@@ -132,16 +144,76 @@ fn the_cloud_takes_what_a_full_first_tier_refuses_and_no_multiple_of_it() {
 }
 
 #[test]
-fn retries_that_are_out_of_step_start_one_or_two_servers_for_each_match() {
-    for (pause, most) in [(1.0, 1.3), (3.0, 2.5)] {
-        for matches in [15, 100] {
+fn retries_that_are_out_of_step_show_their_pause_and_start_about_one_server_for_each_match() {
+    for pause in [1.0, 2.0, 3.3, 5.0, 8.0] {
+        for (matches, replicas) in [(15, 3), (100, 1)] {
             let scenario = Scenario {
                 scatter: pause,
-                ..burst(matches, Caller::Retries(pause), "max=900", 30.0)
+                replicas,
+                has_redis: true,
+                ..burst(matches, Caller::Retries(pause), "max=9000", 30.0)
+            };
+            let runs = runs(&scenario, 5);
+            let created = |run: &Outcome| f64::from(run.clusters[0].created) / matches as f64;
+            assert!(runs.iter().all(|run| created(run) <= 2.0), "{pause}");
+            assert_median(&runs, created, 1.0..1.35);
+            // All are asked for before the first are Ready.
+            assert_median(&runs, Outcome::p95_wait, ..59.0);
+        }
+    }
+}
+
+#[test]
+fn retries_after_random_pauses_start_about_two_servers_for_each_match() {
+    for (pause, jitter) in [(1.0, 1.0), (2.0, 4.0)] {
+        for matches in [15, 100] {
+            let scenario = Scenario {
+                scatter: pause + jitter,
+                jitter,
+                ..burst(matches, Caller::Retries(pause), "max=9000", 30.0)
             };
             let created = |run: &Outcome| f64::from(run.clusters[0].created) / matches as f64;
-            assert_median(&runs(&scenario, 3), created, 1.0..most);
+            assert_median(&runs(&scenario, 3), created, 1.0..2.5);
         }
+    }
+}
+
+#[test]
+fn quick_retries_that_stop_together_do_not_pass_for_slow_ones() {
+    for patience in [12.0, 1e6] {
+        for seed in 0..12 {
+            let scenario = Scenario {
+                scatter: 0.2,
+                patience,
+                ..burst(100, Caller::Retries(0.2), "max=9000", 30.0)
+            };
+            let created = scenario.run(seed).clusters[0].created;
+            assert!(created <= 300, "{patience} {seed}: {created}");
+        }
+    }
+}
+
+#[test]
+fn callers_with_keys_that_give_up_in_a_long_shortage_stop_counting() {
+    let largest = |caller, jitter, replicas| {
+        let mut scenario = Scenario {
+            jitter,
+            replicas,
+            has_keys: true,
+            has_redis: true,
+            rate: |_| 0.5,
+            patience: 60.0,
+            length: 400.0,
+            ..burst(0, caller, "max=5000", 30.0)
+        };
+        scenario.tiers[0].nodes_hold = 0;
+        let answers = scenario.run(1).clusters.remove(0).answers;
+        f64::from(answers.iter().map(|it| it.1).max().unwrap())
+    };
+    let waiting = largest(Caller::Waits, 0.0, 1);
+    for (pause, jitter, replicas) in [(1.0, 0.0, 1), (1.0, 4.0, 1), (0.1, 0.0, 3), (1.0, 2.0, 3)] {
+        let ratio = largest(Caller::Retries(pause), jitter, replicas) / waiting;
+        assert!((0.8..1.25).contains(&ratio), "{pause} {replicas}: {ratio}");
     }
 }
 
