@@ -1,7 +1,8 @@
 //! One game cluster as the gateway sees it: a namespace, and a real allocator in front of it.
 
 use std::{
-    collections::BTreeSet, net::TcpStream, ops::Deref, process::Command, thread, time::Instant,
+    collections::BTreeSet, net::TcpStream, ops::Deref, process::Command, sync::Arc, thread,
+    time::Instant,
 };
 
 use futures_util::future::join_all;
@@ -17,7 +18,7 @@ pub struct LiveCluster {
     pub api: Api,
     /// For kubectl and helm.
     pub namespace: Namespace,
-    pub allocator: LiveAllocator,
+    pub allocator: Arc<LiveAllocator>,
 }
 
 pub struct LiveAllocator {
@@ -74,6 +75,11 @@ impl LiveCluster {
 
     /// `allocator_flags` are as for [`LiveAllocator::start`].
     pub async fn start_with(name: &'static str, allocator_flags: &[&str]) -> Self {
+        Self::behind(Arc::new(LiveAllocator::start(allocator_flags).await), name).await
+    }
+
+    /// Clusters can share an allocator where a process for each would be too many.
+    pub async fn behind(allocator: Arc<LiveAllocator>, name: &'static str) -> Self {
         let agones = Agones::shared().await;
         let kubernetes = agones.kubernetes.clone();
         let namespace = match name {
@@ -85,7 +91,7 @@ impl LiveCluster {
             agones,
             api: Api::new(&agones.kubernetes),
             namespace,
-            allocator: LiveAllocator::start(allocator_flags).await,
+            allocator,
         };
         let metadata = json!({"name": "agones-sdk"});
         let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata});

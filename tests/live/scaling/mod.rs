@@ -1,11 +1,13 @@
 //! The gateway as the webhook of Agones's autoscaler controller.
 
+mod at_once;
 mod callers;
 mod fleets;
 mod recipes;
 mod refusals;
 mod replicas;
 mod rush;
+mod shared;
 
 use std::time::Instant;
 
