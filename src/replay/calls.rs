@@ -14,7 +14,7 @@ pub const MAX_CALLS: usize = 20_000_000;
 const MAX_REGIONS: usize = 1000;
 /// A longer silence is taken for a mistake in a time.
 const MAX_GAP: Millis = 30 * DAY;
-const NO_REGION: &str = "(no region)";
+pub const NO_REGION: &str = "(no region)";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Call {

@@ -26,6 +26,8 @@ pub struct Outcome {
     /// The waits of the calls that got a server later.
     pub waits: Vec<Millis>,
     pub gave_up: usize,
+    /// Calls that found the fleet scaled down to zero. Those before its first match do not count.
+    pub found_empty: usize,
     /// Servers that went from Ready to Allocated.
     pub matches: u64,
     /// The most servers that the fleet had.
@@ -175,6 +177,7 @@ impl<'a> Cluster<'a> {
             self.outcome.at_once += 1;
         } else {
             self.outcome.missed[self.step.0] += 1.0;
+            self.outcome.found_empty += usize::from(self.size() == 0 && self.outcome.matches > 0);
         }
         if let Autoscaler::Webhook(rule) = &mut self.autoscaler {
             rule.call(seconds(self.now - self.calls[0].at), at_once);

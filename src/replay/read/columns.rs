@@ -211,6 +211,12 @@ impl Columns {
         })
     }
 
+    /// The columns that are read as times or durations.
+    pub fn times(&self) -> impl Iterator<Item = &Column> {
+        let others = [&self.date, &self.duration, &self.end];
+        others.into_iter().flatten().chain([&self.start])
+    }
+
     /// Tells the user which columns were read.
     pub fn describe(&self) -> String {
         let roles = [

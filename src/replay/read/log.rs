@@ -9,7 +9,7 @@ use std::{
 
 use allocgate_config::policy::quote;
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::Format;
 use crate::{
@@ -88,6 +88,7 @@ pub fn read(
         servers: Vec::new(),
         hasher: RandomState::new(),
         left_out: BTreeMap::new(),
+        first_cut: None,
     };
     let mut bytes = Vec::new();
     for number in 1.. {
@@ -121,6 +122,7 @@ struct Reader<'a> {
     servers: Vec<Option<u64>>,
     hasher: RandomState,
     left_out: BTreeMap<LeftOut, usize>,
+    first_cut: Option<u64>,
 }
 
 impl Reader<'_> {
@@ -131,8 +133,9 @@ impl Reader<'_> {
         };
         let line: Line<'_> = match serde_json::from_str(object) {
             Ok(line) => line,
-            // A log that is still being written can end in the middle of a line.
-            Err(error) if error.is_eof() && !text.ends_with('\n') => {
+            // A crash, a rotation or a copy of a live log can cut a line, and the next may run on from it.
+            Err(_) if serde_json::from_str::<IgnoredAny>(object).is_err() => {
+                self.first_cut.get_or_insert(number);
                 return Ok(Some(LeftOut::CutShort));
             }
             Err(error) => {
@@ -204,7 +207,10 @@ impl Reader<'_> {
         for (why, count) in self.left_out {
             let why = match why {
                 LeftOut::NotACall => "not written by --access-log",
-                LeftOut::CutShort => "cut short at the end of the file",
+                LeftOut::CutShort => &format!(
+                    "cut short or garbled, first at line {}",
+                    self.first_cut.unwrap_or_default()
+                ),
                 LeftOut::Replay => "replays of an idempotency key",
                 LeftOut::Join => "joins or backfills of a server that an earlier call got",
                 LeftOut::Invalid => "invalid or not allowed",

@@ -11,6 +11,12 @@ pub const REGIONS: &str = "region regionname regionid location datacenter datace
 /// Words that add nothing to a name, as in `match_start_time_utc`.
 const FILLERS: &str = "match game session server call time timestamp date datetime ts at on in of \
     utc gmt local unix epoch iso";
+/// Words that name a number of matches, and the words that may stand beside them.
+const COUNTS: &str = "count cnt total sum value rate matches calls games sessions requests \
+    allocations";
+const BESIDE_COUNTS: &str = "n num number new started allocation request per minute hour";
+/// Words that name a number which one match can have.
+const DETAILS: &str = "id matchid no number player players playercount size seats";
 const UNITS: [(&str, Millis); 5] = [
     ("ms msec millis milliseconds", 1),
     ("s ss sec secs seconds", SECOND),
@@ -65,6 +71,26 @@ impl Name {
     /// Whether it can name the day on which a match starts.
     pub fn is_day(&self) -> bool {
         is_in("date day startdate matchdate", &self.words.concat())
+    }
+
+    /// Such as `matches` or `match_count`, but not `player_count` or `match_id`.
+    pub fn is_count(&self) -> bool {
+        let fits = |word: &String| {
+            unit_of(word).is_some()
+                || [COUNTS, BESIDE_COUNTS, FILLERS]
+                    .iter()
+                    .any(|list| is_in(list, word))
+        };
+        self.has_any(COUNTS) && self.words.iter().all(fits)
+    }
+
+    /// A column with no name is taken for the rows' numbers.
+    pub fn is_detail(&self) -> bool {
+        self.words.is_empty() || self.has_any(DETAILS)
+    }
+
+    fn has_any(&self, list: &str) -> bool {
+        self.words.iter().any(|word| is_in(list, word))
     }
 
     pub fn ends_in_date(&self) -> bool {

@@ -7,7 +7,8 @@ use super::{
     DecimalMark, Format,
     columns::{Column, Columns},
     date::order_shown,
-    number::mark_shown,
+    names::Name,
+    number::{mark_shown, number},
     time::{duration, instant, is_date, is_time_of_day},
 };
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
 /// What databases and spreadsheets write for a missing value.
 const MISSING: [&str; 9] = ["", "null", "\\n", "na", "n/a", "#n/a", "nan", "none", "-"];
 
-/// The rows that are not empty, each with its line.
+/// The rows that are not empty, a rule or a footer, each with its line.
 pub struct Rows<'a> {
     text: &'a str,
     reader: csv::Reader<&'a [u8]>,
@@ -44,7 +45,7 @@ impl<'a> Rows<'a> {
     pub fn next(&mut self) -> Option<(u64, &StringRecord)> {
         // Valid text in memory, with rows of any width, cannot fail to be read.
         while self.reader.read_record(&mut self.record).ok()? {
-            if self.record.iter().any(|cell| !cell.trim().is_empty()) {
+            if !is_decoration(&self.record) {
                 // The reader's position is that of the blank lines before the row.
                 let position = self.record.position()?;
                 let rest = &self.text.as_bytes()[position.byte() as usize..];
@@ -54,6 +55,22 @@ impl<'a> Rows<'a> {
         }
         None
     }
+}
+
+fn is_decoration(record: &StringRecord) -> bool {
+    let is_rule = |c: char| c.is_whitespace() || "-+=".contains(c);
+    let is_alone = || record.iter().skip(1).all(str::is_empty);
+    record.as_slice().chars().all(is_rule) || (is_alone() && is_footer(cell(record, 0)))
+}
+
+/// What a database's client prints under a result: `(2 rows)` in any language, `2 rows in set`,
+/// or the time that the query took.
+fn is_footer(text: &str) -> bool {
+    let rest = text.trim_start_matches(|c: char| c == '(' || c.is_ascii_digit());
+    let timings = ["Time: ", "Elapsed: ", "Completion time: "];
+    rest.starts_with(" row")
+        || (text.starts_with('(') && rest.starts_with(' ') && rest.ends_with(')'))
+        || timings.iter().any(|label| text.starts_with(label))
 }
 
 /// A quote after a space is still in the cell, and so is one that marks text in a spreadsheet.
@@ -98,6 +115,9 @@ pub fn read(text: &str, format: &Format, progress: &mut Progress) -> Result<Call
     }
     table.check_for_day_numbers(&calls.all)?;
     calls.notes.push(table.columns.describe());
+    calls
+        .notes
+        .extend(table.check_for_counts(&calls.all, text)?);
     if without_duration < calls.all.len() {
         // Minutes or milliseconds in a column that does not name its unit are plain to see here.
         let total: Millis = calls.all.iter().map(|call| call.duration).sum();
@@ -122,12 +142,10 @@ pub fn read(text: &str, format: &Format, progress: &mut Progress) -> Result<Call
 /// Fills in the order of dates and the decimal mark from the first cells that show them.
 fn with_habits(text: &str, columns: &Columns, format: &Format) -> Format {
     let mut format = format.clone();
-    let others = [&columns.date, &columns.duration, &columns.end];
     let mut rows = Rows::new(text, columns.separator);
     let mut has_comma = false;
     while let Some((line, record)) = rows.next() {
-        let read = others.into_iter().flatten().chain([&columns.start]);
-        for column in read.filter(|_| line >= columns.first_line) {
+        for column in columns.times().filter(|_| line >= columns.first_line) {
             let cell = cell(record, column.index);
             format.date_order = format.date_order.or_else(|| order_shown(cell));
             format.decimal_mark = format.decimal_mark.or_else(|| mark_shown(cell));
@@ -141,13 +159,24 @@ fn with_habits(text: &str, columns: &Columns, format: &Format) -> Format {
     format
 }
 
+/// Whether most rows follow the last of their region after the same time, and none comes sooner.
+fn is_evenly_spaced(calls: &[Call]) -> bool {
+    let mut starts = Vec::from_iter(calls.iter().map(|call| (call.region, call.at)));
+    starts.sort_unstable();
+    let pairs = starts.windows(2).filter(|pair| pair[0].0 == pair[1].0);
+    let gaps = pairs.map(|pair| pair[1].1 - pair[0].1);
+    let step = gaps.clone().min().filter(|step| *step > 0);
+    // A few rows can be even by chance.
+    gaps.clone().filter(|gap| Some(*gap) == step).count() > (gaps.count() / 2).max(2)
+}
+
 struct Table {
     columns: Columns,
     format: Format,
 }
 
 impl Table {
-    /// A comment, a rule under the header, or the header again where two exports were joined.
+    /// A comment, a spreadsheet's totals, or the header again where two exports were joined.
     fn is_no_data(&self, record: &StringRecord) -> bool {
         let index = self.columns.start.index;
         let start = cell(record, index);
@@ -156,7 +185,13 @@ impl Table {
             .get(index)
             .is_some_and(|name| name == start)
             || (cell(record, 0).starts_with("# ") && (index == 0 || start.is_empty()))
-            || record.as_slice().chars().all(|c| "-+= ".contains(c))
+            || ["Total", "Totals", "Grand total"].iter().any(|word| {
+                word.eq_ignore_ascii_case(if start.is_empty() {
+                    cell(record, 0)
+                } else {
+                    start
+                })
+            })
     }
 
     fn check_shape(&self, record: &StringRecord, text: &str) -> Result<(), String> {
@@ -209,6 +244,45 @@ impl Table {
             lasted if is_date(lasted) => Err(format!("the end {} is years late", quote(text))),
             lasted => Ok(Some(lasted)),
         }
+    }
+
+    /// A dashboard exports a count for each interval, which would pass for one call a row.
+    /// That is an error where the signs are clear, and a note where the rows may well be matches.
+    fn check_for_counts(&self, calls: &[Call], text: &str) -> Result<Option<String>, String> {
+        let columns = &self.columns;
+        let is_even = columns.width > 1 && is_evenly_spaced(calls);
+        let has_durations = columns.duration.is_some() || columns.end.is_some();
+        let has_counts = |index| {
+            let mut rows = Rows::new(text, columns.separator);
+            let mut numbers =
+                std::iter::from_fn(|| Some(number(cell(rows.next()?.1, index), None)));
+            numbers.any(|number| number.is_some_and(|number| number != Ok(1.0)))
+        };
+        let mut doubt = is_even.then(|| "The starts are evenly spaced".to_owned());
+        for (index, label) in columns.header.iter().enumerate() {
+            let name = Name::new(label);
+            let is_suspect = name.is_count() || (is_even && !has_durations && !name.is_detail());
+            let is_read = columns
+                .times()
+                .chain(&columns.region)
+                .any(|it| it.index == index);
+            if is_suspect && !is_read && has_counts(index) {
+                let finding = format!(
+                    "column {} looks like a count for each interval",
+                    quote(label)
+                );
+                if is_even || !has_durations {
+                    let cure =
+                        "export each match's start, or remove the column if the rows are matches";
+                    return Err(format!(
+                        "the {finding}, but a row must be one match; {cure}"
+                    ));
+                }
+                doubt = Some(format!("The {finding}"));
+            }
+        }
+        let risk = "each row was read as one call, so the figures are wrong if it stands for more";
+        Ok(doubt.map(|doubt| format!("{doubt}; {risk}.")))
     }
 
     /// A spreadsheet keeps a time as days since 1900. Read as seconds, a day's calls would be a rush.

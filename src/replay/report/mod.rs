@@ -63,7 +63,8 @@ struct Row {
     region: Option<String>,
     calls: usize,
     webhook: Figures,
-    buffer_size: u64,
+    /// Several fleets have no one size.
+    buffer_size: Option<u32>,
     buffer: Figures,
     /// The webhook's spare server-hours over the buffer's, if the buffer has any.
     spare_ratio: Option<f64>,
@@ -115,6 +116,7 @@ impl Report {
         if (regions.iter()).any(|row| row.buffer.at_once < row.webhook.at_once) {
             notes.push("Where no buffer within --max serves as many, the largest is shown.".into());
         }
+        notes.extend(note_on_empty_fleets(fleets));
         Self {
             query: settings.query(max),
             sync_seconds: settings.sync.as_secs_f64(),
@@ -141,9 +143,9 @@ impl Report {
     }
 
     fn buffer_name(&self) -> String {
-        match self.regions.len() {
-            1 => format!("Buffer {}", self.total.buffer_size),
-            _ => "Best buffers".to_owned(),
+        match self.total.buffer_size {
+            Some(size) => format!("Buffer {size}"),
+            None => "Best buffers".to_owned(),
         }
     }
 }
@@ -153,13 +155,13 @@ impl Row {
         let startup = millis(settings.startup);
         let webhook = Figures::of(fleets.iter().map(|fleet| &fleet.rule), startup);
         let buffer = Figures::of(fleets.iter().map(|fleet| &fleet.buffer), startup);
+        let only = fleets.first().filter(|_| fleets.len() == 1);
         Self {
-            region: match fleets {
-                [only] if only.region.is_named() => Some(only.region.name.clone()),
-                _ => None,
-            },
+            region: only
+                .filter(|it| it.region.is_named())
+                .map(|it| it.region.name.clone()),
             calls: fleets.iter().map(|fleet| fleet.region.calls.len()).sum(),
-            buffer_size: fleets.iter().map(|f| u64::from(f.buffer_size)).sum(),
+            buffer_size: only.map(|fleet| fleet.buffer_size),
             spare_ratio: (buffer.spare_hours > 0.0)
                 .then(|| webhook.spare_hours / buffer.spare_hours),
             webhook,
@@ -225,6 +227,22 @@ impl Chart {
             buffer_missed: sum(|fleet| &fleet.buffer.missed, 1.0),
         }
     }
+}
+
+/// Names the fleets that were at zero servers for over a quarter of their missed calls.
+fn note_on_empty_fleets(fleets: &[Comparison]) -> Option<String> {
+    let often_empty = fleets
+        .iter()
+        .filter(|it| 4 * it.rule.found_empty > it.region.calls.len() - it.rule.at_once);
+    let place = match &Vec::from_iter(often_empty.map(|fleet| &*fleet.region.name))[..] {
+        [] => return None,
+        _ if fleets.len() == 1 => String::new(),
+        names => format!(" in {}", names.join(", ")),
+    };
+    Some(format!(
+        "Many of the missed calls{place} found the fleet at zero servers; \
+         --buffer 1 shows what keeping one server would do."
+    ))
 }
 
 fn highest<'a>(values: impl IntoIterator<Item = &'a f64>) -> f64 {

@@ -6,6 +6,7 @@ use super::{
     Figures, Report, Row, highest,
     words::{amount, moment, percent, whole},
 };
+use crate::calls::NO_REGION;
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const STEPS_IN_A_BAR: usize = 2;
@@ -42,7 +43,7 @@ impl Report {
                 percent(row.webhook.at_once),
                 wait(row.webhook.mean_wait_seconds),
                 hours(row.webhook.spare_hours),
-                whole(row.buffer_size),
+                row.buffer_size.map_or("-".into(), whole),
                 percent(row.buffer.at_once),
                 hours(row.buffer.spare_hours),
                 (row.spare_ratio).map_or("-".into(), |ratio| format!("{ratio:.2}")),
@@ -50,12 +51,12 @@ impl Report {
             ]
         };
         let head = [
-            ",,Webhook,Mean,Spare,Best,Buffer,Spare,,Floor",
-            "Region,Calls,at once,wait,hours,buffer,at once,hours,Ratio,hours",
+            ",,Webhook,Mean wait,Spare,Best,Buffer,Spare,,Floor",
+            "Region,Calls,at once,if waited,hours,buffer,at once,hours,Ratio,hours",
         ];
         let mut rows = Vec::from(head.map(|line| line.split(',').map(String::from).collect()));
         for row in &self.regions {
-            rows.push(cells(row.region.as_deref().unwrap_or("(no region)"), row));
+            rows.push(cells(row.region.as_deref().unwrap_or(NO_REGION), row));
         }
         rows.push(cells("Total", &self.total));
         write_table(f, &rows)

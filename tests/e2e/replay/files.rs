@@ -30,6 +30,11 @@ async fn every_spelling_gives_the_same_figures() {
     const ISO: &str = "%F %T";
     let clean = file("start_s,duration_s,region", "{offset},{seconds},eu", "");
     let plain = |pattern| file("start,duration,region", "\"{start}\",{seconds},eu", pattern);
+    let psql = file(
+        " id | start | duration | region\n--+--+--+--",
+        " 7 | {start} | {seconds} | eu",
+        ISO,
+    );
     let mut reversed = Vec::from_iter(clean.lines());
     reversed[1..].reverse();
     let texts = [
@@ -40,6 +45,16 @@ async fn every_spelling_gives_the_same_figures() {
         clean.replace("600,eu", "600, EU "),
         format!("Matches, November\nDate,2015-11-14\n\n{clean}"),
         reversed.join("\n"),
+        psql.clone() + "(4 rows)\n\nTime: 0.412 ms\n",
+        psql + "(4 Zeilen)\n",
+        file("", " {start} | {seconds} | eu", ISO) + "(4 rows)\n",
+        file(
+            "+--+\n| start | duration | region |\n+--+",
+            "| {start} | {seconds} | eu |",
+            ISO,
+        ) + "+--+\n4 rows in set (0.00 sec)\n",
+        format!("{clean}\n(4 rows affected)\n\nCompletion time: 2015-11-14T09:00:00Z\n"),
+        format!("{clean}Total,7102,\n"),
         file(
             "sep=;\nSTARTTIME;Length;Region",
             "{offset},0;{seconds},00;eu",
@@ -131,6 +146,38 @@ async fn a_missing_duration_is_that_of_the_flag() {
             .to_string()
             .contains("2 rows took the 7 min")
     );
+}
+
+#[tokio::test]
+async fn counts_for_each_interval_never_pass_silently_for_matches() {
+    let (even, uneven) = ([0, 60, 120, 180, 300], [0, 7, 120, 420, 431]);
+    let file = |header: &str, starts: [i64; 5]| {
+        let rest = ",12".repeat(header.matches(',').count());
+        let rows = starts.map(|start| format!("{}{rest}\n", FIRST + start));
+        format!("{header}\n{}", rows.concat())
+    };
+    for (header, starts) in [
+        ("Time,matches", even),
+        ("Time,match_count", uneven),
+        ("Time,region,count(*)", uneven),
+        ("Time,eu-west", even),
+        ("start,duration,calls per minute", even),
+    ] {
+        let finished = run(file(header, starts), "").await;
+        assert_eq!(finished.code, Some(1), "{header}");
+        let cause = "looks like a count for each interval";
+        assert!(finished.stderr.contains(cause), "{finished:?}");
+    }
+    for (header, starts, is_in_doubt) in [
+        ("Time,player_count,match_id,kills", uneven, false),
+        ("Time,players,matchId", even, true),
+        ("start,duration,count", uneven, true),
+        (",", even, true),
+    ] {
+        let notes = report(file(header, starts), "").await["notes"].to_string();
+        assert_eq!(notes.contains("read as one call"), is_in_doubt, "{header}");
+    }
+    report("Time,matches\n0,1\n7,1\n", "").await;
 }
 
 #[tokio::test]

@@ -76,12 +76,26 @@ async fn a_call_arrives_before_its_line_and_a_server_can_be_used_again() {
 }
 
 #[tokio::test]
-async fn only_the_last_line_may_be_cut_short() {
-    let whole = line("09:00:00", 0.1, "a");
-    let cut = &whole[..whole.len() - 4];
-    let notes = report(format!("{whole}{cut}"), "").await["notes"].to_string();
+async fn a_line_cut_anywhere_is_left_out_with_a_note() {
+    let (first, last) = (line("09:00:00", 0.1, "a"), line("09:10:00", 0.1, "b"));
+    let in_text = &first[..first.len() - 4];
+    let before_value = &first[..first.find("0.1").unwrap()];
+    for rest in [
+        format!("{in_text}\n{last}"),
+        format!("{before_value}{first}{last}"),
+        format!("{in_text}\r\n{last}"),
+    ] {
+        let report = report(format!("{first}{rest}"), "").await;
+        assert_eq!(report["total"]["calls"], 2);
+        let note = "1 line: cut short or garbled, first at line 2";
+        assert!(report["notes"].to_string().contains(note), "{report}");
+    }
+    let notes = report(format!("{first}{in_text}"), "").await["notes"].to_string();
     assert!(notes.contains("1 line: cut short"), "{notes}");
-    let stderr = run(format!("{whole}{cut}\n{whole}"), "").await.stderr;
+
+    let stderr = run(first + &last.replace("seconds", "took"), "")
+        .await
+        .stderr;
     assert!(
         stderr.contains("line 2: the call cannot be read"),
         "{stderr}"

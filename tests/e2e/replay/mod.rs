@@ -104,16 +104,11 @@ async fn regions_are_fleets_of_their_own_and_a_run_repeats() {
     assert_eq!(all, report(&file, "--startup 90s").await);
     let us = report(&file, "--startup 90s --region US").await;
     assert_eq!(all["regions"][1], us["total"]);
-    let paths = [
-        "calls",
-        "webhook/waited",
-        "bufferSize",
-        "webhook/floorHours",
-    ];
+    let paths = ["calls", "webhook/waited", "webhook/floorHours"];
     let [eu, us] = [0, 1].map(|index| figures(&all["regions"][index], paths));
     assert_eq!(
         figures(&all["total"], paths),
-        [0, 1, 2, 3].map(|i| eu[i] + us[i])
+        [0, 1, 2].map(|i| eu[i] + us[i])
     );
 
     let [webhook, buffer, gave_up] = figures(
@@ -126,6 +121,40 @@ async fn regions_are_fleets_of_their_own_and_a_run_repeats() {
     );
     let distributed = report(&file, "--startup 90s --scheduling distributed").await;
     assert_ne!(all["total"], distributed["total"]);
+}
+
+#[tokio::test]
+async fn the_table_says_whose_wait_it_is_and_adds_up_no_buffers() {
+    let file = "start,region\n0,eu\n5,us\n";
+    let text = run(file, "").await.stdout;
+    assert!(
+        text.contains("Mean wait") && text.contains("if waited"),
+        "{text}"
+    );
+    let buffer = |name| {
+        let row = text.lines().find(|line| line.starts_with(name))?;
+        row.split_whitespace().nth(6)
+    };
+    assert_eq!(
+        ["eu", "Total"].map(buffer),
+        [Some("1"), Some("-")],
+        "{text}"
+    );
+    assert_eq!(report(file, "").await["total"]["bufferSize"], Value::Null);
+}
+
+#[tokio::test]
+async fn it_names_the_regions_whose_calls_found_no_servers_at_all() {
+    let rare = (1..6).map(|day| format!("{},600,af\n", day * 86_400));
+    let file = a_wave() + &String::from_iter(rare);
+    let text = run(&file, "").await.stdout;
+    let note = "missed calls in af found the fleet at zero servers; --buffer 1 shows";
+    assert!(text.contains(note), "{text}");
+    let text = run(&file, "--buffer 1").await.stdout;
+    assert!(
+        text.contains("Total") && !text.contains("zero servers"),
+        "{text}"
+    );
 }
 
 #[tokio::test]
