@@ -7,7 +7,6 @@ use super::{
     forecast::{Forecast, Terms},
     kind::Kind,
     ledger::Try,
-    refusals::Refusal,
     retries::{Pace, Retries},
 };
 
@@ -67,24 +66,36 @@ impl Demand {
 
     /// Counts calls that got a server or began to wait, or that have a key.
     pub fn come(&mut self, now: Seconds, calls: Calls, attempt: Try, start: Start) {
+        self.count_refused(now);
         let new = self.retries.come(now, calls.servers(), attempt);
-        self.count(calls, attempt, new, start);
+        self.note_size(calls);
+        self.forecast.count(new, start != Start::Served);
+        let counted = match attempt == Try::Unknown && self.retries.counts_every_call() {
+            true => calls.servers(),
+            false => new,
+        };
+        match start {
+            Start::Unserved => self.not_at_once += counted / self.servers_per_call,
+            _ => self.at_once += counted / self.servers_per_call,
+        }
     }
 
     /// Counts calls without a key that were refused.
     pub fn refuse(&mut self, now: Seconds, calls: Calls, time: Range<Seconds>) {
-        let refusal = Refusal {
-            arrived: time.start,
-            ended: time.end,
-            servers: calls.servers(),
-        };
-        let new = self.retries.refuse(now, refusal);
-        self.count(calls, Try::Unknown, new, Start::Unserved);
+        if calls.servers_per_call != self.servers_per_call {
+            self.count_refused(now);
+        }
+        self.note_size(calls);
+        self.retries.refuse(now, time, calls.servers());
+        if self.retries.counts_every_call() {
+            self.not_at_once += calls.count * calls.part;
+        }
     }
 
     /// Counts servers that calls took since `from`, unseen by the gateway. Callers that were refused
     /// here, and so have been counted, may have got them from another replica.
     pub fn count_unseen(&mut self, from: Seconds, now: Seconds, servers: f64) {
+        self.count_refused(now);
         let new = self.retries.come_unseen(now, servers);
         self.forecast.count_unseen(from, now, new);
     }
@@ -106,6 +117,7 @@ impl Demand {
     }
 
     pub fn update(&mut self, now: Seconds, startup: Seconds, terms: Terms, has_ready: bool) {
+        self.count_refused(now);
         let pace = Pace {
             startup,
             horizon: terms.horizon,
@@ -119,19 +131,17 @@ impl Demand {
         self.forecast.update(now, terms, least_rate);
     }
 
-    /// `new` is the servers wanted by those of the calls that are no retries.
-    fn count(&mut self, calls: Calls, attempt: Try, new: f64, start: Start) {
+    fn note_size(&mut self, calls: Calls) {
         self.servers_per_call = calls.servers_per_call;
-        let call_size = calls.part * calls.servers_per_call;
-        self.forecast.count(new, call_size, start != Start::Served);
-        // In an outage, taking refusals for retries would make the share served look good.
-        let counted = match attempt == Try::Unknown && self.retries.is_outage() {
-            true => calls.count * calls.part,
-            false => new / calls.servers_per_call,
-        };
-        match start {
-            Start::Unserved => self.not_at_once += counted,
-            _ => self.at_once += counted,
+        (self.forecast).set_call_size(calls.part * calls.servers_per_call);
+    }
+
+    /// Counts the new callers among the latest refusals.
+    fn count_refused(&mut self, now: Seconds) {
+        let new = self.retries.count_refused(now);
+        self.forecast.count(new, true);
+        if !self.retries.counts_every_call() {
+            self.not_at_once += new / self.servers_per_call;
         }
     }
 }

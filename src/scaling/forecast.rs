@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Seconds,
-    traffic::{Clumps, LONGEST_SPAN, Traffic},
+    traffic::{AllClumps, LONGEST_SPAN, Traffic},
 };
 
 /// Misses raise `z` by at most this much, since some have causes that no margin cures.
@@ -57,7 +57,7 @@ pub struct Terms {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Lessons {
     expected: f32,
-    clumps: Clumps,
+    clumps: AllClumps,
     z_added: f32,
 }
 
@@ -107,10 +107,13 @@ impl Forecast {
         self.expected * LONGEST_SPAN
     }
 
-    /// Counts calls that want `servers` together, and `call_size` each. The clock must have been
-    /// [advanced](Self::advance).
-    pub fn count(&mut self, servers: f64, call_size: f64, is_miss: bool) {
-        self.traffic.count(servers, call_size);
+    pub fn set_call_size(&mut self, call_size: f64) {
+        self.traffic.call_size = call_size;
+    }
+
+    /// Counts calls that want `servers` together. The clock must have been [advanced](Self::advance).
+    pub fn count(&mut self, servers: f64, is_miss: bool) {
+        self.traffic.count(servers);
         let (calls, misses) = &mut self.unsettled[0];
         *calls += servers;
         // No margin would have served a call that wakes a fleet from zero.
@@ -146,7 +149,10 @@ impl Forecast {
         // Agones replaces the servers of matches that end without waiting for the next sync.
         let replaced = terms.ending_rate.min(m / horizon) * terms.sync;
         let (c, z) = (self.traffic.clumping(), normal_quantile(terms.at_once));
-        let deviation = (c * m + self.traffic.call_size * replaced).sqrt();
+        // A horizon can hold one batch more than its share. On average over the batches' timing, that
+        // adds this to the variance.
+        let of_batches = self.traffic.batch().min(m).powi(2) / 6.0;
+        let deviation = (c * m + of_batches + self.traffic.call_size * replaced).sqrt();
         // Small counts have a longer tail than the normal distribution (Cornish and Fisher).
         // It is bounded so that a single call keeps one spare server, and not two.
         let tail = (c * (z * z - 1.0) / 6.0).clamp(0.0, 2.0 * deviation);

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
-use super::{Seconds, kind::Kind, refusals::STEP};
+use super::{Seconds, kind::Kind, series::STEP};
 
 /// Calls of further kinds are not counted until the planner has looked. Waiting calls always are,
 /// since the limit on waiting calls bounds those.

@@ -16,8 +16,8 @@
 //! Neither a call nor a review waits for Redis, and nothing here changes where a call goes.
 
 mod capacity;
+mod clumps;
 mod demand;
-mod departures;
 mod fleet;
 mod fleets;
 mod floor;
@@ -37,6 +37,7 @@ mod retries;
 mod review;
 mod rule;
 mod selector;
+mod series;
 mod share;
 mod sites;
 mod spread;

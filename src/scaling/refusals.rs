@@ -6,128 +6,120 @@
 //!
 //! All counts are in servers, as in the forecast.
 
-use std::{collections::VecDeque, ops::Range};
+use std::ops::Range;
 
-use super::Seconds;
+use super::{
+    Seconds,
+    series::{STEP, Series},
+};
 
 /// A caller that has not come back after this long has given up.
-pub const LONGEST_PAUSE: Seconds = 10.0;
+pub const LONGEST_PAUSE: Seconds = 32.0;
 /// Calls that arrive closer together than this are from different callers. It is a little under a
 /// second, which is what matchmakers usually pause for.
 pub const LEAST_GAP: Seconds = 0.85;
-/// The times are rounded to this, and pauses are tried in steps of it.
-pub const STEP: Seconds = 0.1;
 /// Two times are the same if they differ by no more than their rounding and a network's delay.
 const TOLERANCE: Seconds = 1.6 * STEP;
-/// A pause is believed if it leaves this many times fewer calls unexplained than any shorter one.
+/// A pause is believed if it leaves this many times fewer calls unexplained than any shorter one,
+/// apart from a few calls that may fit by chance.
 const CLEARER_BY: f64 = 3.0;
-const BY_CHANCE: f64 = 5.0;
+const FIT_BY_CHANCE: f64 = 5.0;
 /// Within this many steps, pauses pair off some of the same calls, and so are not compared.
 const NEIGHBOURS: usize = 4;
-const KEPT_FOR: Seconds = 3.0 * LONGEST_PAUSE;
-const MOST_KEPT: usize = 2048;
-/// Other replicas' refusals are known after this long. The pause is measured as often.
+const KEPT_FOR: Seconds = 4.0 * LONGEST_PAUSE;
+/// Other replicas' refusals are known after this long.
 const NEWS_DELAY: Seconds = 1.0;
+/// The pause is measured again when the calls that it rests on have grown by this part.
+const MEASURED_EVERY: f64 = 0.1;
 
 #[derive(Clone, Debug, Default)]
 pub struct Refusals {
-    /// In order of arrival.
-    calls: VecDeque<Refusal>,
+    arrivals: Series,
+    ends: Series,
+    /// How long the latest refusal took.
+    took: Seconds,
     /// Zero unless the calls have shown one.
     pause: Seconds,
-    measured_at: Seconds,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Refusal {
-    pub arrived: Seconds,
-    pub ended: Seconds,
-    pub servers: f64,
+    measure_at: Seconds,
 }
 
 impl Refusals {
-    /// Returns the most callers that there were at one time with these.
-    pub fn add(&mut self, new: Refusal) -> f64 {
-        // Other replicas' refusals come late, so the order is not that of arrival.
-        let place = (self.calls).partition_point(|it| it.arrived < new.arrived - STEP / 4.0);
-        let is_same = |a: Seconds, b: Seconds| (a - b).abs() < STEP / 4.0;
-        let twin = (self.calls.range_mut(place..))
-            .take_while(|it| is_same(it.arrived, new.arrived))
-            .find(|it| is_same(it.ended, new.ended));
-        match twin {
-            Some(twin) => twin.servers += new.servers,
-            None => self.calls.insert(place, new),
-        }
-        let most = self.most_callers(new.arrived - STEP / 4.0..self.returns_after(&new));
-        if self.calls.len() > MOST_KEPT {
-            self.calls.pop_front();
+    pub fn add(&mut self, time: Range<Seconds>, servers: f64) {
+        self.arrivals.add(time.start, servers);
+        self.ends.add(time.end, servers);
+        self.took = time.end - time.start;
+    }
+
+    /// The most callers that there were at one time, from `since` on.
+    pub fn most_callers(&self, since: Seconds) -> f64 {
+        let since = since - STEP / 2.0;
+        let pause = (self.pause - TOLERANCE - STEP / 2.0).max(0.0);
+        // A caller is busy from its arrival until its pause is over. Those that are busy at `since`
+        // are the ones that end late enough, less the ones that arrive later.
+        let mut busy = self.ends.total_after(since - pause) - self.arrivals.total_after(since);
+        let mut ends = self.ends.after(since - pause).peekable();
+        let mut most = 0.0_f64;
+        for (at, servers) in self.arrivals.after(since) {
+            busy += servers;
+            while let Some((_, back)) = ends.next_if(|(end, _)| end + pause <= at) {
+                busy -= back;
+            }
+            let close = (self.arrivals.after(at - LEAST_GAP)).take_while(|it| it.0 <= at);
+            most = most.max(busy).max(close.map(|(_, servers)| servers).sum());
         }
         most
     }
 
-    /// If the pause has turned out to be longer than was thought, returns how many callers that makes
-    /// since a call was last served.
-    pub fn update(&mut self, now: Seconds, served_at: Seconds, call_size: f64) -> Option<f64> {
-        while (self.calls.pop_front_if(|it| it.ended < now - KEPT_FOR)).is_some() {}
-        if self.calls.back()?.ended < now - LONGEST_PAUSE {
+    /// If the pause has turned out to be longer than was thought, returns since when the callers
+    /// should be counted again.
+    pub fn update(&mut self, now: Seconds, call_size: f64) -> Option<Seconds> {
+        self.arrivals.forget_before(now - KEPT_FOR);
+        self.ends.forget_before(now - KEPT_FOR);
+        if self.ends.iter().next_back()?.0 < now - LONGEST_PAUSE {
             *self = Self::default();
         }
-        if now < self.measured_at + NEWS_DELAY {
+        let (first, _) = self.arrivals.iter().next()?;
+        if now < self.measure_at {
             return None;
         }
-        self.measured_at = now;
-        let pause = self.measure_pause(now, call_size)?;
+        self.measure_at = now + ((now - first) * MEASURED_EVERY).max(NEWS_DELAY);
+        // The latest calls have not all ended.
+        let pause = self.measure_pause(first..now - NEWS_DELAY - self.took, call_size)?;
         let is_longer = pause > std::mem::replace(&mut self.pause, pause) + TOLERANCE;
-        is_longer.then(|| self.most_callers(served_at.max(now - pause - 2.0 * NEWS_DELAY)..now))
-    }
-
-    fn most_callers(&self, time: Range<Seconds>) -> f64 {
-        let arrivals = self.calls.iter().map(|it| it.arrived);
-        let within = arrivals.filter(|at| time.contains(at));
-        within.fold(0.0, |most, at| self.callers_at(at).max(most))
-    }
-
-    fn callers_at(&self, at: Seconds) -> f64 {
-        let arrived = self.calls.iter().take_while(|it| it.arrived <= at);
-        let busy = arrived.filter(|it| at < self.returns_after(it));
-        busy.map(|it| it.servers).sum()
-    }
-
-    /// The earliest that the caller of a refused call can call again.
-    fn returns_after(&self, call: &Refusal) -> Seconds {
-        let after_pause = call.ended + self.pause - TOLERANCE - STEP / 2.0;
-        after_pause.max(call.arrived + LEAST_GAP)
+        is_longer.then_some(now - pause - self.took - 2.0 * NEWS_DELAY)
     }
 
     /// Callers that do not retry, or whose pauses vary, show no pause.
-    fn measure_pause(&self, now: Seconds, call_size: f64) -> Option<Seconds> {
-        let (first, last) = (self.calls.front()?, self.calls.back()?);
-        // The first tries of a shortage follow no refusal, and the latest calls have not all ended.
-        let to = now - NEWS_DELAY - (last.ended - last.arrived);
-        let window = first.arrived.midpoint(to)..to;
-        let arrivals = Vec::from_iter(self.calls.iter().map(|it| (it.arrived, it.servers)));
-        let mut ends = Vec::from_iter(self.calls.iter().map(|it| (it.ended, it.servers)));
-        ends.sort_by(|a, b| a.0.total_cmp(&b.0));
+    fn measure_pause(&self, time: Range<Seconds>, call_size: f64) -> Option<Seconds> {
+        // The first tries of a shortage follow no refusal, so only the later half must be explained.
+        let window = time.start.midpoint(time.end)..time.end;
+        let unexplained = |step: usize| {
+            let (from, pause) = (window.start - NEWS_DELAY, step as f64 * STEP);
+            let returns = (self.ends.after(from - pause)).map(|(at, count)| (at + pause, count));
+            let left = unpaired(self.arrivals.after(from), returns).into_iter();
+            let within = left.filter(|(at, _)| window.contains(at));
+            within.map(|(_, servers)| servers).sum::<f64>()
+        };
+        // The calls of one moment at each end of the window can fit by chance too.
+        let largest = self.arrivals.iter().fold(0.0, |most, it| it.1.max(most));
+        let chance = (FIT_BY_CHANCE * call_size).max(2.0 * largest);
 
-        let pauses =
-            (0..(LONGEST_PAUSE / STEP) as usize + NEIGHBOURS).map(|step| step as f64 * STEP);
-        let fits = pauses.map(|pause| {
-            let returns = ends.iter().map(|(at, servers)| (at + pause, *servers));
-            let unpaired = unpaired(arrivals.iter().copied(), returns);
-            let within = unpaired.into_iter().filter(|(at, _)| window.contains(at));
-            (pause, within.map(|(_, servers)| servers).sum::<f64>())
-        });
-        // A few calls can fit by chance, and so can the calls of one moment at each end of the window.
-        let largest = arrivals.iter().fold(0.0, |most, it| it.1.max(most));
-        let chance = (BY_CHANCE * call_size).max(2.0 * largest);
         // The shortest pause that fits is the true one, because one more round of tries fits too.
-        let mut best_shorter = f64::MAX;
-        for near in Vec::from_iter(fits).windows(2 * NEIGHBOURS) {
-            best_shorter = best_shorter.min(near[0].1);
-            let (pause, unexplained) = near[NEIGHBOURS];
-            if pause > LEAST_GAP && CLEARER_BY * unexplained + chance < best_shorter {
-                let best = near[NEIGHBOURS..].iter().min_by(|a, b| a.1.total_cmp(&b.1));
-                return best.map(|(pause, _)| *pause);
+        let longest = LONGEST_PAUSE.min(window.end - window.start + NEWS_DELAY);
+        let (mut fits, mut best_shorter) = (Vec::new(), f64::MAX);
+        for step in 0..(longest / STEP) as usize {
+            fits.push(unexplained(step));
+            let Some(shorter) = step.checked_sub(NEIGHBOURS) else {
+                continue;
+            };
+            best_shorter = best_shorter.min(fits[shorter]);
+            if best_shorter <= chance {
+                break;
+            }
+            if step as f64 * STEP > LEAST_GAP && CLEARER_BY * fits[step] + chance < best_shorter {
+                let near = (step..step + NEIGHBOURS).map(|step| (step, unexplained(step)));
+                let (best, _) = near.min_by(|a, b| a.1.total_cmp(&b.1))?;
+                return Some(best as f64 * STEP);
             }
         }
         None

@@ -3,9 +3,7 @@
 //! All counts are in servers. A call that shares a server, or that is divided among the clusters
 //! of a tier, is a fraction of one.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Seconds, history::History};
+use super::{Seconds, clumps::Clumps, history::History};
 
 /// Calls are averaged since the traffic last changed, over at most this many horizons.
 pub const LONGEST_SPAN: f64 = 32.0;
@@ -19,8 +17,9 @@ const LEAST_RISE: f64 = 6.0;
 const RISE_SPANS: (f64, f64) = (1.5, 6.0);
 /// The history is noted this many times in a horizon.
 const STEPS: u32 = 16;
-/// Clumping starts as if this many calls had come one by one, so that one burst does not set it.
-const SINGLE_CALLS_AT_FIRST: f64 = 100.0;
+/// Clumping is measured in windows of these many horizons. A matchmaker that sends a batch on each
+/// tick looks steady in a horizon, and clumped only in the shorter windows.
+const CLUMP_WINDOWS: [f64; 3] = [1.0, 0.25, 1.0 / STEPS as f64];
 /// It is measured over the longest span, or over this many calls if that is longer.
 const CLUMP_MEMORY: f64 = 1000.0;
 
@@ -34,16 +33,11 @@ pub struct Traffic {
     pub jumped_at: Seconds,
     /// The part of a server that the latest call wanted.
     pub call_size: f64,
-    pub clumps: Clumps,
+    pub clumps: AllClumps,
 }
 
-/// Fading sums of the variance of a horizon's count, of the count, and of its square.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Clumps {
-    variance: f64,
-    count: f64,
-    square: f64,
-}
+/// One for each of the [`CLUMP_WINDOWS`].
+pub type AllClumps = [Clumps; CLUMP_WINDOWS.len()];
 
 impl Traffic {
     pub fn new(now: Seconds) -> Self {
@@ -53,12 +47,12 @@ impl Traffic {
             changed_at: f64::MIN,
             jumped_at: f64::MIN,
             call_size: 1.0,
-            clumps: Clumps::default(),
+            clumps: AllClumps::default(),
         }
     }
 
     /// Traffic that has long brought `count` in each horizon.
-    pub fn steady(now: Seconds, horizon: Seconds, count: f64, clumps: Clumps) -> Self {
+    pub fn steady(now: Seconds, horizon: Seconds, count: f64, clumps: AllClumps) -> Self {
         Self {
             history: History::steady(now, LONGEST_SPAN * horizon, LONGEST_SPAN * count),
             clumps,
@@ -71,9 +65,8 @@ impl Traffic {
     }
 
     /// The clock must have been [advanced](Self::advance).
-    pub fn count(&mut self, servers: f64, call_size: f64) {
+    pub fn count(&mut self, servers: f64) {
         self.history.add(servers);
-        self.call_size = call_size;
     }
 
     /// Counts servers that calls took since `from`, unseen by the gateway.
@@ -102,11 +95,12 @@ impl Traffic {
 
     /// The count to expect in the next horizon.
     pub fn expect(&mut self, now: Seconds, horizon: Seconds) -> f64 {
+        // The gap between two batches is no fall, and one batch is no rise.
         let past = Past {
             history: &self.history,
             now,
             horizon,
-            clumping: self.clumping(),
+            clumping: self.clumping() + self.batch(),
         };
         if let Some((span, is_rise)) = past.find_change((now - self.changed_at) / horizon) {
             self.changed_at = now - span * horizon;
@@ -126,34 +120,26 @@ impl Traffic {
     /// The variance of a horizon's count, divided by its mean. It is 1 for whole calls that come one
     /// by one.
     pub fn clumping(&self) -> f64 {
-        let Clumps {
-            variance,
-            count,
-            square,
-        } = self.clumps;
-        let assumed = SINGLE_CALLS_AT_FIRST * self.call_size;
-        let measured = (variance + assumed * self.call_size) / (count + assumed);
-        // Over a few busy horizons, single calls look clumped by chance. That much is taken off.
-        let horizons = (count * count / square).max(1.0);
-        let chance = 2.0 * self.call_size / horizons.sqrt();
-        (measured - chance).max(self.call_size)
+        self.clumps[0].clumping(self.call_size)
     }
 
-    /// Compares a horizon's count with those on both sides of it. The product of the two
-    /// differences averages to the variance, and is zero where traffic has only stepped up or down.
+    /// About the size of the batches in which the calls come, as far as those are too regular to show
+    /// in [`Self::clumping`].
+    pub fn batch(&self) -> f64 {
+        let clumpings = self.clumps.map(|it| it.clumping(self.call_size));
+        clumpings.into_iter().fold(0.0, f64::max) - self.clumping()
+    }
+
     fn measure_clumps(&mut self, now: Seconds, horizon: Seconds) {
-        let [one, two, three] = [1.0, 2.0, 3.0].map(|n| self.history.within(now, n * horizon));
-        let (after, middle, before) = (one, two - one, three - two);
-        let steps = f64::from(STEPS);
-        let faded = (middle / self.call_size / CLUMP_MEMORY).min(1.0 / LONGEST_SPAN) / steps;
-        let Clumps {
-            variance,
-            count,
-            square,
-        } = &mut self.clumps;
-        *variance += (middle - before) * (middle - after) / steps - *variance * faded;
-        *count += middle / steps - *count * faded;
-        *square += middle * middle / steps - *square * 2.0 * faded;
+        let (steps, count) = (f64::from(STEPS), |span| {
+            self.history.within(now, span * horizon)
+        });
+        let calls = (count(2.0) - count(1.0)) / self.call_size;
+        let faded = (calls / CLUMP_MEMORY).min(1.0 / LONGEST_SPAN) / steps;
+        for (clumps, window) in self.clumps.iter_mut().zip(CLUMP_WINDOWS) {
+            let [one, two, three] = [1.0, 2.0, 3.0].map(|n| count(n * window));
+            clumps.measure([three - two, two - one, one], 1.0 / (window * steps), faded);
+        }
     }
 }
 

@@ -26,6 +26,8 @@ pub enum Caller {
     Retries(Seconds),
     /// It waits this long, and then calls again.
     WaitsAndRetries(Seconds),
+    /// Its pause begins at a second, and doubles up to this.
+    BacksOff(Seconds),
     GivesUp,
 }
 
@@ -36,6 +38,8 @@ pub struct Scenario {
     pub burst: (Seconds, usize),
     /// Each match makes its first call within this long of its beginning.
     pub scatter: Seconds,
+    /// If not zero, matches wait for the next multiple of this, and call together.
+    pub tick: Seconds,
     /// Each pause before a retry is longer by up to this, at random.
     pub jitter: Seconds,
     pub has_keys: bool,
@@ -180,7 +184,8 @@ impl Scenario {
 
             until_next_call -= (self.rate)(now) * TICK;
             let mut new = self.burst.1 * usize::from(tick == (self.burst.0 / TICK) as u32);
-            while until_next_call < 0.0 {
+            let is_due = tick.is_multiple_of((self.tick / TICK).round().max(1.0) as u32);
+            while is_due && until_next_call < 0.0 {
                 until_next_call -= arrivals.f64().ln();
                 new += 1;
             }
@@ -223,6 +228,7 @@ impl Scenario {
                             Caller::Waits => (0.0, true),
                             Caller::WaitsAndRetries(wait) => (0.0, now < entry.arrived + wait),
                             Caller::Retries(pause) => (pause + self.jitter * jitter.f64(), false),
+                            Caller::BacksOff(most) => (most.min(now - call.arrived + 1.0), false),
                             Caller::GivesUp => (0.0, false),
                         };
                         if call.asking.is_none() && waits {

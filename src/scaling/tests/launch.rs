@@ -22,6 +22,7 @@ pub fn rush() -> Scenario {
         caller: Caller::Waits,
         burst: (0.0, 0),
         scatter: 0.0,
+        tick: 0.0,
         jitter: 0.0,
         has_keys: false,
         tiers: vec![tier("max=900&buffer=4&startup=6s", 4)],

@@ -91,6 +91,21 @@ fn the_misses_are_within_twice_what_was_asked_for_at_any_rate_and_in_clumps() {
     }
 }
 
+#[test]
+fn a_matchmaker_that_calls_in_a_batch_on_each_tick_is_served_as_promised() {
+    for (calls_a_day, tick) in [
+        (20_000.0, 45.0),
+        (200_000.0, 20.0),
+        (200_000.0, SYNC),
+        (200_000.0, 300.0),
+    ] {
+        let calls = days(tick as u64, calls_a_day, 1.0).into_iter();
+        let calls = Vec::from_iter(calls.map(|at| (at / tick).ceil() * tick + 0.1));
+        let share = share_at_once(&calls, 0.99);
+        assert!(share > 0.98, "{calls_a_day} {tick}: {share}");
+    }
+}
+
 /// The example of `docs/scaling.md`.
 #[test]
 fn twelve_calls_a_horizon_need_nineteen_spare_servers() {
@@ -105,7 +120,7 @@ fn twelve_calls_a_horizon_need_nineteen_spare_servers() {
     for call in 1..=500 {
         let now = f64::from(call) * 10.0;
         forecast.advance(now, terms.horizon, terms.at_once);
-        forecast.count(1.0, 1.0, call % 100 == 50);
+        forecast.count(1.0, call % 100 == 50);
         forecast.update(now, terms, 0.0);
     }
     assert!((18.5..19.0).contains(&forecast.stock()), "{forecast:?}");

@@ -164,6 +164,70 @@ fn retries_that_are_out_of_step_show_their_pause_and_start_about_one_server_for_
 }
 
 #[test]
+fn a_caller_that_pauses_for_long_or_backs_off_is_still_one_caller() {
+    use Caller::*;
+    for caller in [
+        Retries(10.0),
+        Retries(15.0),
+        Retries(30.0),
+        BacksOff(10.0),
+        BacksOff(30.0),
+    ] {
+        for (matches, most, has_keys) in [(1, 4, false), (15, 20, false), (15, 20, true)] {
+            let scenario = Scenario {
+                has_keys,
+                ..burst(matches, caller, "max=9000&startup=90s", 90.0)
+            };
+            let run = scenario.run(1);
+            let created = run.clusters[0].created;
+            assert!(
+                run.calls.len() == matches && created <= most,
+                "{caller:?}: {created}"
+            );
+        }
+    }
+}
+
+#[test]
+fn batches_do_not_make_the_fleet_delete_its_starting_servers_between_them() {
+    for (caller, has_keys) in [
+        (Caller::Waits, false),
+        (Caller::GivesUp, false),
+        (Caller::GivesUp, true),
+    ] {
+        let scenario = Scenario {
+            has_keys,
+            tick: 15.0,
+            sync: 2.0,
+            rate: |_| 2.0,
+            match_length: 300.0,
+            length: 900.0,
+            ..burst(0, caller, "max=9000", 30.0)
+        };
+        let run = scenario.run(0);
+        let (cluster, share) = (&run.clusters[0], run.served_at_once(200.0));
+        let created = f64::from(cluster.created) / cluster.allocations as f64;
+        assert!(
+            created < 1.4 && share > 0.95,
+            "{caller:?}: {created} {share}"
+        );
+    }
+}
+
+#[test]
+fn chance_seldom_makes_callers_that_never_retry_look_like_retries() {
+    let scenario = Scenario {
+        rate: |_| 5.0,
+        length: 150.0,
+        ..burst(0, Caller::GivesUp, "max=9000", 30.0)
+    };
+    for seed in 0..40 {
+        let share = scenario.run(seed).served_at_once(92.0);
+        assert!(share > 0.8, "{seed}: {share}");
+    }
+}
+
+#[test]
 fn retries_after_random_pauses_start_about_two_servers_for_each_match() {
     for (pause, jitter) in [(1.0, 1.0), (2.0, 4.0)] {
         for matches in [15, 100] {

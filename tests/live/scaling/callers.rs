@@ -39,6 +39,48 @@ async fn fifteen_matches_that_retry_each_second_start_about_one_server_each() {
 
 #[needs(agones)]
 #[tokio::test]
+async fn matches_that_retry_slowly_and_out_of_step_start_about_one_server_each() {
+    let (matches, startup, pause) = (12, 30, seconds(5));
+    let query = format!("max=300&startup={startup}s");
+    let eu = Scaled::start("retries-slow", slow_fleet("arena", startup), &query).await;
+    // Evenly spaced retries would look exactly like callers that never retry.
+    let mut random = fastrand::Rng::with_seed(3);
+    let begins = Vec::from_iter((0..matches).map(|_| pause.mul_f64(random.f64())));
+    let one_match = async |begins: Duration| {
+        sleep(begins).await;
+        retry_after(pause, eu.gateway.call(), seconds(4 * startup)).await
+    };
+    let ends = join_all(begins.into_iter().map(one_match)).await;
+    assert_served(ends.iter().map(|(reply, _)| reply));
+    after_reviews(&eu.gateway, STARTUP as u32).await;
+    let created = eu.history.created();
+    println!("{created} servers were created for {matches} matches");
+    assert!(created <= 2 * matches, "{created} were created");
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_matchmaker_that_calls_in_batches_finds_its_servers_ready() {
+    let (batch, tick, ticks) = (8, 7, 14);
+    let mut fleet = slow_fleet("arena", STARTUP - 1);
+    annotate(&mut fleet, MATCH_SECONDS, 5);
+    let eu = Scaled::start("batches", fleet, &format!("max=60&startup={STARTUP}s")).await;
+    let call = async |number: usize| {
+        sleep(seconds((number / batch) as u64 * tick)).await;
+        let call = (eu.gateway.call()).header("idempotency-key", format!("match-{number}"));
+        call.grpc().await.is_allocated()
+    };
+    let calls = join_all((0..ticks * batch).map(call)).await;
+    let served = |calls: &[bool]| calls.iter().filter(|is_served| **is_served).count();
+    let served = Vec::from_iter(calls.chunks(batch).map(served));
+    let summary = format!("{served:?} of each {batch} were served");
+    println!("{summary}");
+    let later: usize = served[ticks / 2..].iter().sum();
+    assert!(4 * later >= 3 * batch * ticks / 2, "{summary}");
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn callers_that_never_retry_have_their_fleet_within_three_start_ups() {
     let eu = from_zero("never-retry").await;
     let per_startup = 2 * STARTUP;

@@ -99,13 +99,17 @@ fn waiting(call: Call, wait: u64) -> Call {
 /// A matchmaker written for Agones's own allocator: it sends none of the gateway's headers, and
 /// tries again a second after each "no server". Returns its last reply and the number of retries.
 async fn retry_each_second(call: Call, patience: Duration) -> (Reply, usize) {
+    retry_after(seconds(1), call, patience).await
+}
+
+async fn retry_after(pause: Duration, call: Call, patience: Duration) -> (Reply, usize) {
     let (started, mut retries) = (Instant::now(), 0);
     loop {
         let reply = call.clone().grpc().await;
         if reply.code != Code::ResourceExhausted || started.elapsed() >= patience {
             return (reply, retries);
         }
-        sleep(seconds(1)).await;
+        sleep(pause).await;
         retries += 1;
     }
 }
