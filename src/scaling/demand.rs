@@ -7,7 +7,8 @@ use super::{
     forecast::{Forecast, Terms},
     kind::Kind,
     ledger::Try,
-    retries::{Pace, Retries},
+    retries::Retries,
+    shortage::Pace,
 };
 
 /// A fleet remembers this many kinds of call, to know where its overflow would go.
@@ -24,7 +25,7 @@ pub struct Demand {
     /// Every call so far, with a caller's retries as one: those served at once, and the others.
     pub at_once: f64,
     pub not_at_once: f64,
-    /// That of the latest call.
+    /// The part of a server that the latest call wanted.
     servers_per_call: f64,
 }
 
@@ -122,11 +123,12 @@ impl Demand {
             startup,
             horizon: terms.horizon,
             call_size: self.forecast.call_size(),
+            has_ready,
         };
         // These callers came some time ago, so they must not look like a rise in the traffic.
         let hidden = self.retries.find_hidden_callers(now, pace.call_size);
         self.not_at_once += hidden / self.servers_per_call;
-        self.retries.update(now, pace, has_ready);
+        self.retries.update(now, pace);
         let least_rate = self.retries.believed_rate();
         self.forecast.update(now, terms, least_rate);
     }

@@ -39,6 +39,7 @@ mod rule;
 mod selector;
 mod series;
 mod share;
+mod shortage;
 mod sites;
 mod spread;
 #[cfg(test)]

@@ -95,11 +95,11 @@ impl Traffic {
 
     /// The count to expect in the next horizon.
     pub fn expect(&mut self, now: Seconds, horizon: Seconds) -> f64 {
-        // The gap between two batches is no fall, and one batch is no rise.
         let past = Past {
             history: &self.history,
             now,
             horizon,
+            // The gap between two batches must not pass for a fall, nor one batch for a rise.
             clumping: self.clumping() + self.batch(),
         };
         if let Some((span, is_rise)) = past.find_change((now - self.changed_at) / horizon) {
@@ -131,9 +131,8 @@ impl Traffic {
     }
 
     fn measure_clumps(&mut self, now: Seconds, horizon: Seconds) {
-        let (steps, count) = (f64::from(STEPS), |span| {
-            self.history.within(now, span * horizon)
-        });
+        let steps = f64::from(STEPS);
+        let count = |span| self.history.within(now, span * horizon);
         let calls = (count(2.0) - count(1.0)) / self.call_size;
         let faded = (calls / CLUMP_MEMORY).min(1.0 / LONGEST_SPAN) / steps;
         for (clumps, window) in self.clumps.iter_mut().zip(CLUMP_WINDOWS) {
