@@ -7,6 +7,7 @@ use super::{
     demand::Demand,
     forecast::{Forecast, Terms},
     kind::Sharing,
+    late::Late,
     review::Report,
     rule::Answer,
     spread::Load,
@@ -54,6 +55,7 @@ pub struct Fleet {
     pub worked_at: Seconds,
     /// If the fleet fails to deliver the servers asked of it, how many a second it does deliver.
     pub slow_delivery: Option<f64>,
+    pub late: Late,
     /// The replica that has lately wanted most beyond what we do, by how many servers, and when.
     dissent: (u64, f64, Seconds),
     /// The times between the latest reviews, newest first.
@@ -97,6 +99,11 @@ impl Sample {
             protected: 0.0,
         }
     }
+
+    /// How many servers have become Ready since then.
+    pub fn delivered_since(&self, earlier: &Self) -> f64 {
+        (self.ready - earlier.ready + self.took - earlier.took).max(0.0)
+    }
 }
 
 impl Fleet {
@@ -113,6 +120,7 @@ impl Fleet {
             outgrew_at: f64::MIN,
             worked_at: now,
             slow_delivery: None,
+            late: Late::default(),
             dissent: (0, 0.0, f64::MIN),
             gaps: Vec::new(),
             sync: ASSUMED_SYNC,
@@ -174,6 +182,9 @@ impl Fleet {
         }
         self.add_sample(Sample::of(&self.report, at, last.took + took));
         self.slow_delivery = self.find_slow_delivery();
+        let (mut late, startup) = (self.late, self.report.limits.startup);
+        late.update(self.since(startup), startup, at - last.at);
+        self.late = late;
         took
     }
 
@@ -234,6 +245,7 @@ impl Fleet {
             sync: self.sync,
             at_once: limits.at_once,
             ending_rate: self.ending_rate(),
+            late: self.late.servers(),
             is_supplied: self.is_usable(now)
                 && self.slow_delivery.is_none()
                 && self.answer.size < limits.max,
@@ -346,7 +358,7 @@ impl Fleet {
         let first = earlier.first().filter(|s| s.at <= last.at - patience)?;
         let missing = |sample: &Sample| f64::from(sample.size) - sample.in_use - sample.ready;
         let owed = earlier.iter().map(missing).fold(f64::MAX, f64::min);
-        let delivered = (last.ready - first.ready + last.took - first.took).max(0.0);
+        let delivered = last.delivered_since(first);
         // `took` can miss servers, so a fleet that always has one Ready is never called slow.
         let is_dry = delivered == 0.0 || samples.iter().any(|sample| sample.ready == 0.0);
         let is_behind = self.slow_delivery.is_some() || delivered < owed;

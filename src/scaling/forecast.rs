@@ -11,15 +11,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Seconds,
-    traffic::{AllClumps, LONGEST_SPAN, Traffic},
+    late::MOST_LATE,
+    traffic::{AllClumps, CALM_HORIZONS, LONGEST_SPAN, Traffic},
 };
 
 /// Misses raise `z` by at most this much, since some have causes that no margin cures.
-const MOST_Z_ADDED: f64 = 4.0;
+const MOST_Z_ADDED: f64 = 24.0;
+/// They raise it by at most this much in a horizon, so only misses that keep coming raise it far.
+const MOST_Z_STEP: f64 = 2.0;
 /// No margin could have met a sudden rush, so the misses of its first horizons do not raise `z`.
 /// That holds only after a calm: rushes that keep coming are the fleet's ordinary traffic.
 const RUSH_HORIZONS: f64 = 4.0;
-const CALM_HORIZONS: f64 = 128.0;
 
 #[derive(Clone, Debug)]
 pub struct Forecast {
@@ -49,6 +51,8 @@ pub struct Terms {
     pub at_once: f64,
     /// How many matches end in a second.
     pub ending_rate: f64,
+    /// How many starting servers are late. The calls that come meanwhile vary like any others.
+    pub late: f64,
     /// Whether the fleet gets the servers that it asks for. If not, a larger margin would not help.
     pub is_supplied: bool,
 }
@@ -142,7 +146,9 @@ impl Forecast {
         if self.traffic.jumped_at > calm_since + CALM_HORIZONS * horizon {
             self.surprised_at = now;
         }
-        if !terms.is_supplied || now < self.surprised_at + RUSH_HORIZONS * horizon {
+        let usual_from =
+            (self.surprised_at + RUSH_HORIZONS * horizon).max(self.traffic.unusual_until);
+        if !terms.is_supplied || now < usual_from {
             self.unsettled = Default::default();
         }
 
@@ -152,7 +158,10 @@ impl Forecast {
         // A horizon can hold one batch more than its share. On average over the batches' timing, that
         // adds this to the variance.
         let of_batches = self.traffic.batch().min(m).powi(2) / 6.0;
-        let deviation = (c * m + of_batches + self.traffic.call_size * replaced).sqrt();
+        let deviation = (c * (m + terms.late.min(MOST_LATE * m))
+            + of_batches
+            + self.traffic.call_size * replaced)
+            .sqrt();
         // Small counts have a longer tail than the normal distribution (Cornish and Fisher).
         // It is bounded so that a single call keeps one spare server, and not two.
         let tail = (c * (z * z - 1.0) / 6.0).clamp(0.0, 2.0 * deviation);
@@ -183,8 +192,8 @@ impl Forecast {
         // fewer takes as many off. It is a fifth at 99%, and more where misses are rarer.
         let servers_per_miss = (z * z / 25.0).max(0.1);
         let servers = servers_per_miss * (misses - (1.0 - at_once) * calls);
-        let added = self.z_added + servers / deviation.max(self.traffic.call_size);
-        self.z_added = added.clamp(-z, MOST_Z_ADDED);
+        let step = (servers / deviation.max(self.traffic.call_size)).min(MOST_Z_STEP);
+        self.z_added = (self.z_added + step).clamp(-z, MOST_Z_ADDED);
     }
 }
 

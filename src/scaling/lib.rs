@@ -25,6 +25,7 @@ mod forecast;
 mod history;
 mod inputs;
 mod kind;
+mod late;
 mod ledger;
 mod lone;
 mod metrics;

@@ -8,6 +8,7 @@ use super::{
     Seconds,
     fleet::{Access, Fleet},
     floor::{self, Floor, Held},
+    late::MOST_LATE,
     review::Report,
 };
 
@@ -81,6 +82,8 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
         Access::Drained => 0.0,
         _ => (forecast.stock() + fleet.dissent(now)).min(ceiling) + fleet.load.overflow,
     };
+    // A fleet that expects no calls returns to zero, however late its last servers were.
+    let coming = coming + fleet.late.servers().min(MOST_LATE * coming);
     let needed = waiting + coming.max(limits.buffer.into());
     let mut spare = (needed - 1e-6).ceil().max(0.0);
     if coming > limits.buffer.into() && needed > f64::from(last.wanted_spare) - SLACK {

@@ -20,8 +20,15 @@ const STEPS: u32 = 16;
 /// Clumping is measured in windows of these many horizons. A matchmaker that sends a batch on each
 /// tick looks steady in a horizon, and clumped only in the shorter windows.
 const CLUMP_WINDOWS: [f64; 3] = [1.0, 0.25, 1.0 / STEPS as f64];
-/// It is measured over the longest span, or over this many calls if that is longer.
-const CLUMP_MEMORY: f64 = 1000.0;
+/// It is measured over this many calls, but over no fewer horizons than the longest span, and no more
+/// than the second of these.
+const CLUMP_MEMORY: (f64, f64) = (1000.0, 256.0);
+/// A burst or a rush is taken for a single event if there has been none for this many horizons.
+pub const CALM_HORIZONS: f64 = 128.0;
+/// A horizon holds a burst if it is this many standard deviations, and clumps, above the usual.
+const BURST: f64 = 6.0;
+/// A burst is in the windows that clumping is measured in for this many horizons.
+const BURST_HORIZONS: f64 = 3.25;
 
 #[derive(Clone, Debug)]
 pub struct Traffic {
@@ -31,6 +38,9 @@ pub struct Traffic {
     changed_at: Seconds,
     /// When the traffic was last seen to jump, within two horizons.
     pub jumped_at: Seconds,
+    burst_at: Seconds,
+    /// Until then the calls are those of a single burst, and say nothing of the usual traffic.
+    pub unusual_until: Seconds,
     /// The part of a server that the latest call wanted.
     pub call_size: f64,
     pub clumps: AllClumps,
@@ -46,6 +56,8 @@ impl Traffic {
             step: (now, 0),
             changed_at: f64::MIN,
             jumped_at: f64::MIN,
+            burst_at: f64::MIN,
+            unusual_until: f64::MIN,
             call_size: 1.0,
             clumps: AllClumps::default(),
         }
@@ -83,7 +95,10 @@ impl Traffic {
             self.step = (self.step.0 + step, self.step.1.wrapping_add(1));
             let (at, number) = self.step;
             self.history.note(at);
-            self.measure_clumps(at, horizon);
+            self.look_for_burst(at, horizon);
+            if at >= self.unusual_until {
+                self.measure_clumps(at, horizon);
+            }
             if number.is_multiple_of(STEPS) {
                 let (oldest, coarse) = (at - LONGEST_SPAN * horizon, at - 3.0 * horizon);
                 self.history.thin(oldest, coarse, horizon / 2.0);
@@ -130,11 +145,28 @@ impl Traffic {
         clumpings.into_iter().fold(0.0, f64::max) - self.clumping()
     }
 
+    /// One burst, such as the catching up after an outage, would otherwise widen the margin for hours.
+    fn look_for_burst(&mut self, now: Seconds, horizon: Seconds) {
+        let count = |span| self.history.within(now, span * horizon);
+        let (usual, clumping) = (
+            (count(11.0) - count(3.0)) / 8.0,
+            self.clumping() + self.batch(),
+        );
+        let is_burst = count(1.0) > usual + BURST * ((clumping * usual).sqrt() + clumping);
+        if is_burst && now > self.unusual_until {
+            if now > self.burst_at + CALM_HORIZONS * horizon {
+                self.unusual_until = now + BURST_HORIZONS * horizon;
+            }
+            self.burst_at = now;
+        }
+    }
+
     fn measure_clumps(&mut self, now: Seconds, horizon: Seconds) {
         let steps = f64::from(STEPS);
         let count = |span| self.history.within(now, span * horizon);
         let calls = (count(2.0) - count(1.0)) / self.call_size;
-        let faded = (calls / CLUMP_MEMORY).min(1.0 / LONGEST_SPAN) / steps;
+        let faded =
+            (calls / CLUMP_MEMORY.0).clamp(1.0 / CLUMP_MEMORY.1, 1.0 / LONGEST_SPAN) / steps;
         for (clumps, window) in self.clumps.iter_mut().zip(CLUMP_WINDOWS) {
             let [one, two, three] = [1.0, 2.0, 3.0].map(|n| count(n * window));
             clumps.measure([three - two, two - one, one], 1.0 / (window * steps), faded);

@@ -92,6 +92,8 @@ pub struct Cluster {
     /// Servers that were deleted while a call wanted one.
     pub deleted_in_need: u32,
     pub answers: Vec<(Seconds, u32)>,
+    /// The servers that were Ready or starting at each review.
+    pub spare: Vec<(Seconds, u32)>,
 }
 
 struct Call {
@@ -273,6 +275,7 @@ impl Scenario {
                         }
                     };
                     cluster.answers.push((now, cluster.desired));
+                    (cluster.spare).push((now, status.replicas - status.allocated_replicas));
                 }
                 let is_needed = calls.iter().any(|call| now > call.arrived + 2.0);
                 cluster.advance(now, tier, is_needed, &mut rng);
@@ -306,6 +309,15 @@ impl Outcome {
         let limit = self.clusters.len() as f64 * f64::from(BATCH) * TICK + 2.0 * TICK;
         let calls = self.calls.iter().filter(|(arrived, _)| *arrived >= from);
         calls.clone().filter(|(_, wait)| *wait <= limit).count() as f64 / calls.count() as f64
+    }
+
+    /// The first tier's mean number of servers that were Ready or starting.
+    pub fn spare(&self, time: std::ops::Range<Seconds>) -> f64 {
+        let within = self.clusters[0]
+            .spare
+            .iter()
+            .filter(|it| time.contains(&it.0));
+        within.clone().map(|it| f64::from(it.1)).sum::<f64>() / within.count() as f64
     }
 
     pub fn idle(&self) -> f64 {

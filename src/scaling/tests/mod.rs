@@ -1,5 +1,6 @@
 mod closed_loop;
 mod counting;
+mod incidents;
 mod launch;
 mod promise;
 mod properties;

@@ -114,6 +114,7 @@ fn twelve_calls_a_horizon_need_nineteen_spare_servers() {
         sync: SYNC,
         at_once: 0.99,
         ending_rate: 0.1,
+        late: 0.0,
         is_supplied: true,
     };
     let mut forecast = Forecast::new(0.0);

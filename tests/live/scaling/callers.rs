@@ -81,6 +81,28 @@ async fn a_matchmaker_that_calls_in_batches_finds_its_servers_ready() {
 
 #[needs(agones)]
 #[tokio::test]
+async fn steady_calls_find_servers_ready_although_those_take_far_longer_than_startup_says() {
+    let (real_startup, length) = (12, 120);
+    let eu = Scaled::start(
+        "late",
+        slow_fleet("arena", real_startup),
+        "max=200&startup=5s",
+    )
+    .await;
+    let call = async |number: u64| {
+        sleep(seconds(number)).await;
+        let call = (eu.gateway.call()).header("idempotency-key", format!("match-{number}"));
+        call.grpc().await.is_allocated()
+    };
+    let calls = join_all((0..length).map(call)).await;
+    let later = &calls[calls.len() / 2..];
+    let served = later.iter().filter(|is_served| **is_served).count();
+    println!("{served} of the last {} calls were served", later.len());
+    assert!(10 * served >= 9 * later.len(), "{calls:?}");
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn callers_that_never_retry_have_their_fleet_within_three_start_ups() {
     let eu = from_zero("never-retry").await;
     let per_startup = 2 * STARTUP;

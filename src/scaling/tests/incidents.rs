@@ -1,0 +1,59 @@
+//! What the rule learns from traffic and fleets that surprise it, over hours.
+
+use super::{closed_loop::*, retrying::burst};
+
+fn steady(startup: f64, length: f64) -> Scenario {
+    Scenario {
+        sync: 5.0,
+        rate: |_| 0.5,
+        match_length: 600.0,
+        length,
+        ..burst(0, Caller::Waits, "max=90000&startup=30s", startup)
+    }
+}
+
+#[test]
+fn one_burst_leaves_no_wider_margin_behind() {
+    let rates: [fn(f64) -> f64; 2] = [|_| 0.5, |_| 0.02];
+    for (rate, matches) in rates.into_iter().zip([500, 100]) {
+        let scenario = Scenario {
+            rate,
+            burst: (6000.0, matches),
+            ..steady(30.0, 8400.0)
+        };
+        let run = scenario.run(1);
+        let (before, after) = (run.spare(4000.0..5900.0), run.spare(7200.0..8400.0));
+        assert!(after < 1.2 * before + 2.0, "{matches}: {before} {after}");
+    }
+}
+
+#[test]
+fn a_rush_that_keeps_coming_back_is_provided_for() {
+    let scenario = Scenario {
+        rate: |at| if at % 900.0 < 60.0 { 3.8 } else { 0.5 },
+        ..steady(30.0, 18_000.0)
+    };
+    let share = scenario.run(1).served_at_once(12_000.0);
+    assert!(share > 0.93, "{share}");
+}
+
+#[test]
+fn servers_that_take_longer_than_startup_says_come_on_top() {
+    for (real_startup, least) in [(45.0, 0.96), (60.0, 0.85), (100.0, 0.75)] {
+        let scenario = Scenario {
+            rate: |_| 3.0,
+            ..steady(real_startup, 4000.0)
+        };
+        let share = scenario.run(3).served_at_once(1200.0);
+        assert!(share > least, "{real_startup}: {share}");
+    }
+}
+
+#[test]
+fn a_fleet_whose_servers_are_late_still_returns_to_zero() {
+    let scenario = Scenario {
+        rate: |at| if at < 600.0 { 1.0 } else { 0.0 },
+        ..steady(75.0, 2400.0)
+    };
+    assert_eq!(scenario.run(1).spare(2000.0..2400.0), 0.0);
+}
