@@ -246,6 +246,7 @@ impl Fleet {
             at_once: limits.at_once,
             ending_rate: self.ending_rate(),
             late: self.late.servers(),
+            ran_dry: (self.samples.windows(2)).any(|it| it[0].ready <= it[1].took - it[0].took),
             is_supplied: self.is_usable(now)
                 && self.slow_delivery.is_none()
                 && self.answer.size < limits.max,

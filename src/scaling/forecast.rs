@@ -32,6 +32,7 @@ pub struct Forecast {
     /// The calls and misses of this horizon and of the last. They change `z` a horizon late,
     /// because a rush is known as one only after its first misses.
     unsettled: [(f64, f64); 2],
+    ran_dry: bool,
     /// When the latest rush after a calm began.
     surprised_at: Seconds,
     /// The latest `m`.
@@ -55,6 +56,9 @@ pub struct Terms {
     pub late: f64,
     /// Whether the fleet gets the servers that it asks for. If not, a larger margin would not help.
     pub is_supplied: bool,
+    /// Whether it may have run out of Ready servers in the last two horizons. If not, its misses had
+    /// another cause, such as a counter that no server meets.
+    pub ran_dry: bool,
 }
 
 /// What a new replica takes over from the others.
@@ -72,6 +76,7 @@ impl Forecast {
             began_at: now,
             z_added: 0.0,
             unsettled: Default::default(),
+            ran_dry: true,
             surprised_at: f64::MIN,
             expected: 0.0,
             stock: 0.0,
@@ -151,6 +156,7 @@ impl Forecast {
         if !terms.is_supplied || now < usual_from {
             self.unsettled = Default::default();
         }
+        self.ran_dry = terms.ran_dry;
 
         // Agones replaces the servers of matches that end without waiting for the next sync.
         let replaced = terms.ending_rate.min(m / horizon) * terms.sync;
@@ -186,6 +192,7 @@ impl Forecast {
     fn settle_misses(&mut self, at_once: f64) {
         let [latest, (calls, misses)] = self.unsettled;
         self.unsettled = [Default::default(), latest];
+        let misses = if self.ran_dry { misses } else { 0.0 };
         let deviation = (self.traffic.clumping() * self.expected).sqrt();
         let z = normal_quantile(at_once);
         // Each miss beyond the promised share adds this many servers to the margin, and each one

@@ -64,6 +64,7 @@ pub struct Tier {
     pub ready_at_first: u32,
     /// Servers that its nodes have room for.
     pub nodes_hold: usize,
+    pub more_nodes_at: Seconds,
     pub lost_at: Seconds,
 }
 
@@ -129,7 +130,7 @@ impl Cluster {
         }
         let running = self.status().replicas;
         for count in running..self.desired {
-            if (count as usize) < tier.nodes_hold {
+            if (count as usize) < tier.nodes_hold || now > tier.more_nodes_at {
                 self.starting.push_back(now + tier.startup);
                 self.created += 1;
             } else {

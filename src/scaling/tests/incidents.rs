@@ -1,6 +1,6 @@
 //! What the rule learns from traffic and fleets that surprise it, over hours.
 
-use super::{closed_loop::*, retrying::burst};
+use super::{closed_loop::*, retrying::burst, *};
 
 fn steady(startup: f64, length: f64) -> Scenario {
     Scenario {
@@ -28,6 +28,25 @@ fn one_burst_leaves_no_wider_margin_behind() {
 }
 
 #[test]
+fn a_long_want_of_nodes_leaves_no_wider_margin_behind() {
+    let mut scenario = Scenario {
+        patience: 60.0,
+        ..steady(30.0, 6000.0)
+    };
+    let unlimited = scenario.run(1).spare(5400.0..6000.0);
+    (
+        scenario.tiers[0].nodes_hold,
+        scenario.tiers[0].more_nodes_at,
+    ) = (280, 4800.0);
+    let run = scenario.run(1);
+    let after = run.spare(5400.0..6000.0);
+    assert!(
+        run.unserved() > 0 && after < 1.3 * unlimited,
+        "{unlimited} {after}"
+    );
+}
+
+#[test]
 fn a_rush_that_keeps_coming_back_is_provided_for() {
     let scenario = Scenario {
         rate: |at| if at % 900.0 < 60.0 { 3.8 } else { 0.5 },
@@ -35,6 +54,23 @@ fn a_rush_that_keeps_coming_back_is_provided_for() {
     };
     let share = scenario.run(1).served_at_once(12_000.0);
     assert!(share > 0.93, "{share}");
+}
+
+#[test]
+fn calls_that_are_refused_beside_ready_servers_do_not_widen_the_margin() {
+    let (mut rig, mut spare) = (rig(&[]), 50);
+    for review in 1..2000 {
+        rig.now += 5.0;
+        (0..4).for_each(|_| rig.call(&one_cluster(), None, served_by("a")));
+        rig.call(&one_cluster(), Some(review), End::Unserved);
+        let status = Status {
+            allocations: 4 * review,
+            ..status(100, spare, 0)
+        };
+        spare = rig.review("a", "max=1000", status) - 100;
+    }
+    // A horizon has 35 calls, and the margin for those is about 15.
+    assert!(spare < 55, "{spare}");
 }
 
 #[test]

@@ -8,6 +8,7 @@ pub fn tier(query: &'static str, ready_at_first: u32) -> Tier {
         startup: 6.0,
         ready_at_first,
         nodes_hold: usize::MAX,
+        more_nodes_at: f64::MAX,
         lost_at: f64::MAX,
     }
 }

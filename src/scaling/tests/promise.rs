@@ -116,6 +116,7 @@ fn twelve_calls_a_horizon_need_nineteen_spare_servers() {
         ending_rate: 0.1,
         late: 0.0,
         is_supplied: true,
+        ran_dry: true,
     };
     let mut forecast = Forecast::new(0.0);
     for call in 1..=500 {

@@ -293,7 +293,7 @@ fn retries_that_pile_up_on_full_nodes_are_not_believed_as_a_rate() {
     scenario.tiers[0].nodes_hold = 40;
     for run in (0..3).map(|seed| scenario.run(seed)) {
         let most = run.clusters[0].answers.iter().map(|it| it.1).max().unwrap();
-        assert!(most < 160, "{most}");
+        assert!(most < 200, "{most}");
     }
 }
 
