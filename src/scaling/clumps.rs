@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 const SINGLE_CALLS_AT_FIRST: f64 = 100.0;
 
 /// Fading sums over windows of one length: of the variance of a window's count, of the count, and of
-/// its square.
+/// its square. Replicas tell each other thousands of these a second, and so in a short form.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "[f32; 3]", into = "[f32; 3]")]
 pub struct Clumps {
     variance: f64,
     count: f64,
@@ -35,5 +36,22 @@ impl Clumps {
         let windows = (self.count * self.count / self.square).max(1.0);
         let chance = 2.0 * call_size / windows.sqrt();
         (measured - chance).max(call_size)
+    }
+}
+
+impl From<[f32; 3]> for Clumps {
+    fn from(sums: [f32; 3]) -> Self {
+        let [variance, count, square] = sums.map(f64::from);
+        Self {
+            variance,
+            count,
+            square,
+        }
+    }
+}
+
+impl From<Clumps> for [f32; 3] {
+    fn from(clumps: Clumps) -> Self {
+        [clumps.variance, clumps.count, clumps.square].map(|sum| sum as f32)
     }
 }
