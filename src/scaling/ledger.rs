@@ -197,10 +197,14 @@ impl Ledger {
                 let has_key = entry.key.is_some();
                 Event::GaveUp { has_key, ended }
             }
-            End::Unserved => Event::Refused {
-                attempt: self.note_miss(entry.key, ended),
-                arrived: Moment::of(entry.arrived),
-                ended,
+            End::Unserved => match self.note_miss(entry.key, ended) {
+                // One key's refusals at one moment would be summed, as if several callers had left.
+                Try::Retry(before) if before == ended => return,
+                attempt => Event::Refused {
+                    attempt,
+                    arrived: Moment::of(entry.arrived),
+                    ended,
+                },
             },
             End::Withdrawn => return,
         };

@@ -407,3 +407,15 @@ fn fleets_are_bounded_and_silent_ones_are_forgotten() {
     rig.planner.tidy(1000.0, |_| true);
     assert_eq!(rig.loads().len(), 1);
 }
+
+#[test]
+fn a_key_that_is_retried_without_a_pause_is_one_caller() {
+    let mut rig = rig(&[("a", ROOMY)]);
+    for number in 1..=200 {
+        rig.now += 0.004;
+        rig.call(&one_cluster(), Some(7), End::Unserved);
+        if number % 60 == 0 {
+            assert_eq!(rig.waiting(), [1]);
+        }
+    }
+}
