@@ -40,7 +40,7 @@ pub enum Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Try {
     First,
-    /// It holds when the key's last call found no server.
+    /// The key's previous call found no server, at this time.
     Retry(Moment),
     /// The call has no key.
     Unknown,

@@ -60,6 +60,7 @@ impl Series {
 
     pub fn forget_before(&mut self, time: Seconds) {
         while self.0.pop_front_if(|(at, _)| *at < time).is_some() {}
+        // Each of thousands of fleets has several series, which are empty outside a shortage.
         if self.0.is_empty() {
             self.0.shrink_to_fit();
         }

@@ -20,9 +20,10 @@ const STEPS: u32 = 16;
 /// Clumping is measured in windows of these many horizons. A matchmaker that sends a batch on each
 /// tick looks steady in a horizon, and clumped only in the shorter windows.
 const CLUMP_WINDOWS: [f64; 3] = [1.0, 0.25, 1.0 / STEPS as f64];
-/// It is measured over this many calls, but over no fewer horizons than the longest span, and no more
-/// than the second of these.
-const CLUMP_MEMORY: (f64, f64) = (1000.0, 256.0);
+/// Clumping is measured over this many calls, but over no fewer horizons than the longest span.
+const CLUMP_MEMORY_CALLS: f64 = 1000.0;
+/// Where calls are rare, it is measured over no more than this many horizons.
+const CLUMP_MEMORY_HORIZONS: f64 = 256.0;
 /// A burst or a rush is taken for a single event if there has been none for this many horizons.
 pub const CALM_HORIZONS: f64 = 128.0;
 /// A horizon holds a burst if it is this many standard deviations, and clumps, above the usual.
@@ -115,7 +116,7 @@ impl Traffic {
             now,
             horizon,
             // The gap between two batches must not pass for a fall, nor one batch for a rise.
-            clumping: self.clumping() + self.batch(),
+            clumping: self.most_clumping(),
         };
         if let Some((span, is_rise)) = past.find_change((now - self.changed_at) / horizon) {
             self.changed_at = now - span * horizon;
@@ -141,17 +142,21 @@ impl Traffic {
     /// About the size of the batches in which the calls come, as far as those are too regular to show
     /// in [`Self::clumping`].
     pub fn batch(&self) -> f64 {
+        self.most_clumping() - self.clumping()
+    }
+
+    /// The clumping in whichever length of window shows the most.
+    fn most_clumping(&self) -> f64 {
         let clumpings = self.clumps.map(|it| it.clumping(self.call_size));
-        clumpings.into_iter().fold(0.0, f64::max) - self.clumping()
+        clumpings.into_iter().fold(0.0, f64::max)
     }
 
     /// One burst, such as the catching up after an outage, would otherwise widen the margin for hours.
     fn look_for_burst(&mut self, now: Seconds, horizon: Seconds) {
         let count = |span| self.history.within(now, span * horizon);
-        let (usual, clumping) = (
-            (count(11.0) - count(3.0)) / 8.0,
-            self.clumping() + self.batch(),
-        );
+        // The usual count is that of eight horizons, leaving out the latest three, where a burst may be.
+        let usual = (count(11.0) - count(3.0)) / 8.0;
+        let clumping = self.most_clumping();
         let is_burst = count(1.0) > usual + BURST * ((clumping * usual).sqrt() + clumping);
         if is_burst && now > self.unusual_until {
             if now > self.burst_at + CALM_HORIZONS * horizon {
@@ -165,8 +170,9 @@ impl Traffic {
         let steps = f64::from(STEPS);
         let count = |span| self.history.within(now, span * horizon);
         let calls = (count(2.0) - count(1.0)) / self.call_size;
-        let faded =
-            (calls / CLUMP_MEMORY.0).clamp(1.0 / CLUMP_MEMORY.1, 1.0 / LONGEST_SPAN) / steps;
+        let faded = (calls / CLUMP_MEMORY_CALLS)
+            .clamp(1.0 / CLUMP_MEMORY_HORIZONS, 1.0 / LONGEST_SPAN)
+            / steps;
         for (clumps, window) in self.clumps.iter_mut().zip(CLUMP_WINDOWS) {
             let [one, two, three] = [1.0, 2.0, 3.0].map(|n| count(n * window));
             clumps.measure([three - two, two - one, one], 1.0 / (window * steps), faded);
