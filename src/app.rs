@@ -26,21 +26,15 @@ use allocgate_net::listener::{self, BindError};
 use allocgate_scaling::Scaling;
 use allocgate_server::{
     admin::Admin,
-    edge::{self, Edge, Serves, Workers},
+    edge::{self, Backend, Edge, Serves, Workers},
 };
 use allocgate_telemetry::{ConfigHealth, Metrics, Observer, ObserverError};
-use tokio::{
-    net::TcpListener,
-    time::{Instant, sleep},
-};
+use tokio::{net::TcpListener, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 /// A removed cluster stays reachable this much longer than a key lives, because a key's expiry can
 /// start a recovery.
 const RECOVERY_TIME: Duration = Duration::from_secs(15 * 60);
-/// A connection with no call on it holds the drain up no longer than this.
-const QUIET_TIME: Duration = Duration::from_millis(1500);
-const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 #[cfg(not(feature = "production"))]
 pub const NO_KUBERNETES: &str =
@@ -185,10 +179,16 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
         background.push(Box::new(tasks.map(AbortOnDropHandle::new)));
     }
 
-    let (edge, workers) = (
-        Edge::new(settings.edge, gateway.clone(), tls).await,
-        Workers::start()?,
-    );
+    let (backend, metrics) = (Backend::Gateway(gateway.clone()), &gateway.metrics);
+    let edge = Edge::new(
+        settings.edge,
+        backend,
+        tls,
+        metrics.registry(),
+        metrics.tls_refusals().clone(),
+    )
+    .await;
+    let workers = Workers::start()?;
     let (mut grpc, mut http) = (None, None);
     for (listener, serves) in listeners {
         let address = listener.local_addr()?;
@@ -328,18 +328,9 @@ impl Running {
         sleep(self.readiness_shutdown).await;
 
         self.gateway.end_long_waits();
-        self.edge.drain();
         let settings = &self.gateway.settings;
-        let limit = Instant::now() + settings.total_timeout + settings.rules.attempt_timeout;
-        let mut last_busy = Instant::now();
-        while Instant::now() < limit {
-            sleep(DRAIN_POLL).await;
-            if self.gateway.in_flight() > 0 {
-                last_busy = Instant::now();
-            } else if self.edge.connections() == 0 || last_busy.elapsed() >= QUIET_TIME {
-                break;
-            }
-        }
+        let limit = settings.total_timeout + settings.rules.attempt_timeout;
+        self.edge.drain(limit, || self.gateway.in_flight()).await;
         self.gateway.keys.shut_down();
         self.gateway.recovery.shut_down().await;
         let gateway = self.gateway.clone();

@@ -15,5 +15,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .btree_map(".")
         .compile_fds(descriptors)?;
+    tonic_prost_build::configure()
+        .build_client(false)
+        .build_server(false)
+        .extern_path(".allocation", "crate::pb")
+        .compile_fds(protox::compile(
+            ["allocgate.proto", "agent.proto"],
+            ["proto"],
+        )?)?;
     Ok(())
 }

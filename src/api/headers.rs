@@ -21,6 +21,8 @@ pub static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 pub static CLUSTER: HeaderName = HeaderName::from_static("allocgate-cluster");
 pub static ATTEMPTS: HeaderName = HeaderName::from_static("allocgate-attempts");
 pub static REPLAYED: HeaderName = HeaderName::from_static("allocgate-replayed");
+/// On every answer of an agent. It tells a gateway that the answer is exact.
+pub static AGENT: HeaderName = HeaderName::from_static("allocgate-agent");
 
 /// Like `HeaderMap::get`. Among the few headers of a call, comparing names is cheaper than hashing one.
 pub fn find<'h>(fields: &'h HeaderMap, name: &HeaderName) -> Option<&'h HeaderValue> {

@@ -12,6 +12,7 @@ pub mod grpc;
 mod handle;
 pub mod headers;
 pub mod json;
+mod operation;
 mod request;
 mod reserved;
 mod response;
@@ -24,7 +25,8 @@ pub mod wire;
 pub use details::ClusterReport;
 pub use duration::parse_duration;
 pub use handle::{Handle, Origin};
-pub use request::{Forward, Lookup, Request};
+pub use operation::Operation;
+pub use request::{Forward, Lookup, Request, parts};
 pub use reserved::{CounterNote, ListNote, PlayerHash, RESERVED_ANNOTATION, Reserved};
 pub use response::Server;
 pub use seats::Seats;
@@ -36,6 +38,11 @@ pub mod pb {
     include!(concat!(env!("OUT_DIR"), "/allocation.rs"));
 }
 
+/// The messages generated from `proto/allocgate.proto` and `proto/agent.proto`.
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/allocgate.v1.rs"));
+}
+
 /// The schema as an encoded `FileDescriptorSet`.
 pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/allocation.bin"));
 /// As [`DESCRIPTOR_SET`], with `proto/allocgate.proto` too, which only a gateway serves.
@@ -43,6 +50,8 @@ pub const GATEWAY_DESCRIPTOR_SET: &[u8] =
     include_bytes!(concat!(env!("OUT_DIR"), "/allocgate.bin"));
 
 pub const GRPC_PATH: &str = "/allocation.AllocationService/Allocate";
+/// An agent's method for listing its servers.
+pub const SERVERS_PATH: &str = "/allocgate.v1.Agent/Servers";
 pub const REST_PATH: &str = "/gameserverallocation";
 pub const DEFAULT_NAMESPACE: &str = "default";
 
@@ -56,6 +65,12 @@ pub const INVALID_REQUEST_STATUS: u32 = 422;
 pub const ATTEMPT_LABEL: &str = "allocgate.dev/attempt";
 /// The label that keeps the stamp of the attempt that began a match, while later calls come and go.
 pub const MATCH_LABEL: &str = "allocgate.dev/match";
+/// The prefix of a ring of 16 labels, each ending in one hexadecimal digit. An attempt on a shared
+/// server also stamps one of them, because a later call overwrites the attempt label. A new label
+/// for each attempt could never be removed.
+pub const SHARE_LABEL: &str = "allocgate.dev/share-";
+/// An agent's record of the attempts that it has applied to a server.
+pub const RECEIPTS_ANNOTATION: &str = "allocgate.dev/receipts";
 /// The stamp that an orphan had before its labels were replaced.
 pub const ORPHANED_STAMP_ANNOTATION: &str = "allocgate.dev/orphaned-stamp";
 /// A reaper's note of the generation up to which nobody had joined a server.

@@ -17,6 +17,7 @@ use super::{
     wire::{self, Malformed},
 };
 
+pub mod parts;
 mod room;
 
 const NAMESPACE: u32 = 1;
@@ -73,6 +74,9 @@ pub enum Lookup {
     FindShared,
     /// Finds the server by the match label, which later calls leave as it is.
     FindMatch,
+    /// Finds the server of an attempt that carried all its [`parts`]. This is the stamp of those
+    /// that were for running matches.
+    FindEither(Stamp),
     MarkOrphaned,
 }
 
@@ -215,6 +219,10 @@ impl Request {
     /// Decodes the request, without the fields that our schema does not know.
     pub fn decoded(&self) -> pb::AllocationRequest {
         Message::decode(&self.message[..]).unwrap_or_default()
+    }
+
+    pub fn size(&self) -> usize {
+        self.message.len()
     }
 
     /// Whether it changes a counter or a list.
@@ -363,7 +371,8 @@ impl Request {
             let mut stamp = to.stamp;
             for field in wire::valid_fields(&self.message) {
                 match field.number {
-                    NAMESPACE => {}
+                    // Only the gateway may add parts, because they carry their own stamps.
+                    NAMESPACE | parts::FURTHER_PARTS => {}
                     MULTI_CLUSTER => wire::put_message(out, MULTI_CLUSTER, |out| {
                         wire::valid_fields(field.bytes())
                             .filter(|inner| inner.number != MULTI_CLUSTER_ENABLED)
@@ -491,6 +500,10 @@ impl Lookup {
                 Self::Find | Self::FindMatch => {}
                 Self::FindShared => {
                     put_selector(out, |labels| stamp::put_share_label(labels, stamp))
+                }
+                Self::FindEither(shared) => {
+                    Self::Find.put_selector(out, shared);
+                    put_selector(out, |labels| stamp::put_share_label(labels, shared))
                 }
                 Self::MarkOrphaned => wire::put_message(out, METADATA, |out| {
                     stamp::put_label(out, ORPHANED.as_bytes());

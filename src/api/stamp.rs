@@ -1,12 +1,18 @@
 //! The labels that let us find the server of one attempt again.
 
-use std::{cell::RefCell, fmt, num::ParseIntError, str::FromStr};
+use std::{
+    cell::RefCell,
+    fmt,
+    num::ParseIntError,
+    str::FromStr,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ATTEMPT_LABEL, MATCH_LABEL, ORPHANED, ORPHANED_STAMP_ANNOTATION, RESERVED_ANNOTATION,
-    UNJOINED_ANNOTATION, wire,
+    ATTEMPT_LABEL, MATCH_LABEL, ORPHANED, ORPHANED_STAMP_ANNOTATION, RECEIPTS_ANNOTATION,
+    RESERVED_ANNOTATION, SHARE_LABEL, UNJOINED_ANNOTATION, wire,
 };
 
 /// Fields 1 and 2 of both `MetaPatch` and the answer's `GameServerMetadata`.
@@ -14,11 +20,8 @@ const LABELS: u32 = 1;
 const ANNOTATIONS: u32 = 2;
 const ENTRY_KEY: u32 = 1;
 const ENTRY_VALUE: u32 = 2;
-/// The prefix of a ring of 16 labels, each ending in one hexadecimal digit. An attempt on a shared
-/// server also stamps one of them, because a later call overwrites the attempt label. A new label
-/// for each attempt could never be removed.
-const SHARE_LABEL: &str = "allocgate.dev/share-";
-const OWN_ANNOTATIONS: [&str; 3] = [
+const OWN_ANNOTATIONS: [&str; 4] = [
+    RECEIPTS_ANNOTATION,
     RESERVED_ANNOTATION,
     ORPHANED_STAMP_ANNOTATION,
     UNJOINED_ANNOTATION,
@@ -61,11 +64,21 @@ impl Stamp {
     }
 
     /// A stamp for a request that may share a server. Its last digit is that of `label`, and names
-    /// the `allocgate.dev/share-N` label that it takes.
-    pub fn with_share_label(label: u8) -> Self {
+    /// the `allocgate.dev/share-N` label that it takes. Its first eight digits are the time, by
+    /// which an agent knows whether its receipts reach back that far.
+    pub fn for_sharing(label: u8, now: SystemTime) -> Self {
         let mut stamp = Self::new();
+        let seconds = now.duration_since(SystemTime::UNIX_EPOCH);
+        let seconds = seconds.unwrap_or_default().as_secs() as u32;
+        stamp.0[..4].copy_from_slice(&seconds.to_be_bytes());
         stamp.0[15] = stamp.0[15] << 4 | label & 0xf;
         stamp
+    }
+
+    /// When a stamp from [`Self::for_sharing`] was made, to the second.
+    pub fn made_at(self) -> SystemTime {
+        let [a, b, c, d, ..] = self.0;
+        SystemTime::UNIX_EPOCH + Duration::from_secs(u32::from_be_bytes([a, b, c, d]).into())
     }
 
     /// The label's value: 32 hexadecimal digits.

@@ -120,6 +120,16 @@ pub fn parse_http_status(text: &str) -> Result<StatusCode, String> {
     }
 }
 
+/// Agones's own defaults.
+impl Default for StatusTable {
+    fn default() -> Self {
+        Self::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            StatusCode::SERVICE_UNAVAILABLE,
+        )
+    }
+}
+
 impl StatusTable {
     pub fn new(unallocated: StatusCode, unavailable: StatusCode) -> Self {
         let codes = |http, otherwise| Codes {

@@ -3,6 +3,8 @@
 //! Each command turns its flags into plain settings and passes them to the code that does the work.
 //! A command that fails prints one line and exits with 1. A mistake in the flags exits with 2.
 
+#[cfg(feature = "production")]
+mod agent;
 mod certs;
 mod check;
 mod demo;
@@ -49,6 +51,9 @@ enum Command {
     Demo(demo::DemoArgs),
     /// Run the gateway.
     Serve(Box<serve::ServeArgs>),
+    /// Serve Agones's allocation API from inside one cluster, with exact answers.
+    #[cfg(feature = "production")]
+    Agent(Box<agent::AgentArgs>),
     /// Delete the orphaned and released GameServers of one cluster.
     #[cfg(feature = "production")]
     Reap(reap::ReapArgs),
@@ -67,9 +72,9 @@ enum Command {
     /// Make a Helm release's Secrets in its cluster. The chart runs this.
     #[cfg(feature = "production")]
     Setup(setup::SetupArgs),
-    /// Left out of this build, as is `setup`: both need Kubernetes.
+    /// Left out of this build, as are `agent` and `setup`: all need Kubernetes.
     #[cfg(not(feature = "production"))]
-    #[command(alias = "setup")]
+    #[command(aliases = ["agent", "setup"])]
     Reap {
         #[arg(hide = true, allow_hyphen_values = true)]
         flags: Vec<String>,
@@ -101,6 +106,8 @@ fn execute(command: Command) -> Result<ExitCode, Error> {
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(*args).await,
+            #[cfg(feature = "production")]
+            Command::Agent(args) => agent::run(*args).await,
             #[cfg(feature = "production")]
             Command::Reap(args) => reap::run(args).await,
             Command::Simulate(args) => simulate::run(*args).await,
@@ -159,4 +166,15 @@ impl Stop {
             _ = interrupt.recv() => {}
         }
     }
+}
+
+/// Operators send SIGHUP to reload a proxy. Left alone, it would end the process without a drain.
+fn survive_hangups() -> std::io::Result<()> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            tracing::info!("SIGHUP is ignored: files reload by themselves");
+        }
+    });
+    Ok(())
 }

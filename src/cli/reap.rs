@@ -28,6 +28,19 @@ pub struct ReapArgs {
     /// by the label alone.
     #[arg(long, env, required = true)]
     players: Vec<Sources>,
+    #[command(flatten)]
+    reaping: ReapingArgs,
+    /// Plain HTTP port for probes and metrics. -1: off.
+    #[arg(long, env, default_value = "8080", value_parser = flags::port, allow_negative_numbers = true)]
+    admin_port: Port,
+    /// IP address for that port.
+    #[arg(long, env, default_value = "all", value_parser = flags::bind_address)]
+    bind_address: BindAddress,
+}
+
+/// The flags that `reap` and `agent` share.
+#[derive(Args)]
+pub struct ReapingArgs {
     /// From first seeing a server orphaned and unused to deleting it.
     #[arg(long, env, default_value = "2m", value_parser = parse_duration)]
     grace: Duration,
@@ -37,15 +50,32 @@ pub struct ReapArgs {
     /// The most deletions in a second.
     #[arg(long, env, default_value = "20")]
     deletions_per_second: NonZeroU32,
-    /// Log what would be deleted, and change nothing.
+    /// Log what would be deleted, and delete nothing.
     #[arg(long, env, switch = false)]
     dry_run: bool,
-    /// Plain HTTP port for probes and metrics. -1: off.
-    #[arg(long, env, default_value = "8080", value_parser = flags::port, allow_negative_numbers = true)]
-    admin_port: Port,
-    /// IP address for that port.
-    #[arg(long, env, default_value = "all", value_parser = flags::bind_address)]
-    bind_address: BindAddress,
+}
+
+impl ReapingArgs {
+    pub fn into_settings(
+        self,
+        namespaces: BTreeSet<String>,
+        players: Vec<Sources>,
+    ) -> Result<reap::Settings, Error> {
+        let players = Sources(players.into_iter().flat_map(|each| each.0).collect());
+        if players.0.is_empty() && self.unjoined_after.0.is_some() {
+            return Err("--unjoined-after needs --players=counter:NAME or list:NAME".into());
+        }
+        Ok(reap::Settings {
+            namespaces,
+            players,
+            rule: Rule {
+                grace: self.grace,
+                unjoined_after: self.unjoined_after.0,
+            },
+            deletions_per_second: self.deletions_per_second,
+            dry_run: self.dry_run,
+        })
+    }
 }
 
 /// A duration, or `None` for "never".
@@ -59,7 +89,7 @@ fn limit(text: &str) -> Result<Limit, String> {
     flags::timeout(text).map(Some).map(Limit)
 }
 
-fn namespaces(text: &str) -> Result<BTreeSet<String>, &'static str> {
+pub fn namespaces(text: &str) -> Result<BTreeSet<String>, &'static str> {
     let names = text.split(',').map(str::trim);
     let names: BTreeSet<_> = names
         .filter(|name| !name.is_empty())
@@ -72,29 +102,20 @@ fn namespaces(text: &str) -> Result<BTreeSet<String>, &'static str> {
 }
 
 pub async fn run(args: ReapArgs) -> Result<ExitCode, Error> {
-    let players = Sources(args.players.into_iter().flat_map(|each| each.0).collect());
-    if players.0.is_empty() && args.unjoined_after.0.is_some() {
-        return Err("--unjoined-after needs --players=counter:NAME or list:NAME".into());
-    }
+    let settings = args.reaping.into_settings(args.namespaces, args.players)?;
     let mut stop = Stop::listen()?;
-    let settings = reap::Settings {
-        namespaces: args.namespaces,
-        players,
-        rule: Rule {
-            grace: args.grace,
-            unjoined_after: args.unjoined_after.0,
-        },
-        deletions_per_second: args.deletions_per_second,
-        dry_run: args.dry_run,
-    };
     let (client, registry) = (kubernetes::connect().await?, Registry::new());
     let reaper = Arc::new(Reaper::new(settings, client, &registry));
+    let _watches = reaper.watch();
     let mut _serving = None;
     if let Some(port) = args.admin_port.0 {
         let socket = bind("--admin-port", args.bind_address.0, port)?;
         tracing::info!(admin = %socket.local_addr()?, "listening");
         let reaper = reaper.clone();
-        let pages = serve_pages(socket, move |_, path| respond(path, &reaper, &registry));
+        let pages = serve_pages(socket, move |_, path| {
+            let readiness = reaper.is_ready().then_some(()).ok_or("not watching".into());
+            admin_page(path, readiness, &registry)
+        });
         _serving = Some(AbortOnDropHandle::new(tokio::spawn(pages)));
     }
     tokio::select! {
@@ -104,9 +125,10 @@ pub async fn run(args: ReapArgs) -> Result<ExitCode, Error> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn respond(path: &str, reaper: &Reaper, registry: &Registry) -> Page {
+/// The probes and metrics of a reaper or an agent.
+pub fn admin_page(path: &str, readiness: Result<(), String>, registry: &Registry) -> Page {
     match path {
-        "/ready" if !reaper.is_ready() => line(StatusCode::SERVICE_UNAVAILABLE, "not watching"),
+        "/ready" if let Err(why) = &readiness => line(StatusCode::SERVICE_UNAVAILABLE, why),
         "/live" | "/ready" => line(StatusCode::OK, "ok"),
         "/metrics" => {
             let text = TextEncoder::new().encode_to_string(&registry.gather());

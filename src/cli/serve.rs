@@ -8,12 +8,12 @@ use allocgate_core::{gateway, idempotency, routing::Rules, store};
 use allocgate_server::edge;
 use clap::{Args, ValueEnum};
 use http::StatusCode;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::source::SourceArgs;
 use super::{
     Error, Stop,
     flags::{self, BindAddress, Port, Switch},
+    survive_hangups,
 };
 use crate::app;
 
@@ -237,15 +237,4 @@ pub async fn run(args: ServeArgs) -> Result<ExitCode, Error> {
         () = running.shut_down() => Ok(ExitCode::SUCCESS),
         () = stop.requested() => Err("stopped by a second signal before the drain had ended".into()),
     }
-}
-
-/// Operators send SIGHUP to reload a proxy. Left alone, it would end this one without a drain.
-fn survive_hangups() -> std::io::Result<()> {
-    let mut hangups = signal(SignalKind::hangup())?;
-    tokio::spawn(async move {
-        while hangups.recv().await.is_some() {
-            tracing::info!("SIGHUP is ignored: files reload by themselves");
-        }
-    });
-    Ok(())
 }

@@ -61,6 +61,9 @@ pub struct SimulateArgs {
     /// From the label allocgate.dev/attempt=orphaned to the server's shutdown.
     #[arg(long, env, default_value = "5s", value_parser = parse_duration)]
     orphan_grace: Duration,
+    /// Serve calls as `allocgate agent` does, in place of Agones's allocator.
+    #[arg(long, env, switch = false)]
+    agent: bool,
     /// Calls wait for the next batch, which runs this often. Agones's default is 500ms.
     #[arg(long, env, default_value = "0s", value_parser = parse_duration)]
     batch_delay: Duration,
@@ -93,6 +96,7 @@ pub async fn run(args: SimulateArgs) -> Result<ExitCode, Error> {
         .map(|port| bind("--admin-port", port))
         .transpose()?;
     let settings = SimulatorSettings {
+        agent: args.agent,
         batch_delay: args.batch_delay,
         ignore_cancellation: args.ignore_cancellation,
         unallocated_status: args.http_unallocated_status_code,

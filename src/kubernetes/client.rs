@@ -16,6 +16,17 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Connects by `KUBECONFIG`, or else as the pod. It never reads `~/.kube/config`, because a service
 /// must not follow whichever context someone last used.
 pub async fn connect() -> Result<Client, String> {
+    client_for(configuration().await?)
+}
+
+/// kube repeats a request after a 504, although that write may have landed. This client does not.
+pub async fn connect_without_retries() -> Result<Client, String> {
+    let mut config = configuration().await?;
+    config.default_retry = false;
+    client_for(config)
+}
+
+async fn configuration() -> Result<Config, String> {
     let from_file = |error| format!("KUBECONFIG: {error}");
     let mut config = match Kubeconfig::from_env().map_err(from_file)? {
         Some(file) => Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
@@ -26,22 +37,29 @@ pub async fn connect() -> Result<Client, String> {
         })?,
     };
     config.connect_timeout = Some(CONNECT_TIMEOUT);
-    // A pod's CA file is left to kube, which reloads it.
-    let is_plain = config.root_cert_file.is_none() && config.proxy_url.is_none();
-    match &config.root_cert {
-        Some(roots) if is_plain && !config.accept_invalid_certs => {
-            trusting(roots, &config).map_err(|error| format!("KUBECONFIG: {error}"))
-        }
-        _ => Client::try_from(config).map_err(|error| error.to_string()),
-    }
+    Ok(config)
 }
 
-/// Builds kube's client with our rules of trust. Like kubectl, they accept a server that presents
-/// its self-signed CA certificate as its own.
-fn trusting(roots: &[Vec<u8>], config: &Config) -> Result<Client, BoxError> {
+fn client_for(config: Config) -> Result<Client, String> {
+    let client = match config.proxy_url {
+        Some(_) => Client::try_from(config).map_err(BoxError::from),
+        None => direct_client(&config),
+    };
+    client.map_err(|error| format!("the Kubernetes client: {error}"))
+}
+
+/// kube's client, but with our rules of trust, and without the delay that TCP puts on small packets.
+fn direct_client(config: &Config) -> Result<Client, BoxError> {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let mut tls = config.rustls_client_config()?;
-    trust_only(&mut tls, roots);
+    // Like kubectl, our rules accept a server that presents its self-signed CA certificate as its
+    // own. A pod's CA file is left to kube, which reloads it.
+    if let Some(roots) = &config.root_cert
+        && config.root_cert_file.is_none()
+        && !config.accept_invalid_certs
+    {
+        trust_only(&mut tls, roots);
+    }
     let mut https = HttpsConnectorBuilder::new()
         .with_tls_config(tls)
         .https_or_http();
@@ -51,13 +69,18 @@ fn trusting(roots: &[Vec<u8>], config: &Config) -> Result<Client, BoxError> {
     }
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
+    tcp.set_nodelay(true);
     tcp.set_connect_timeout(config.connect_timeout);
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .build(https.enable_http1().wrap_connector(tcp));
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .layer(RetryLayer::new(RetryPolicy::server_retry()))
+        .option_layer(
+            config
+                .default_retry
+                .then(|| RetryLayer::new(RetryPolicy::server_retry())),
+        )
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)

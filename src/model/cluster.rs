@@ -22,8 +22,6 @@ use super::{
     order, selector, validate,
 };
 
-const LAST_ALLOCATED_ANNOTATION: &str = "agones.dev/last-allocated";
-
 #[derive(Clone, Debug)]
 pub struct ClusterSettings {
     /// Each node's name starts with this.
@@ -153,40 +151,58 @@ impl Cluster {
         // The last-allocated time must change with every allocation, even while the clock stands
         // still.
         self.last_allocated = now.max(self.last_allocated + Duration::from_nanos(1));
-        let patch = validate::metadata_patch(request);
-        let allocated = self.inventory.update(id, |server| {
+        let at = self.epoch + self.last_allocated;
+        let allocate = |server: &mut GameServer| {
+            server.allocate(request, at);
+            server.to_answer()
+        };
+        self.hand_out(id, allocate, now).ok_or(Refused::NoServer)
+    }
+
+    /// An agent's write, which leaves the server Allocated. `false` if the server is no longer as
+    /// it was `before`.
+    pub fn write(&mut self, before: &GameServer, after: GameServer, now: Duration) -> bool {
+        self.advance(now);
+        let id = self.inventory.named(&before.name);
+        let id = id.filter(|id| self.inventory.get(*id) == Some(before));
+        id.and_then(|id| self.hand_out(id, |server| *server = after, now))
+            .is_some()
+    }
+
+    /// Makes an allocator's change to a server, and sets off what follows from it.
+    fn hand_out<T>(
+        &mut self,
+        id: Id,
+        change: impl FnOnce(&mut GameServer) -> T,
+        now: Duration,
+    ) -> Option<T> {
+        let was_overflow = self.is_marked_as_overflow(id);
+        let (set, was_ready, result) = self.inventory.update(id, |server| {
             let mut set_timer = |wait: Option<Duration>, timer| {
                 let due = wait.map(|wait| (now.saturating_add(wait), id, timer));
                 self.timers.extend(due);
             };
-            let was_ready = std::mem::replace(&mut server.state, State::Allocated) == State::Ready;
+            let was_ready = server.state == State::Ready;
             if was_ready {
                 set_timer(self.settings.match_length, Timer::MatchOver);
             }
-            if let Some(patch) = patch {
-                server.patch(&patch.labels, &patch.annotations);
-            }
-            let time = (self.epoch + self.last_allocated).to_string();
-            server
-                .annotations
-                .insert(LAST_ALLOCATED_ANNOTATION.into(), time);
-            server.act(request);
+            let result = change(server);
             if !server.is_orphaned() {
-                server.orphaned_at = None;
-            } else if server.orphaned_at.is_none() {
-                server.orphaned_at = Some(now);
+                server.simulated.orphaned_at = None;
+            } else if server.simulated.orphaned_at.is_none() {
+                server.simulated.orphaned_at = Some(now);
                 set_timer(self.settings.orphan_grace, Timer::OrphanGraceOver);
             }
-            (server.set, was_ready, server.to_answer())
-        });
-        let (set, was_ready, answer) = allocated.ok_or(Refused::NoServer)?;
+            (server.simulated.set, was_ready, result)
+        })?;
         if was_ready {
             self.count_allocation(set);
         }
-        if let Some(patch) = patch {
-            self.restore_overflow(set, patch);
+        // A patch can overwrite a mark, and Agones then marks a server again.
+        if was_overflow && !self.is_marked_as_overflow(id) {
+            self.mark_overflow(set);
         }
-        Ok(answer)
+        Some(result)
     }
 
     /// Allocates every Ready server, as a rush of other players would.
@@ -235,12 +251,12 @@ impl Cluster {
         };
         let edited = self.inventory.update(id, |server| {
             edit(server);
-            server.edited = true;
+            server.simulated.edited = true;
             if server.state == State::Ready {
-                server.orphaned_at = None;
+                server.simulated.orphaned_at = None;
                 self.timers.retain(|(_, timed, _)| *timed != id);
             }
-            server.set
+            server.simulated.set
         });
         if let Some(set) = edited {
             self.scale_fleet_of(set, now);
@@ -262,7 +278,8 @@ impl Cluster {
                 && selector::matches(wanted, server)
         };
         let first = |a: &(Id, &GameServer), b: &(Id, &GameServer)| {
-            order::for_allocation(request, shuffle, inventory, a.1, b.1)
+            let [a, b] = [a.1, b.1].map(|server| (server, inventory.node(server).load()));
+            order::for_allocation(request, shuffle, a, b).then_with(|| a.0.name.cmp(&b.0.name))
         };
         let sets = self.sets.keys().copied();
         let best = if selector::wanted_state(wanted) == State::Ready {
@@ -299,7 +316,10 @@ impl Cluster {
                 Timer::MatchOver => self.shut_down(id, due),
                 // A later allocation may have replaced the label, which saves the server.
                 Timer::OrphanGraceOver => {
-                    let since = self.inventory.get(id).and_then(|server| server.orphaned_at);
+                    let since = self
+                        .inventory
+                        .get(id)
+                        .and_then(|server| server.simulated.orphaned_at);
                     if since
                         .is_some_and(|since| due.checked_sub(since) >= self.settings.orphan_grace)
                     {

@@ -8,22 +8,26 @@ use std::{
 };
 
 use allocgate_api::{
-    ATTEMPT_LABEL, ORPHANED,
+    ATTEMPT_LABEL, ORPHANED, clip,
     pb::{self, allocation_response as answer},
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Counter, Labels, List, Metadata};
+use super::{Counter, Labels, List, Metadata, validate::metadata_patch};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+pub const LAST_ALLOCATED_ANNOTATION: &str = "agones.dev/last-allocated";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 pub enum State {
+    /// In a real cluster, this stands for every state in which a server cannot be allocated.
+    #[default]
     Starting,
     Ready,
     Allocated,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct GameServer {
     pub namespace: String,
     pub name: String,
@@ -32,10 +36,19 @@ pub struct GameServer {
     pub annotations: Labels,
     pub node_name: String,
     pub address: String,
-    pub pod_address: String,
+    /// Each address's type, such as `PodIP`, and the address.
+    pub addresses: Vec<(String, String)>,
     pub ports: Vec<(String, u16)>,
     pub counters: BTreeMap<String, Counter>,
     pub lists: BTreeMap<String, List>,
+    /// Its room for players under Agones's older `PlayerTracking` gate, if that is on.
+    pub player_slots: Option<i64>,
+    pub simulated: Simulated,
+}
+
+/// What only a simulated cluster keeps of a server.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Simulated {
     pub created: Duration,
     /// Since when it has carried the orphaned label.
     pub(super) orphaned_at: Option<Duration>,
@@ -43,6 +56,21 @@ pub struct GameServer {
     pub(super) edited: bool,
     pub(super) set: usize,
     pub(super) node: usize,
+}
+
+/// An action that had no effect. Agones records it as a warning event.
+#[derive(Clone, Debug, PartialEq)]
+pub struct IgnoredAction {
+    /// The event's reason, as Agones spells it.
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl IgnoredAction {
+    fn new(reason: &'static str, name: &str, why: &str) -> Self {
+        let message = format!("{:?}: {why}", clip(name, 100));
+        Self { reason, message }
+    }
 }
 
 impl GameServer {
@@ -72,16 +100,38 @@ impl GameServer {
         within(&metadata.labels, &self.labels) && within(&metadata.annotations, &self.annotations)
     }
 
-    pub(super) fn patch(&mut self, labels: &Labels, annotations: &Labels) {
+    pub fn patch(&mut self, labels: &Labels, annotations: &Labels) {
         self.labels.extend(labels.clone());
         self.annotations.extend(annotations.clone());
     }
 
+    /// All that an allocation does to its server.
+    pub fn allocate(
+        &mut self,
+        request: &pb::AllocationRequest,
+        at: Timestamp,
+    ) -> Vec<IgnoredAction> {
+        self.state = State::Allocated;
+        if let Some(patch) = metadata_patch(request) {
+            self.patch(&patch.labels, &patch.annotations);
+        }
+        (self.annotations).insert(LAST_ALLOCATED_ANNOTATION.into(), at.to_string());
+        let mut ignored = self.act_on_counters(request);
+        ignored.extend(self.act_on_lists(request));
+        ignored
+    }
+
     /// As in Agones, the allocation stands whatever an action does. Nothing comes of one on a
-    /// counter or list that the server lacks, of an unknown action, or of a list capacity above 1000.
-    pub(super) fn act(&mut self, request: &pb::AllocationRequest) {
+    /// counter that the server lacks, or of an unknown action.
+    fn act_on_counters(&mut self, request: &pb::AllocationRequest) -> Vec<IgnoredAction> {
+        let mut ignored = Vec::new();
         for (name, action) in &request.counters {
+            let mut ignore =
+                |why| ignored.push(IgnoredAction::new("CounterActionError", name, why));
             let Some(counter) = self.counters.get_mut(name) else {
+                if action.capacity.is_some() || action.action.is_some() {
+                    ignore("the GameServer has no such counter");
+                }
                 continue;
             };
             counter.capacity = action.capacity.unwrap_or(counter.capacity);
@@ -91,15 +141,32 @@ impl GameServer {
                 Some("Decrement") => count - amount,
                 // Agones's sum wraps around too, which leaves the counter at zero.
                 Some("Increment") => count.wrapping_add(amount),
-                _ => count,
+                Some(_) => {
+                    ignore("the action must be Increment or Decrement");
+                    count
+                }
+                None => count,
             };
-            counter.count = count.clamp(0, counter.capacity);
+            counter.count = count.min(counter.capacity).max(0);
         }
+        ignored
+    }
+
+    /// Nothing comes of an action on a list that the server lacks, or of a capacity above 1000.
+    fn act_on_lists(&mut self, request: &pb::AllocationRequest) -> Vec<IgnoredAction> {
+        let mut ignored = Vec::new();
         for (name, action) in &request.lists {
+            let mut ignore = |why| ignored.push(IgnoredAction::new("ListActionError", name, why));
             let Some(list) = self.lists.get_mut(name) else {
+                if *action != pb::ListAction::default() {
+                    ignore("the GameServer has no such list");
+                }
                 continue;
             };
             let capacity = action.capacity.filter(|it| *it <= List::MAX_CAPACITY);
+            if capacity != action.capacity {
+                ignore("the capacity may be 1000 at most");
+            }
             list.capacity = capacity.unwrap_or(list.capacity);
             let deleted: HashSet<_> = action.delete_values.iter().collect();
             let mut seen = HashSet::new();
@@ -111,18 +178,15 @@ impl GameServer {
                 .cloned()
                 .collect();
         }
+        ignored
     }
 
-    fn addresses(&self) -> [(&str, &str); 2] {
-        [("ExternalIP", &self.address), ("PodIP", &self.pod_address)]
-    }
-
-    pub(super) fn to_answer(&self) -> pb::AllocationResponse {
+    pub fn to_answer(&self) -> pb::AllocationResponse {
         let port = |(name, port): &(String, u16)| answer::GameServerStatusPort {
             name: name.clone(),
             port: i32::from(*port),
         };
-        let address = |(kind, address): (&str, &str)| answer::GameServerStatusAddress {
+        let address = |(kind, address): &(String, String)| answer::GameServerStatusAddress {
             r#type: kind.into(),
             address: address.into(),
         };
@@ -138,7 +202,7 @@ impl GameServer {
             game_server_name: self.name.clone(),
             ports: self.ports.iter().map(port).collect(),
             address: self.address.clone(),
-            addresses: self.addresses().map(address).into(),
+            addresses: self.addresses.iter().map(address).collect(),
             node_name: self.node_name.clone(),
             source: "local".into(),
             metadata: Some(answer::GameServerMetadata {
@@ -158,7 +222,7 @@ impl GameServer {
                 .map(|(name, port)| json!({"name": name, number_key: port}))
                 .collect()
         };
-        let addresses = self.addresses();
+        let addresses = self.addresses.iter();
         let addresses = addresses.map(|(kind, address)| json!({"type": kind, "address": address}));
         json!({
             "apiVersion": "agones.dev/v1",
@@ -166,7 +230,7 @@ impl GameServer {
             "metadata": {
                 "name": self.name,
                 "namespace": self.namespace,
-                "creationTimestamp": format!("{:.0}", epoch + self.created),
+                "creationTimestamp": format!("{:.0}", epoch + self.simulated.created),
                 "labels": self.labels,
                 "annotations": self.annotations,
             },
@@ -174,7 +238,7 @@ impl GameServer {
             "status": {
                 "state": self.state,
                 "address": self.address,
-                "addresses": addresses,
+                "addresses": Vec::from_iter(addresses),
                 "ports": ports("port"),
                 "nodeName": self.node_name,
                 "counters": self.counters,

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use allocgate_api::pb::allocation_request::SchedulingStrategy;
 
-use super::{GameServer, Labels, State};
+use super::{GameServer, Labels, NodeLoad, State};
 
 pub type Id = u64;
 
@@ -22,6 +22,13 @@ pub struct Node {
 impl Node {
     pub fn count(&self, state: State) -> usize {
         self.by_state[state as usize]
+    }
+
+    pub fn load(&self) -> NodeLoad {
+        NodeLoad {
+            allocated: self.count(State::Allocated),
+            ready: self.count(State::Ready),
+        }
     }
 
     fn total(&self) -> usize {
@@ -71,7 +78,7 @@ impl Inventory {
     }
 
     pub fn node(&self, server: &GameServer) -> &Node {
-        &self.nodes[server.node]
+        &self.nodes[server.simulated.node]
     }
 
     pub fn count(&self, set: usize, state: State) -> usize {
@@ -130,10 +137,10 @@ impl Inventory {
     }
 
     fn recount(&mut self, server: &GameServer, change: fn(usize) -> usize) {
-        let node = &mut self.nodes[server.node];
-        self.by_load.remove(&(node.total(), server.node));
+        let node = &mut self.nodes[server.simulated.node];
+        self.by_load.remove(&(node.total(), server.simulated.node));
         node.by_state[server.state as usize] = change(node.count(server.state));
-        self.by_load.insert((node.total(), server.node));
+        self.by_load.insert((node.total(), server.simulated.node));
     }
 
     /// Reserves a port of the node until its server is removed.
@@ -147,15 +154,17 @@ impl Inventory {
 
     pub fn insert(&mut self, id: Id, server: GameServer) {
         self.recount(&server, |count| count + 1);
-        let members = self.by_set.entry((server.set, server.state));
+        let members = self.by_set.entry((server.simulated.set, server.state));
         members.or_default().insert(id);
         match server.state {
             State::Starting => {}
-            State::Ready if server.edited => {
+            State::Ready if server.simulated.edited => {
                 self.ready_edited.insert(id);
             }
             State::Ready => {
-                let group = self.ready.entry((server.set, server.node));
+                let group = self
+                    .ready
+                    .entry((server.simulated.set, server.simulated.node));
                 group.or_default().insert(id);
             }
             State::Allocated => {
@@ -178,7 +187,7 @@ impl Inventory {
     pub fn remove(&mut self, id: Id) -> Option<GameServer> {
         let server = self.unindex(id)?;
         for (_, port) in &server.ports {
-            self.nodes[server.node].ports.remove(port);
+            self.nodes[server.simulated.node].ports.remove(port);
         }
         Some(server)
     }
@@ -187,12 +196,12 @@ impl Inventory {
         let server = self.servers.remove(&id)?;
         let emptied = |ids: &mut BTreeSet<Id>| ids.remove(&id) && ids.is_empty();
         self.recount(&server, |count| count - 1);
-        let members = (server.set, server.state);
+        let members = (server.simulated.set, server.state);
         if self.by_set.get_mut(&members).is_some_and(emptied) {
             self.by_set.remove(&members);
         }
         self.ready_edited.remove(&id);
-        let group = (server.set, server.node);
+        let group = (server.simulated.set, server.simulated.node);
         if self.ready.get_mut(&group).is_some_and(emptied) {
             self.ready.remove(&group);
         }

@@ -3,6 +3,9 @@
 //! Nothing here touches a socket, a file or a clock. Each method takes the time as an argument, as
 //! the span since the cluster was made. So the simulator can run the model in real time, and a test
 //! can run it on a virtual clock.
+//!
+//! The agent serves real clusters by the same rules: [`check_request`], [`selector`], [`order`] and
+//! [`GameServer::allocate`].
 
 mod autoscaler;
 mod cluster;
@@ -10,9 +13,10 @@ mod fleet;
 mod fleet_file;
 mod game_server;
 mod inventory;
-mod order;
+mod label_selector;
+pub mod order;
 mod room_buffer;
-mod selector;
+pub mod selector;
 mod validate;
 
 pub use autoscaler::{Autoscaler, Buffer, BufferSize, FleetStatus, ScalingPolicy, Webhook};
@@ -21,7 +25,9 @@ pub use fleet::{
     Counter, Fleet, Labels, List, MAX_SERVER_BYTES, MAX_SERVERS, Metadata, Port, Template,
 };
 pub use fleet_file::FleetReading;
-pub use game_server::{GameServer, State};
+pub use game_server::{GameServer, IgnoredAction, LAST_ALLOCATED_ANNOTATION, Simulated, State};
+pub use label_selector::parse_label_selector;
+pub use order::NodeLoad;
 pub use room_buffer::RoomBuffer;
 pub use selector::looked_up_stamp;
-pub use validate::{check_key, check_label};
+pub use validate::{check_key, check_label, check_request, metadata_patch};

@@ -1,9 +1,6 @@
 //! The two orders in which Agones takes servers. `Less` goes first.
 
-use std::{
-    cmp::{Ordering, Reverse},
-    hash::BuildHasher,
-};
+use std::{cmp::Ordering, hash::BuildHasher};
 
 use allocgate_api::pb::{
     self,
@@ -14,31 +11,37 @@ use foldhash::quality::FixedState;
 
 use super::{Fleet, GameServer, State, inventory::Inventory};
 
-/// Which of two matching servers a request gets. `shuffle` seeds the order where it is random.
+/// How many servers a node has in each of the two states. The greater load is the fuller node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeLoad {
+    pub allocated: usize,
+    pub ready: usize,
+}
+
+/// Which of two matching servers a request prefers. Where they are equal, Agones goes by name.
+/// `shuffle` seeds the order where it is random.
 pub fn for_allocation(
     request: &pb::AllocationRequest,
     shuffle: u64,
-    inventory: &Inventory,
-    a: &GameServer,
-    b: &GameServer,
+    (a, load_of_a): (&GameServer, NodeLoad),
+    (b, load_of_b): (&GameServer, NodeLoad),
 ) -> Ordering {
-    let fullest = |server: &GameServer| {
-        let node = inventory.node(server);
-        Reverse((node.count(State::Allocated), node.count(State::Ready)))
-    };
     let by_strategy = match request.scheduling() {
-        SchedulingStrategy::Packed => fullest(a).cmp(&fullest(b)),
+        SchedulingStrategy::Packed => load_of_b.cmp(&load_of_a),
         SchedulingStrategy::Distributed if request.priorities.is_empty() => by_lot(shuffle, a, b),
         SchedulingStrategy::Distributed => Ordering::Equal,
     };
-    by_strategy
-        .then_with(|| by_priorities(&request.priorities, a, b))
-        .then_with(|| a.name.cmp(&b.name))
+    by_strategy.then_with(|| by_priorities(&request.priorities, a, b))
+}
+
+/// Whether the request prefers no server of a node to another.
+pub fn goes_by_node_alone(request: &pb::AllocationRequest) -> bool {
+    request.scheduling() == SchedulingStrategy::Packed && request.priorities.is_empty()
 }
 
 /// Which of two servers a fleet gives up first: by deleting it or, if it is
 /// Allocated, by marking it as overflow.
-pub fn for_scale_down(
+pub(super) fn for_scale_down(
     fleet: &Fleet,
     inventory: &Inventory,
     a: &GameServer,
@@ -59,12 +62,15 @@ pub fn for_scale_down(
                 State::Starting => by_lot(0, a, b),
                 State::Ready | State::Allocated => Ordering::Equal,
             }),
-        SchedulingStrategy::Distributed => priorities().then(a.created.cmp(&b.created)),
+        SchedulingStrategy::Distributed => {
+            priorities().then(a.simulated.created.cmp(&b.simulated.created))
+        }
     }
     .then_with(|| a.name.cmp(&b.name))
 }
 
-fn by_lot(seed: u64, a: &GameServer, b: &GameServer) -> Ordering {
+/// A random order that is the same for the same seed.
+pub fn by_lot(seed: u64, a: &GameServer, b: &GameServer) -> Ordering {
     let lot = |server: &GameServer| FixedState::with_seed(seed).hash_one(&server.name);
     lot(a).cmp(&lot(b))
 }

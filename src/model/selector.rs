@@ -70,7 +70,13 @@ pub fn matches(selector: &pb::GameServerSelector, server: &GameServer) -> bool {
                     || list.values.contains(&wanted.contains_value))
         })
     };
+    // Without a maximum, Agones ignores the minimum too.
+    let has_player_slots = |wanted: pb::PlayerSelector| {
+        let (min, max) = (wanted.min_available as i64, wanted.max_available as i64);
+        max == 0 || (server.player_slots).is_none_or(|slots| within(slots, min, max))
+    };
     server.state == wanted_state(selector)
+        && selector.players.is_none_or(has_player_slots)
         && selector.match_labels.iter().all(has_label)
         && selector.match_expressions.iter().all(holds)
         && selector.counters.iter().all(counter_fits)

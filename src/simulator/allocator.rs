@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use allocgate_agent::Refusal;
 use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, pb};
 use allocgate_model::{Cluster, Refused, Taken, looked_up_stamp};
 use allocgate_net::tls::Peer;
@@ -23,8 +24,10 @@ use tonic::Code;
 
 use super::{
     SimulatorSettings,
+    agent::SimulatedAgent,
     faults::{Fault, Faults, Loss},
     journal::{Journal, Received},
+    running_cluster::RunningCluster,
 };
 
 /// HTTP statuses and gRPC codes as Agones pairs them. Kept apart from the
@@ -57,6 +60,13 @@ impl Reply {
     pub fn status(code: Code, message: impl Into<String>) -> Self {
         Self::Status(code as u32, message.into())
     }
+
+    pub fn from_agent(result: Result<impl Message, Refusal>) -> Self {
+        match result {
+            Ok(answer) => Self::Message(answer.encode_to_vec().into()),
+            Err(refusal) => Self::Status(refusal.code, refusal.status.message),
+        }
+    }
 }
 
 impl From<Loss> for Reply {
@@ -82,6 +92,7 @@ pub struct Caller {
 
 #[derive(Clone)]
 struct Call {
+    bytes: Bytes,
     request: pb::AllocationRequest,
     journal_entry: Option<usize>,
     /// This is alive while the caller waits. It is `None` where the call goes on even if the caller
@@ -109,9 +120,9 @@ type Batch = Vec<(Call, oneshot::Sender<Reply>)>;
 pub struct Allocator {
     pub faults: Mutex<Faults>,
     pub journal: Mutex<Journal>,
-    cluster: Mutex<Cluster>,
-    started: Instant,
-    paused_at: Mutex<Option<Duration>>,
+    pub cluster: Arc<RunningCluster>,
+    /// If there is one, it serves the calls in place of Agones's allocator.
+    pub agent: Option<SimulatedAgent>,
     releases: watch::Sender<()>,
     next_batch: Mutex<Batch>,
     batch_delay: Duration,
@@ -125,13 +136,17 @@ impl Allocator {
         let paired = STATUSES
             .iter()
             .find(|(http, _)| *http == settings.unallocated_status);
-        let cluster = Cluster::new(settings.cluster, settings.fleets, jiff::Timestamp::now());
+        let cluster = Cluster::new(
+            settings.cluster,
+            settings.fleets.clone(),
+            jiff::Timestamp::now(),
+        );
+        let cluster = Arc::new(RunningCluster::new(cluster));
         Self {
             faults: Mutex::default(),
             journal: Mutex::default(),
-            cluster: Mutex::new(cluster),
-            started: Instant::now(),
-            paused_at: Mutex::default(),
+            agent: (settings.agent).then(|| SimulatedAgent::new(cluster.clone(), &settings.fleets)),
+            cluster,
             releases: watch::Sender::new(()),
             next_batch: Mutex::default(),
             batch_delay: settings.batch_delay,
@@ -139,20 +154,6 @@ impl Allocator {
             unallocated_code: paired.map_or(Code::ResourceExhausted as u32, |(_, code)| *code),
             record: settings.record,
         }
-    }
-
-    pub fn with_cluster<T>(&self, act: impl FnOnce(&mut Cluster, Duration) -> T) -> T {
-        let mut cluster = self.cluster.lock();
-        act(&mut cluster, self.now())
-    }
-
-    pub fn set_paused(&self, paused: bool) {
-        *self.paused_at.lock() = paused.then(|| self.now());
-    }
-
-    fn now(&self) -> Duration {
-        let paused_at = *self.paused_at.lock();
-        paused_at.unwrap_or_else(|| self.started.elapsed())
     }
 
     pub fn release(&self) {
@@ -177,7 +178,7 @@ impl Allocator {
         let journal_entry = self.record.then(|| {
             let received = &mut self.journal.lock().received;
             received.push(Received {
-                bytes,
+                bytes: bytes.clone(),
                 request: request.clone(),
                 headers,
                 lookup,
@@ -193,6 +194,7 @@ impl Allocator {
         // hangs up.
         let waiting = Arc::new(());
         let call = Call {
+            bytes,
             request,
             journal_entry,
             caller: (!self.ignore_cancellation).then(|| Arc::downgrade(&waiting)),
@@ -253,9 +255,22 @@ impl Allocator {
     }
 
     async fn allocate(self: &Arc<Self>, call: Call) -> Reply {
+        if let Some(agent) = &self.agent {
+            let result = agent.current().serve(&call.bytes).await;
+            if let (Some(entry), Ok(server)) = (call.journal_entry, &result) {
+                self.journal.lock().received[entry].server = Some(server.game_server_name.clone());
+            }
+            return Reply::from_agent(result);
+        }
         let (answer, reply) = oneshot::channel();
         let period = self.batch_delay.as_nanos();
-        match self.started.elapsed().as_nanos().checked_rem(period) {
+        match self
+            .cluster
+            .started
+            .elapsed()
+            .as_nanos()
+            .checked_rem(period)
+        {
             None => self.serve(vec![(call, answer)]),
             Some(elapsed) => {
                 let mut batch = self.next_batch.lock();
@@ -288,8 +303,9 @@ impl Allocator {
                 }
                 continue;
             }
-            let result =
-                self.with_cluster(|cluster, now| cluster.allocate(&call.request, &mut taken, now));
+            let result = self
+                .cluster
+                .with(|cluster, now| cluster.allocate(&call.request, &mut taken, now));
             if let (Some(entry), Ok(server)) = (entry, &result) {
                 entry.server = Some(server.game_server_name.clone());
             }

@@ -46,7 +46,9 @@ async fn keep_scaled(allocator: Arc<Allocator>, fleet: Fleet) {
     loop {
         for step in &mut steps {
             if let Some(replicas) = step.replicas(&allocator, &fleet).await {
-                allocator.with_cluster(|cluster, now| cluster.set_replicas(&fleet, replicas, now));
+                allocator
+                    .cluster
+                    .with(|cluster, now| cluster.set_replicas(&fleet, replicas, now));
                 break;
             }
         }
@@ -84,13 +86,17 @@ impl<'a> Step<'a> {
 
     /// `None` if the policy failed. A failure is logged when it differs from the last.
     async fn replicas(&mut self, allocator: &Allocator, fleet: &Fleet) -> Option<usize> {
-        let status = || allocator.with_cluster(|cluster, now| cluster.status(fleet, now));
+        let status = || {
+            allocator
+                .cluster
+                .with(|cluster, now| cluster.status(fleet, now))
+        };
         let webhook = match self.policy {
             ScalingPolicy::Buffer(buffer) => {
                 return Some(buffer.replicas(status().allocated_replicas));
             }
             ScalingPolicy::Room(policy) => {
-                let replicas = allocator.with_cluster(|cluster, now| {
+                let replicas = allocator.cluster.with(|cluster, now| {
                     let status = cluster.status(fleet, now);
                     policy.replicas(&fleet.template, &status, cluster.idle_servers(fleet))
                 });

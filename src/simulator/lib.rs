@@ -4,12 +4,14 @@
 //! It runs on a thread of its own, so a caller may block. A control takes effect before it returns.
 //! Dropping the [`Simulator`] closes its port.
 
+mod agent;
 mod allocator;
 mod autoscaling;
 mod faults;
 mod fleet_folder;
 mod journal;
 mod listener;
+mod running_cluster;
 mod service;
 
 use std::{
@@ -37,6 +39,8 @@ pub use self::{
 pub struct SimulatorSettings {
     pub cluster: ClusterSettings,
     pub fleets: Vec<Fleet>,
+    /// The agent serves the calls, in place of Agones's allocator.
+    pub agent: bool,
     /// Calls wait for the next batch, which runs this often. Zero: no wait.
     pub batch_delay: Duration,
     /// Allocate for a caller that left before its batch ran, as Agones did up to 1.56.
@@ -53,6 +57,7 @@ impl Default for SimulatorSettings {
         Self {
             cluster: ClusterSettings::default(),
             fleets: Vec::new(),
+            agent: false,
             batch_delay: Duration::ZERO,
             ignore_cancellation: false,
             unallocated_status: 429,
@@ -95,31 +100,35 @@ impl Simulator {
 impl Simulator {
     pub fn set_fleets(&self, fleets: Vec<Fleet>) {
         self.allocator
-            .with_cluster(|cluster, now| cluster.apply(fleets.clone(), now));
+            .cluster
+            .with(|cluster, now| cluster.apply(fleets.clone(), now));
         self.autoscaled.send_replace(fleets);
     }
 
     /// Allocates every Ready server, so that the cluster answers "no server".
     pub fn fill(&self) {
         self.allocator
-            .with_cluster(|cluster, now| cluster.fill(now));
+            .cluster
+            .with(|cluster, now| cluster.fill(now));
     }
 
     /// Stops the cluster's clock until [`Self::heal`]: no match ends and no server starts.
     pub fn pause(&self) {
-        self.allocator.set_paused(true);
+        self.allocator.cluster.set_paused(true);
     }
 
     /// Shuts down the Allocated servers that `ended` picks; their fleets replace them.
     pub fn end_matches(&self, ended: impl Fn(&GameServer) -> bool) {
         self.allocator
-            .with_cluster(|cluster, now| cluster.end_matches(ended, now));
+            .cluster
+            .with(|cluster, now| cluster.end_matches(ended, now));
     }
 
     /// Deletes a server, in any state; its fleet replaces it.
     pub fn delete_server(&self, name: &str) {
         self.allocator
-            .with_cluster(|cluster, now| cluster.delete(name, now));
+            .cluster
+            .with(|cluster, now| cluster.delete(name, now));
     }
 
     /// The SDK's `Ready()`. Labels, counters and lists stay as they are.
@@ -135,12 +144,13 @@ impl Simulator {
     /// Any other change that a game makes to itself. Does nothing if the server is gone.
     pub fn edit_server(&self, name: &str, edit: impl FnOnce(&mut GameServer)) {
         self.allocator
-            .with_cluster(|cluster, now| cluster.edit(name, edit, now));
+            .cluster
+            .with(|cluster, now| cluster.edit(name, edit, now));
     }
 
     /// The servers in this state, oldest first, with their current labels.
     pub fn servers(&self, state: State) -> Vec<GameServer> {
-        self.allocator.with_cluster(|cluster, now| {
+        self.allocator.cluster.with(|cluster, now| {
             let servers = cluster.servers(now).filter(|server| server.state == state);
             servers.cloned().collect()
         })
@@ -153,12 +163,13 @@ impl Simulator {
     /// The servers as `kubectl get gameservers -o json` lists them.
     pub fn listing(&self) -> serde_json::Value {
         self.allocator
-            .with_cluster(|cluster, now| cluster.listing(now))
+            .cluster
+            .with(|cluster, now| cluster.listing(now))
     }
 
     /// The fleets' sizes, as `kubectl get fleets -o json` lists them.
     pub fn fleet_listing(&self) -> serde_json::Value {
-        self.allocator.with_cluster(Cluster::fleet_listing)
+        self.allocator.cluster.with(Cluster::fleet_listing)
     }
 }
 
@@ -217,7 +228,7 @@ impl Simulator {
     /// Ends every fault: the port answers, health is SERVING and held calls go on.
     pub fn heal(&self) {
         *self.allocator.faults.lock() = faults::Faults::default();
-        self.allocator.set_paused(false);
+        self.allocator.cluster.set_paused(false);
         self.release();
         self.listener.send(Command::Revive);
     }

@@ -5,7 +5,7 @@
 
 use std::{convert::Infallible, future::pending, sync::Arc};
 
-use allocgate_api::{DESCRIPTOR_SET, GRPC_PATH, REST_PATH, json};
+use allocgate_api::{DESCRIPTOR_SET, GRPC_PATH, REST_PATH, SERVERS_PATH, headers, json};
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, Full, Limited};
@@ -56,6 +56,12 @@ impl Service {
         let reply = match (is_grpc, request.uri().path()) {
             (true, GRPC_PATH) => self.allocate(request, unframe).await,
             (true, HEALTH_PATH) => self.health(request).await,
+            (true, SERVERS_PATH) if let Some(agent) = &self.allocator.agent => {
+                match read_body(request.into_body()).await.and_then(unframe) {
+                    Ok(message) => Reply::from_agent(agent.current().serve_list(&message).await),
+                    Err(reply) => reply,
+                }
+            }
             (true, _) => {
                 let Ok(response) = self.reflection.clone().oneshot(request).await;
                 return Ok(response);
@@ -66,7 +72,7 @@ impl Service {
             (false, REST_PATH) => Reply::status(Code::Unimplemented, "Method Not Allowed"),
             (false, _) => Reply::status(Code::NotFound, "Not Found"),
         };
-        match reply {
+        let mut response = match reply {
             Reply::Message(message) if is_grpc => Ok(grpc_message(&message)),
             Reply::Message(message) => Ok(match json::write_response(&message) {
                 Ok(body) => rest(200, body),
@@ -81,16 +87,16 @@ impl Service {
                 pending().await
             }
             Reply::Never => pending().await,
+        };
+        if let (Ok(response), Some(_)) = (&mut response, &self.allocator.agent) {
+            response.headers_mut().insert(&headers::AGENT, 1.into());
         }
+        response
     }
 
     async fn allocate(&self, request: Request, read: fn(Bytes) -> Result<Bytes, Reply>) -> Reply {
         let (head, body) = request.into_parts();
-        let body = match Limited::new(body, MAX_BODY).collect().await {
-            Ok(body) => body.to_bytes(),
-            Err(error) => return Reply::status(Code::InvalidArgument, error.to_string()),
-        };
-        match read(body) {
+        match read_body(body).await.and_then(read) {
             Ok(message) => {
                 self.allocator
                     .call(message, head.headers, &self.caller)
@@ -114,6 +120,13 @@ impl Service {
             Health::Unimplemented => return Reply::status(Code::Unimplemented, "unknown service"),
         };
         Reply::Message(HealthCheckResponse { status }.encode_to_vec().into())
+    }
+}
+
+async fn read_body(body: Incoming) -> Result<Bytes, Reply> {
+    match Limited::new(body, MAX_BODY).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) => Err(Reply::status(Code::InvalidArgument, error.to_string())),
     }
 }
 

@@ -18,7 +18,9 @@ mod traces;
 pub use config_health::{CertificateRole, ConfigHealth, ConfigKind, ConfigReport};
 pub use journal::{Ending, Group, Journal, JournalEntry};
 pub use logging::{LogLimit, Logging};
-pub use metrics::{AttemptResult, ClusterMetrics, Metrics, Protocol, UnknownResult};
+pub use metrics::{
+    AttemptResult, ClusterMetrics, Metrics, Protocol, UnknownResult, process_registry, tls_refusals,
+};
 pub use observer::{AttemptRecord, CallRecord, Observer, ObserverError};
 pub use traces::CallTrace;
 

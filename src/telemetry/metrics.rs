@@ -81,9 +81,30 @@ impl ClusterMetrics {
     }
 }
 
+/// A registry with the series that describe the process itself.
+pub fn process_registry() -> Registry {
+    let registry = Registry::new();
+    register(&registry, Ok(super::logging::DROPPED.clone()));
+    #[cfg(all(target_os = "linux", feature = "process"))]
+    registry
+        .register(Box::new(
+            prometheus::process_collector::ProcessCollector::for_self(),
+        ))
+        .expect("a metric name used once");
+    registry
+}
+
+pub fn tls_refusals(registry: &Registry) -> IntCounterVec {
+    let options = Opts::new(
+        "allocgate_tls_refusals_total",
+        "Failed TLS handshakes with callers and with clusters, by cause.",
+    );
+    register(registry, IntCounterVec::new(options, &["side", "cause"]))
+}
+
 impl Metrics {
     pub fn new() -> Arc<Self> {
-        let registry = Registry::new();
+        let registry = process_registry();
         let counters = |name, help, labels: &[&str]| {
             register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
         };
@@ -103,13 +124,6 @@ impl Metrics {
             &by_call,
         );
         let up = Opts::new("allocgate_cluster_up", "1 while a cluster takes calls.");
-        register(&registry, Ok(super::logging::DROPPED.clone()));
-        #[cfg(all(target_os = "linux", feature = "process"))]
-        registry
-            .register(Box::new(
-                prometheus::process_collector::ProcessCollector::for_self(),
-            ))
-            .expect("a metric name used once");
         Arc::new(Self {
             requests: Protocol::ALL.map(|protocol| {
                 CODE_NAMES.map(|code| {
@@ -143,11 +157,7 @@ impl Metrics {
                 "Attempts that may have allocated a server that no caller got, by what became of it.",
                 &["cluster", "result"],
             ),
-            tls_refusals: counters(
-                "allocgate_tls_refusals_total",
-                "Failed TLS handshakes with callers and with clusters, by cause.",
-                &["side", "cause"],
-            ),
+            tls_refusals: tls_refusals(&registry),
             clusters: Mutex::default(),
             registry,
         })

@@ -68,7 +68,7 @@ impl Planned {
             let url = format!("https://{name}:{token}@{webhook}/autoscale?{query}");
             fs::write(fleets.join("autoscaler.yaml"), autoscaler(&url, &ca))?;
             let settings = SimulatorSettings {
-                batch_delay: Duration::from_millis(50),
+                agent: true,
                 cluster: ClusterSettings {
                     name: name.into(),
                     startup_delay: STARTUP,

@@ -11,6 +11,8 @@ use allocgate_api::{GRPC_PATH, REST_PATH};
 
 use super::matchmaker::{REQUEST, WAIT};
 
+const SEAT: &str = r#"{"gameServerSelectors":[{"gameServerState":"ALLOCATED"},{}],"lists":{"players":{"addValues":["ana"]}}}"#;
+
 pub struct Guide<'a> {
     pub folder: &'a Path,
     pub gateway: SocketAddr,
@@ -39,7 +41,7 @@ impl Display for Guide<'_> {
         write!(
             out,
             "\
-allocgate is running on {gateway}, in front of three simulated clusters:
+allocgate is running on {gateway}, in front of three simulated clusters, each with its agent:
 eu-1 and eu-2 share the calls. us-1, in the cloud, has no servers until those two are full or down.
 
 The first allocation:
@@ -49,6 +51,11 @@ Allocate another:
   curl --cacert {ca} --cert {cert} --key {key} -H 'allocgate-wait: {WAIT}' -d '{REQUEST}' https://{gateway}{REST_PATH}
 
   grpcurl -cacert {ca} -cert {cert} -key {key} -H 'allocgate-wait: {WAIT}' -d '{REQUEST}' {gateway} {method}
+
+Put a player into a match that has a free seat, or else into a new one, and ask where that player is:
+  curl --cacert {ca} --cert {cert} --key {key} -H 'allocgate-wait: {WAIT}' -d '{SEAT}' https://{gateway}{REST_PATH}
+
+  curl --cacert {ca} --cert {cert} --key {key} 'https://{gateway}/matches?contains=players:ana'
 
 Status page: http://{admin}/
 

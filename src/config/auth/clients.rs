@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{Failure, clip};
+use allocgate_api::{Failure, Operation, clip};
 use allocgate_net::tls::Peer;
 use foldhash::HashMap;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter, clock::Clock};
@@ -50,8 +50,19 @@ impl Client {
         &self.rule.name
     }
 
-    /// Checks that the client may use `namespace` or, given `None`, at least one namespace.
-    pub fn check_right(&self, namespace: Option<&str>) -> Result<(), Failure> {
+    /// Checks that the client may do this in `namespace` or, given `None`, in at least one namespace.
+    pub fn check_right(
+        &self,
+        operation: Option<Operation>,
+        namespace: Option<&str>,
+    ) -> Result<(), Failure> {
+        let name = self.name();
+        if let Some(operation) = operation.filter(|it| !self.rule.operations.contains(it)) {
+            return Err(Failure::Forbidden(format!(
+                "caller {name:?} may not {}; see its operations in the clients file",
+                operation.as_str()
+            )));
+        }
         let what = match namespace {
             Some(namespace) if !self.rule.allows(namespace) => {
                 format!("namespace {:?}", clip(namespace, MAX_NAMESPACE_BYTES))
@@ -59,7 +70,6 @@ impl Client {
             None if self.rule.is_shut_out() => "any namespace".into(),
             _ => return Ok(()),
         };
-        let name = self.name();
         Err(Failure::Forbidden(format!(
             "caller {name:?} may not use {what}"
         )))

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use allocgate_api::Failure;
+use allocgate_api::{Failure, Operation};
 use allocgate_net::tls::Peer;
 use http::HeaderMap;
 
@@ -15,6 +15,8 @@ use super::{Client, ClientCertificate, Clients, Denial, clients::Matched, tokens
 pub struct Principal {
     /// The other end of the connection, which may be a load balancer.
     pub address: SocketAddr,
+    /// What the call is for. It is `None` for a page that every caller may read.
+    pub operation: Option<Operation>,
     certificate: Arc<ClientCertificate>,
     standing: Standing,
     /// Set once the call has used a key.
@@ -39,6 +41,7 @@ impl Principal {
         address: SocketAddr,
         certificate: Arc<ClientCertificate>,
         headers: &HeaderMap,
+        operation: Option<Operation>,
         clients: Option<&Clients>,
     ) -> Self {
         let peer = certificate.peer.load_full();
@@ -58,6 +61,7 @@ impl Principal {
         };
         Self {
             address,
+            operation,
             certificate,
             standing,
             key_scope: OnceLock::new(),
@@ -98,11 +102,11 @@ impl Principal {
         };
         let peer = self.certificate.peer.load();
         if clients.still_holds(matched, peer.as_ref()) {
-            return matched.client.check_right(namespace);
+            return matched.client.check_right(self.operation, namespace);
         }
         let now = clients.find_again(peer.clone(), authorization);
         let now = now.map_err(|denial| denial.failure())?;
-        now.client.check_right(namespace)?;
+        now.client.check_right(self.operation, namespace)?;
         // The caller is still allowed, but its key scope has changed, so this call's key is no
         // longer its own.
         if (self.key_scope.get()).is_some_and(|scope| *scope != now.key_scope()) {
@@ -116,7 +120,9 @@ impl Principal {
     pub fn allows(&self, namespace: &str) -> bool {
         match &self.standing {
             Standing::Unlisted(_) => true,
-            Standing::Listed { matched, .. } => matched.client.rule.allows(namespace),
+            Standing::Listed { matched, .. } => {
+                matched.client.rule.allows(namespace) && !matched.client.rule.is_shut_out()
+            }
             Standing::Refused(_) => false,
         }
     }
@@ -187,7 +193,8 @@ mod tests {
             });
             let certificate = ClientCertificate::new(has_certificate.then(|| peer.clone()));
             let (address, headers) = (([127, 0, 0, 1], 1).into(), HeaderMap::new());
-            let principal = Principal::identify(address, certificate, &headers, clients.as_ref());
+            let principal =
+                Principal::identify(address, certificate, &headers, None, clients.as_ref());
             assert_eq!(principal.await.key_scope(), scope, "{conditions:?}");
         }
     }

@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use allocgate_api::Operation;
 use allocgate_net::tls::Peer;
 use foldhash::HashMap;
 
@@ -17,6 +18,8 @@ pub struct ClientRule {
     pub matchers: Vec<Matcher>,
     /// The namespaces that it may use, sorted. `None` allows all.
     pub namespaces: Option<Vec<String>>,
+    /// What it may do there, sorted.
+    pub operations: Vec<Operation>,
     pub rate: Option<Rate>,
     /// All callers that match share the entry's idempotency keys, whether or not it names them.
     pub shared_keys: bool,
@@ -131,7 +134,7 @@ impl ClientRule {
     }
 
     pub fn is_shut_out(&self) -> bool {
-        self.namespaces.as_ref().is_some_and(Vec::is_empty)
+        self.namespaces.as_ref().is_some_and(Vec::is_empty) || self.operations.is_empty()
     }
 
     pub fn allows(&self, namespace: &str) -> bool {
@@ -161,6 +164,7 @@ pub fn client_changes(previous: &[ClientRule], rules: &[ClientRule]) -> Vec<Stri
         let parts = [
             (old.matchers != rule.matchers, "match"),
             (old.namespaces != rule.namespaces, "namespaces"),
+            (old.operations != rule.operations, "operations"),
             (old.rate != rule.rate, "rate"),
             (old.shared_keys != rule.shared_keys, "sharedKeys"),
         ];

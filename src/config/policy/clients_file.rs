@@ -7,6 +7,7 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use allocgate_api::Operation;
 use foldhash::HashMap;
 
 use super::clients::{ClientRule, Matcher, Rate};
@@ -29,6 +30,7 @@ const CLIENT: &[&str] = &[
     "name",
     "match",
     "namespaces",
+    "operations",
     "requestsPerSecond",
     "burst",
     "sharedKeys",
@@ -223,12 +225,17 @@ fn read_rule(client: &Field<'_>) -> Option<ClientRule> {
         .members()
         .find(|field| field.key() == "namespaces")
         .and_then(|field| read_namespaces(&field));
+    let operations = client
+        .members()
+        .find(|field| field.key() == "operations")
+        .and_then(|field| read_operations(&field));
     let rate = read_rate(client);
     let shared_keys = client.get("sharedKeys").and_then(|field| field.boolean());
     Some(ClientRule {
         name: name?.to_owned(),
         matchers: matchers?,
         namespaces,
+        operations: operations.unwrap_or(Operation::ALL.into()),
         rate,
         shared_keys: shared_keys.unwrap_or(false),
     })
@@ -348,6 +355,26 @@ fn read_namespaces(field: &Field<'_>) -> Option<Vec<String>> {
     let mut namespaces: Vec<_> = field.items()?.filter_map(read).collect();
     namespaces.sort_unstable();
     Some(namespaces)
+}
+
+fn read_operations(field: &Field<'_>) -> Option<Vec<Operation>> {
+    if field.node.is_null() {
+        return field.refuse("has no value; write [] for no operation, or remove the key for all");
+    }
+    let read = |item: Field<'_>| {
+        let name = item.name()?;
+        let mut known = Operation::ALL.into_iter();
+        let found = known.find(|operation| operation.as_str().eq_ignore_ascii_case(name));
+        found.or_else(|| {
+            let name = quote(name);
+            item.refuse(format_args!(
+                "{name} is not one of allocate, find, release and list"
+            ))
+        })
+    };
+    let mut operations: Vec<_> = field.items()?.filter_map(read).collect();
+    operations.sort_unstable();
+    Some(operations)
 }
 
 fn read_rate(client: &Field<'_>) -> Option<Rate> {

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{Failure, Request};
+use allocgate_api::{Failure, Operation, Request};
 use allocgate_config::auth::{
     Client, ClientCertificate, Clients, Denial, IssuerMetrics, IssuerReport, Principal,
 };
@@ -73,10 +73,17 @@ impl Gateway {
         address: SocketAddr,
         certificate: &Arc<ClientCertificate>,
         headers: &HeaderMap,
+        operation: Option<Operation>,
     ) -> Principal {
         let clients = self.admission.clients.load();
-        let principal =
-            Principal::identify(address, certificate.clone(), headers, clients.as_deref()).await;
+        let principal = Principal::identify(
+            address,
+            certificate.clone(),
+            headers,
+            operation,
+            clients.as_deref(),
+        )
+        .await;
         if let Some(denial) = principal.denial() {
             let reason = match denial {
                 Denial::Unproven { .. } => Refusal::Unauthenticated.as_str(),
@@ -176,7 +183,7 @@ impl Admission {
         principal.check()?;
         let (client, clients) = principal.client().unzip();
         if let Some(client) = client {
-            self.authorize(client, namespace)?;
+            self.authorize(client, principal.operation, namespace)?;
         }
         // The caller was identified before its body came, and may have lost its rights since.
         self.recheck(principal, namespace)?;
@@ -208,9 +215,14 @@ impl Admission {
         principal.recheck(clients.as_ref().and_then(|all| all.as_deref()), namespace)
     }
 
-    fn authorize(&self, client: &Client, namespace: Option<&str>) -> Result<(), Failure> {
+    fn authorize(
+        &self,
+        client: &Client,
+        operation: Option<Operation>,
+        namespace: Option<&str>,
+    ) -> Result<(), Failure> {
         let name = client.name();
-        if let Err(failure) = client.check_right(namespace) {
+        if let Err(failure) = client.check_right(operation, namespace) {
             self.count(Some(client), Refusal::Forbidden);
             return Err(failure);
         }

@@ -1,10 +1,11 @@
-//! What the edge calls: allocations, finds and releases, and the state that they share.
+//! What the edge calls: allocations, finds, releases and lists, and the state that they share.
 //!
 //! To follow one allocation from top to bottom, start at [`call`].
 
 mod admission;
 mod call;
 mod handles;
+mod matches;
 mod options;
 mod retries;
 mod snapshot;
@@ -26,10 +27,12 @@ use allocgate_telemetry::{Metrics, Observer, Protocol};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
+use tokio::sync::Semaphore;
 
 use self::{admission::Admission, handles::Handles, retries::Retries, wait_limit::WaitLimit};
 pub use self::{
-    handles::{Inquiry, Operation},
+    handles::Inquiry,
+    matches::Matches,
     options::{check_header_name, request_id},
     snapshot::Snapshot,
 };
@@ -65,6 +68,7 @@ pub struct Gateway {
     wait_limit: WaitLimit,
     retries: Retries,
     handles: Handles,
+    lists: Semaphore,
     shutting_down: AtomicBool,
 }
 
@@ -130,6 +134,7 @@ impl Gateway {
             admission: Admission::new(settings.max_in_flight, metrics.registry()),
             retries: Retries::new(),
             handles: Handles::new(metrics.registry()),
+            lists: Semaphore::new(matches::MAX_LISTS),
             shutting_down: AtomicBool::new(false),
             wait_limit: WaitLimit::new(settings.max_in_flight.div_ceil(2), metrics.registry()),
             settings,

@@ -9,6 +9,9 @@
 //!   nothing.
 //! - Backfills can take a server in every batch, and so hide it from any number of lookups.
 //!
+//! An agent hides nothing, so one miss there shows that a match has ended. It shows no more of an
+//! attempt than any other miss does, because that attempt's write can still land.
+//!
 //! Contention is no miss at all: Agones picked the server, so it exists. A [`Search`] keeps the
 //! [`Tally`] by these rules, and a [`schedule`] says when to ask again.
 
@@ -28,7 +31,7 @@ pub use self::{
 };
 use crate::{
     routing::{Outcome, timing::OVERDUE},
-    upstream::{Purpose, Route, Way},
+    upstream::{Looked, Purpose, Route, Way},
 };
 
 pub const NO_ROUTE: &str = "no policy leads to the endpoints that this server came from";
@@ -92,16 +95,18 @@ impl Search {
         let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
         for Way { route, is_certain } in ways {
-            match route
-                .look_up(self.lookup, self.stamp, self.purpose, self.time_limit)
-                .await
-            {
+            let looked = route.look_up(self.lookup, self.stamp, self.purpose, self.time_limit);
+            let Looked { outcome, is_exact } = looked.await;
+            match outcome {
                 Outcome::Allocated(server) => {
                     let route = route.clone();
                     return Some(Found { server, route });
                 }
                 Outcome::Contention { .. } => answer = Some(Sighting::Contention),
-                Outcome::Empty => answer = is_certain.then_some(Sighting::Miss),
+                Outcome::Empty => {
+                    answer = is_certain.then_some(Sighting::Miss);
+                    self.tally.lock().is_surely_absent = *is_certain && is_exact;
+                }
                 failed => failure = failure.or_else(|| Some(failed.message().to_owned())),
             }
             if answer.is_some() {

@@ -96,7 +96,7 @@ pub fn after_lost_answer(
 /// For a server that was handed over, and that other requests may be asking for too.
 pub fn for_match(tally: &Tally) -> Option<Instant> {
     let misses = tally.misses_anywhere();
-    if misses >= MISSES_FOR_A_MATCH || tally.failures_in_a_row > 1 {
+    if tally.shows_match_ended() || misses >= MISSES_FOR_A_MATCH || tally.failures_in_a_row > 1 {
         return None;
     }
     match (&tally.last, tally.missed_between) {

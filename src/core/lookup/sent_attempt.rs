@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use allocgate_api::{Handle, Lookup, Stamp};
+use allocgate_api::{Handle, Lookup, Server, Stamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{routing::Evidence, upstream::Place};
@@ -35,6 +35,10 @@ pub struct SentAttempt {
     /// The stamp that began the match on which a backfill landed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub backfilled: Option<Stamp>,
+    /// The attempt carried all the parts of its call. This is the stamp of those for running
+    /// matches, and `stamp` is that of those for Ready servers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shared_stamp: Option<Stamp>,
     /// A caller gave the server back. Its match may have ended long ago, or never have existed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub released: bool,
@@ -59,6 +63,7 @@ impl SentAttempt {
             request_id: String::new(),
             handle: None,
             backfilled: None,
+            shared_stamp: None,
             released: false,
         }
     }
@@ -78,6 +83,11 @@ impl SentAttempt {
         (self.handle.as_ref().map(Handle::stamp)).or(self.backfilled)
     }
 
+    /// Whether the attempt carried all the parts, and one for a running match got this server.
+    pub fn has_backfilled(&self, server: &Server) -> bool {
+        self.shared_stamp.is_some() && server.match_stamp() != Some(self.stamp)
+    }
+
     pub fn can_be_labelled(&self) -> bool {
         !self.backfill && !self.untracked
     }
@@ -85,6 +95,9 @@ impl SentAttempt {
     /// Which labels find its server. `among_backfills` is for a request that also had an ALLOCATED
     /// selector: calls like it will soon backfill the new match, and overwrite its stamp.
     pub fn lookup(&self, among_backfills: bool) -> Lookup {
+        if let Some(shared) = self.shared_stamp {
+            return Lookup::FindEither(shared);
+        }
         match (self.backfill, among_backfills) {
             (true, _) => Lookup::FindShared,
             (false, true) => Lookup::FindMatch,

@@ -37,6 +37,8 @@ pub struct Tally {
     /// When the first and the latest of those ended.
     pub missed_between: Option<(Instant, Instant)>,
     misses_in_a_row: usize,
+    /// The latest miss was in the server's own cluster, and its agent said so.
+    pub is_surely_absent: bool,
     last_miss_began: Option<Instant>,
 }
 
@@ -110,6 +112,6 @@ impl Tally {
 
     /// Whether a match that was handed over has ended.
     pub fn shows_match_ended(&self) -> bool {
-        self.misses >= MISSES_FOR_A_MATCH
+        self.is_surely_absent || self.misses >= MISSES_FOR_A_MATCH
     }
 }

@@ -27,7 +27,7 @@ pub enum Outcome {
     TooLate,
     /// Not sent: there was no connection.
     Unreachable(String),
-    /// Not processed: REFUSED_STREAM, or a GOAWAY that left this stream out.
+    /// Not processed: REFUSED_STREAM, a GOAWAY that left this stream out, or an agent's Unavailable.
     Returned(String),
     /// Sent, and may have allocated.
     Unknown(Evidence, String),

@@ -262,7 +262,7 @@ impl Caller {
 async fn anyone(gateway: &Gateway) -> Principal {
     let (address, certificate) = (([127, 0, 0, 1], 1).into(), ClientCertificate::new(None));
     gateway
-        .identify(address, &certificate, &HeaderMap::new())
+        .identify(address, &certificate, &HeaderMap::new(), None)
         .await
 }
 

@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Code;
 
 use super::ms;
-use crate::upstream::{AddressHistory, AddressReport, Allocator, Health, RawReply, Stream};
+use crate::upstream::{AddressHistory, AddressReport, Allocator, Health, Peer, RawReply, Stream};
 
 pub const BATCH: u64 = 500;
 /// The capacity of each server's list `players`.
@@ -228,7 +228,7 @@ impl SimulatedCluster {
                 state.requests[index].allocated_at = Some(now);
                 RawReply::Message {
                     message: server.encode_to_vec().into(),
-                    from_gateway: false,
+                    from: Peer::Allocator,
                 }
             }
             Err(Refused::NoServer) => status(Code::ResourceExhausted as u32, NO_SERVER_MESSAGE),
@@ -300,7 +300,7 @@ fn status(code: u32, message: &str) -> RawReply {
     RawReply::Status {
         code,
         message: message.into(),
-        from_gateway: false,
+        from: Peer::Allocator,
     }
 }
 
@@ -314,7 +314,7 @@ impl Connection {
         let (cluster, state) = (self.cluster.clone(), self.cluster.state());
         (state.fault != Some(Fault::NoConnection)).then(|| Stream {
             address: self.address.clone(),
-            send: Box::new(move |fields, frame| cluster.receive(&fields, &frame)),
+            send: Box::new(move |_, fields, frame| cluster.receive(&fields, &frame)),
         })
     }
 }
@@ -333,6 +333,10 @@ impl Allocator for Connection {
 
     fn is_connected(&self) -> bool {
         self.stream().is_some()
+    }
+
+    fn is_agent(&self) -> bool {
+        false
     }
 
     fn report(&self) -> Vec<AddressReport> {

@@ -29,6 +29,9 @@ pub trait Allocator: Send + Sync {
     /// False while its first connection is still being made.
     fn is_connected(&self) -> bool;
 
+    /// Whether its latest health checks were answered by agents alone.
+    fn is_agent(&self) -> bool;
+
     fn report(&self) -> Vec<AddressReport>;
 
     /// A stream for an attempt, if that takes no waiting. It may use up the trial of a breaker.
@@ -58,9 +61,17 @@ pub struct Stream {
     pub send: SendRequest,
 }
 
-/// Takes the headers and the gRPC frame. Dropping its future resets the stream, which may or may
+#[derive(Clone, Copy)]
+pub enum Method {
+    Allocate,
+    /// Only an agent has it.
+    Servers,
+}
+
+/// Takes the method, the headers and the gRPC frame. Dropping its future resets the stream, which may or may
 /// not stop the request.
-pub type SendRequest = Box<dyn FnOnce(HeaderMap, Bytes) -> BoxFuture<'static, RawReply> + Send>;
+pub type SendRequest =
+    Box<dyn FnOnce(Method, HeaderMap, Bytes) -> BoxFuture<'static, RawReply> + Send>;
 
 /// What attempts have shown about one address.
 pub struct AddressHistory {
@@ -74,13 +85,12 @@ pub struct AddressHistory {
 /// How a request ended, in the terms of the transport.
 pub enum RawReply {
     /// The status was OK.
-    Message { message: Bytes, from_gateway: bool },
+    Message { message: Bytes, from: Peer },
     Status {
         /// The raw number, because Agones uses some that gRPC does not define.
         code: u32,
         message: String,
-        /// The peer is an allocgate, which cleans up after its own attempts.
-        from_gateway: bool,
+        from: Peer,
     },
     /// Something in front of the allocator answered in plain HTTP.
     Http(StatusCode),
@@ -92,6 +102,32 @@ pub enum RawReply {
     Lost { why: String, is_its_fault: bool },
 }
 
+/// Who has answered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    /// Agones's own allocator, or something in front of the cluster.
+    Allocator,
+    /// It says "no server" only when that is sure, and says so if a server may have been allocated.
+    Agent,
+    /// Another allocgate, which cleans up after its own attempts.
+    Gateway,
+}
+
+impl RawReply {
+    pub fn is_from_agent(&self) -> bool {
+        matches!(
+            self,
+            Self::Message {
+                from: Peer::Agent,
+                ..
+            } | Self::Status {
+                from: Peer::Agent,
+                ..
+            }
+        )
+    }
+}
+
 /// One address, for the status page.
 #[derive(Debug, Clone, Serialize)]
 pub struct AddressReport {
@@ -100,6 +136,7 @@ pub struct AddressReport {
     pub address: Option<SocketAddr>,
     pub down: bool,
     pub breaker_open: bool,
+    pub agent: bool,
     pub connections: usize,
     pub last_error: Option<String>,
 }

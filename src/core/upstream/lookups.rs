@@ -11,7 +11,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Place, Route, outcome};
+use super::{Method, Place, Route, outcome};
 use crate::routing::{Evidence, Outcome};
 
 /// This many in each batch are about what an allocator can serve.
@@ -27,6 +27,20 @@ pub enum Purpose {
     EndedAttempt,
     /// A caller's find, join or release. Callers can ask for any number of these.
     Caller,
+}
+
+/// How a lookup ended.
+#[derive(Clone)]
+pub struct Looked {
+    pub outcome: Outcome,
+    /// An agent answered, so a miss means that the server is not there.
+    pub is_exact: bool,
+}
+
+impl Looked {
+    fn with(&self, outcome: Outcome) -> Self {
+        Self { outcome, ..*self }
+    }
 }
 
 /// One cluster's lookups. They get half of its `allocgate.dev/max-in-flight` at most.
@@ -51,7 +65,7 @@ struct QueuedFind {
     wanted: Wanted,
     place: Place,
     /// When another find takes this one along, it sends the channel on which the outcome will come.
-    taken_along: oneshot::Sender<oneshot::Receiver<Outcome>>,
+    taken_along: oneshot::Sender<oneshot::Receiver<Looked>>,
 }
 
 impl Lookups {
@@ -70,7 +84,7 @@ impl Lookups {
 
     /// Takes this find out of the queue, and with it an even share of the others. `None` if another
     /// find has just taken this one along.
-    fn take_along(&self, own: u64) -> Option<Vec<(Wanted, oneshot::Sender<Outcome>)>> {
+    fn take_along(&self, own: u64) -> Option<Vec<(Wanted, oneshot::Sender<Looked>)>> {
         let mut finds = self.finds.lock();
         let own = finds.remove(&own)?;
         let share = (finds.len() / self.limit).min(MAX_FINDS_IN_A_LOOKUP - 1);
@@ -103,7 +117,7 @@ impl Route {
         stamp: Stamp,
         purpose: Purpose,
         time_limit: Duration,
-    ) -> Outcome {
+    ) -> Looked {
         let _as_a_caller = match (purpose, lookup) {
             (Purpose::Caller, Lookup::FindMatch) => {
                 return self.find_together((lookup, stamp), time_limit).await;
@@ -113,7 +127,10 @@ impl Route {
             (Purpose::Caller, Lookup::MarkOrphaned) => match self.lookups.callers.try_acquire() {
                 Ok(permit) => Some(permit),
                 Err(_) => match self.find_together((Lookup::Find, stamp), time_limit).await {
-                    Outcome::Allocated(_) => None,
+                    Looked {
+                        outcome: Outcome::Allocated(_),
+                        ..
+                    } => None,
                     not_found => return not_found,
                 },
             },
@@ -131,7 +148,7 @@ impl Route {
     /// It takes ten misses to show that a match has ended, so a crowd of such finds could keep the
     /// cluster busy for minutes. Finds that have to queue therefore share a lookup, which has one
     /// selector for each. Agones tries those in order, and gives the first server that it finds.
-    async fn find_together(&self, wanted: Wanted, time_limit: Duration) -> Outcome {
+    async fn find_together(&self, wanted: Wanted, time_limit: Duration) -> Looked {
         loop {
             let (taken_along, mut is_taken_along) = oneshot::channel();
             let (number, place) = (fastrand::u64(..), self.place.clone());
@@ -163,37 +180,39 @@ impl Route {
     async fn find_with(
         &self,
         own: Wanted,
-        others: Vec<(Wanted, oneshot::Sender<Outcome>)>,
+        others: Vec<(Wanted, oneshot::Sender<Looked>)>,
         time_limit: Duration,
-    ) -> Outcome {
+    ) -> Looked {
         let all = once(own).chain(others.iter().map(|(wanted, _)| *wanted));
         let frame = Lookup::shared_frame(&self.place.namespace, all);
-        let outcome = self.send_lookup(frame, Purpose::Caller, time_limit).await;
-        let Outcome::Allocated(server) = &outcome else {
+        let looked = self.send_lookup(frame, Purpose::Caller, time_limit).await;
+        let Outcome::Allocated(server) = &looked.outcome else {
             for (_, tell) in others {
-                let _ = tell.send(outcome.clone());
+                let _ = tell.send(looked.clone());
             }
-            return outcome;
+            return looked;
         };
         let is_found = |(_, stamp): Wanted| server.match_stamp() == Some(stamp);
         if others.is_empty() || is_found(own) {
-            return outcome;
+            return looked;
         }
         let Some(hit) = others.iter().position(|(wanted, _)| is_found(*wanted)) else {
-            return Outcome::Refused("the answer does not say which match it is for".into());
+            return looked.with(Outcome::Refused(
+                "the answer does not say which match it is for".into(),
+            ));
         };
         // The selectors before the hit have missed, and those after it were not tried.
         for (at, (_, tell)) in others.into_iter().take(hit + 1).enumerate() {
             let _ = tell.send(if at == hit {
-                outcome.clone()
+                looked.clone()
             } else {
-                Outcome::Empty
+                looked.with(Outcome::Empty)
             });
         }
-        Outcome::Empty
+        looked.with(Outcome::Empty)
     }
 
-    async fn send_lookup(&self, frame: Bytes, purpose: Purpose, time_limit: Duration) -> Outcome {
+    async fn send_lookup(&self, frame: Bytes, purpose: Purpose, time_limit: Duration) -> Looked {
         let needs_a_permit = purpose != Purpose::RunningAttempt;
         let _as_a_lookup = match needs_a_permit {
             true => self.lookups.all.acquire().await.ok(),
@@ -206,12 +225,20 @@ impl Route {
             };
             let stream = self.allocator.clone()?.connect().await?;
             let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
-            let reply = (stream.send)(headers, frame).await;
-            Ok(outcome::of_reply(reply, self.source(&stream.address)))
+            let reply = (stream.send)(Method::Allocate, headers, frame).await;
+            Ok(Looked {
+                is_exact: reply.is_from_agent(),
+                outcome: outcome::of_reply(reply, self.source(&stream.address)),
+            })
         };
-        match timeout(time_limit, ask).await {
-            Ok(asked) => asked.unwrap_or_else(Outcome::Unreachable),
+        let outcome = match timeout(time_limit, ask).await {
+            Ok(Ok(looked)) => return looked,
+            Ok(Err(why)) => Outcome::Unreachable(why),
             Err(_) => Outcome::Unknown(Evidence::Silence, "no answer in time".into()),
+        };
+        Looked {
+            outcome,
+            is_exact: false,
         }
     }
 }

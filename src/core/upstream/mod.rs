@@ -9,16 +9,20 @@
 mod allocator;
 mod cluster;
 mod http2;
+mod listing;
 mod lookups;
 mod outcome;
 mod registry;
 mod route;
 mod sent;
 
-pub use allocator::{AddressHistory, AddressReport, Allocator, Health, RawReply, Stream};
+pub use allocator::{
+    AddressHistory, AddressReport, Allocator, Health, Method, Peer, RawReply, Stream,
+};
 pub use cluster::{Cluster, InFlightPermit};
 pub use http2::{Pool, probe};
-pub use lookups::Purpose;
+pub use listing::Listed;
+pub use lookups::{Looked, Purpose};
 pub use registry::{RouteSpec, Upstreams, Way};
 pub use route::{Place, Readiness, Route};
 pub use sent::Sent;

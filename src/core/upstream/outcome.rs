@@ -3,7 +3,7 @@
 use allocgate_api::{CODE_NAMES, INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, Server};
 use tonic::Code;
 
-use super::RawReply;
+use super::{Peer, RawReply};
 use crate::routing::{Evidence, Outcome};
 
 /// How Agones reports five lost races in a row, from 1.54 and before it. The status is Unknown, or
@@ -15,12 +15,9 @@ const FORMAT_DEBRIS: &str = "%!(EXTRA ";
 
 pub(super) fn of_reply(reply: RawReply, source: &str) -> Outcome {
     match reply {
-        RawReply::Message {
-            message,
-            from_gateway,
-        } => match Server::from_cluster(&message, source) {
+        RawReply::Message { message, from } => match Server::from_cluster(&message, source) {
             Ok(Some(mut server)) => {
-                server.is_findable = !from_gateway;
+                server.is_findable = from != Peer::Gateway;
                 Outcome::Allocated(server)
             }
             Ok(None) => Outcome::Empty,
@@ -29,8 +26,8 @@ pub(super) fn of_reply(reply: RawReply, source: &str) -> Outcome {
         RawReply::Status {
             code,
             message,
-            from_gateway,
-        } => of_status(code, message, from_gateway),
+            from,
+        } => of_status(code, message, from),
         RawReply::Http(status) if status.is_client_error() => {
             Outcome::Refused(format!("HTTP {status}"))
         }
@@ -40,7 +37,7 @@ pub(super) fn of_reply(reply: RawReply, source: &str) -> Outcome {
     }
 }
 
-fn of_status(number: u32, message: String, from_gateway: bool) -> Outcome {
+fn of_status(number: u32, message: String, from: Peer) -> Outcome {
     let described = || match CODE_NAMES.get(number as usize) {
         Some(name) => format!("{name}: {message}"),
         None => format!("status {number}: {message}"),
@@ -63,7 +60,14 @@ fn of_status(number: u32, message: String, from_gateway: bool) -> Outcome {
         | Code::OutOfRange
         | Code::Unimplemented
         | Code::Unauthenticated => Outcome::Refused(described()),
-        code if from_gateway && code != Code::DeadlineExceeded => Outcome::Refused(described()),
+        // Another copy of the agent may be able to serve the request.
+        Code::Unavailable if from == Peer::Agent => Outcome::Returned(described()),
+        Code::DeadlineExceeded if from == Peer::Agent => {
+            Outcome::Unknown(Evidence::Silence, described())
+        }
+        code if from != Peer::Allocator && code != Code::DeadlineExceeded => {
+            Outcome::Refused(described())
+        }
         Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled => {
             Outcome::Unknown(Evidence::Interruption, described())
         }

@@ -84,6 +84,11 @@ impl Route {
         self.health(Instant::now()) != Health::Working
     }
 
+    /// An answer says for itself whether it is an agent's. This is for choosing how to ask.
+    pub fn is_agent(&self) -> bool {
+        (self.allocator.as_ref()).is_ok_and(|all| all.is_agent())
+    }
+
     pub fn report(&self) -> Vec<AddressReport> {
         (self.allocator.as_ref()).map_or_else(|_| Vec::new(), |all| all.report())
     }

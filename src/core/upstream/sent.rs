@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{AddressHistory, Cluster, RawReply, Route, Stream, outcome};
+use super::{AddressHistory, Cluster, Method, RawReply, Route, Stream, outcome};
 use crate::routing::{Outcome, timing::OVERDUE};
 
 const NO_ANSWER: &str = "a call got no answer in time";
@@ -25,6 +25,7 @@ pub struct Sent<'r> {
     answers_before: u32,
     /// A request counts for or against its cluster only once.
     is_counted: bool,
+    pub is_answered_by_agent: bool,
 }
 
 impl<'r> Sent<'r> {
@@ -37,17 +38,19 @@ impl<'r> Sent<'r> {
     ) -> Self {
         Self {
             route,
-            reply: (stream.send)(headers, frame),
+            reply: (stream.send)(Method::Allocate, headers, frame),
             at: now,
             answers_before: stream.address.answers.load(Relaxed),
             address: stream.address,
             is_counted: false,
+            is_answered_by_agent: false,
         }
     }
 
     /// Returns the outcome and its time. It can be dropped and called again, until it has returned once.
     pub async fn outcome(&mut self) -> (Outcome, Instant) {
         let reply = (&mut self.reply).await;
+        self.is_answered_by_agent = reply.is_from_agent();
         let is_its_fault = match reply {
             RawReply::Returned { is_its_fault, .. } | RawReply::Lost { is_its_fault, .. } => {
                 is_its_fault

@@ -4,12 +4,12 @@
 //!   playing, it spares the server and says why.
 //! - A deletion applies only to the version of the server that was judged.
 
-mod game_server;
 mod reaper;
 mod report;
 pub mod rule;
 mod sources;
 mod survey;
+mod watched;
 
 pub use self::{
     reaper::{Reaper, Settings},

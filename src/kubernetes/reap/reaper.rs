@@ -4,7 +4,7 @@
 //! anything has changed. That also lets two copies run at once: only one of them succeeds.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     num::NonZeroU32,
     sync::Arc,
     time::{Duration, Instant},
@@ -13,14 +13,9 @@ use std::{
 use allocgate_api::UNJOINED_ANNOTATION;
 use futures_util::future::join_all;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference},
-    apimachinery::pkg::apis::meta::v1::Time,
-};
 use kube::{
     Api, Client,
-    api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
-    runtime::watcher,
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use parking_lot::Mutex;
 use prometheus::Registry;
@@ -28,16 +23,18 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    game_server::{self, Watched},
     report::{Metrics, SPARINGS},
     rule::{Objection, Reason, Rule, Verdict},
     sources::Sources,
     survey::Survey,
+    watched::Watched,
 };
-use crate::{Mirror, Seen, Status};
+use crate::{
+    Mirror, Seen, Status,
+    game_server::{GameServer, event_about},
+    watch::{Change, Checks, Watch},
+};
 
-/// Lists are read in pages of this size, and only one page of whole objects is in memory at a time.
-const PAGE_SIZE: u32 = 200;
 const ROUND: Duration = Duration::from_millis(250);
 const NOTES_PER_ROUND: usize = 5;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -54,8 +51,8 @@ pub struct Settings {
 pub struct Reaper {
     settings: Settings,
     client: Client,
-    /// One mirror for each namespace.
-    mirrors: Vec<(String, Mirror<Watched>)>,
+    /// By namespace.
+    mirrors: BTreeMap<String, Mirror<Watched>>,
     survey: Arc<Mutex<Survey>>,
     pace: DefaultDirectRateLimiter,
     metrics: Metrics,
@@ -65,34 +62,46 @@ pub struct Reaper {
 type Key = (Option<String>, String);
 
 impl Reaper {
-    /// Starts the watches, which end when it is dropped.
+    /// It sees nothing until [`Self::watch`] is called, or the agent's watches feed it.
     pub fn new(settings: Settings, client: Client, registry: &Registry) -> Self {
-        let survey = Arc::<Mutex<Survey>>::default();
-        // Ready servers are watched too, to see what each allocation changes.
-        let mirror = |namespace: &String| {
-            let api = game_server::api(client.clone(), namespace);
-            let (here, sources, survey) =
-                (namespace.clone(), settings.players.clone(), survey.clone());
-            let keep = move |server, before: Option<&_>| {
-                let kept = Watched::new(&server, before, &sources);
-                survey.lock().note(&here, &server, &kept, &sources);
-                kept
-            };
-            let all = watcher::Config::default().page_size(PAGE_SIZE);
-            (
-                namespace.clone(),
-                Mirror::start(api, all, keep, Arc::default()),
-            )
-        };
+        let mirror = |namespace: &String| (namespace.clone(), Mirror::default());
         let quota = Quota::per_second(settings.deletions_per_second);
         Self {
             mirrors: settings.namespaces.iter().map(mirror).collect(),
             pace: RateLimiter::direct(quota.allow_burst(NonZeroU32::MIN)),
             metrics: Metrics::new(registry),
-            survey,
+            survey: Arc::default(),
             settings,
             client,
         }
+    }
+
+    /// Starts watches of its own, which end when the result is dropped.
+    pub fn watch(&self) -> impl Sized + use<> {
+        let watch = |namespace: &String| {
+            Watch::start(
+                self.api(namespace),
+                None,
+                Checks::RELAXED,
+                self.feed(namespace),
+            )
+        };
+        Vec::from_iter(self.mirrors.keys().map(watch))
+    }
+
+    /// It needs the Ready servers too, to see what each allocation changes.
+    pub(crate) fn feed(&self, namespace: &str) -> impl FnMut(Change<GameServer>) + use<> {
+        let (here, sources) = (namespace.to_owned(), self.settings.players.clone());
+        let survey = self.survey.clone();
+        self.mirrors[namespace].feed(move |server, before: Option<&Watched>| {
+            let kept = Watched::new(&server, before, &sources);
+            survey.lock().note(&here, &server, &kept, &sources);
+            kept
+        })
+    }
+
+    fn api(&self, namespace: &str) -> Api<GameServer> {
+        Api::namespaced(self.client.clone(), namespace)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -209,9 +218,9 @@ impl Reaper {
     }
 
     fn verdict(&self, namespace: &str, seen: &Seen<Watched>, server: &Watched) -> Verdict {
-        let (rule, listed_at) = (self.settings.rule, seen.listed_at.into_std());
+        let (rule, current_since) = (self.settings.rule, seen.current_since.into_std());
         let game_counts = self.survey.lock().game_counts(namespace, server);
-        match rule.verdict(&server.history, game_counts, listed_at, Instant::now()) {
+        match rule.verdict(&server.history, game_counts, current_since, Instant::now()) {
             Verdict::Delete(_) | Verdict::NoteUnjoined if seen.status != Status::Current => {
                 Verdict::Leave
             }
@@ -259,10 +268,7 @@ impl Reaper {
             "resourceVersion": server.resource_version,
             "annotations": {UNJOINED_ANNOTATION: server.history.generation().to_string()},
         }}));
-        let (api, plainly) = (
-            game_server::api(self.client.clone(), namespace),
-            PatchParams::default(),
-        );
+        let (api, plainly) = (self.api(namespace), PatchParams::default());
         let patch = unless_changed(api.patch(name, &plainly, &note));
         let complaint = "cannot annotate a GameServer";
         self.ask(namespace, name, complaint, patch).await.is_some()
@@ -274,7 +280,7 @@ impl Reaper {
             uid: Some(server.uid.clone()),
             resource_version: Some(server.resource_version.clone()),
         });
-        let api = game_server::api(self.client.clone(), namespace);
+        let api = self.api(namespace);
         let delete = unless_changed(api.delete(name, &only_as_seen));
         let deleted = self
             .ask(namespace, name, "cannot delete a GameServer", delete)
@@ -293,10 +299,10 @@ impl Reaper {
                 .with_label_values(&[namespace, label])
                 .inc();
             let events = Api::namespaced(self.client.clone(), namespace);
-            let (event, plainly) = (
-                event(namespace, name, server, reason),
-                PostParams::default(),
-            );
+            let mut event = event_about(namespace, name, &server.uid, "allocgate-reaper");
+            (event.reason, event.message) =
+                (Some("Reaped".into()), Some(reason.event_message().into()));
+            let plainly = PostParams::default();
             self.ask(
                 namespace,
                 name,
@@ -332,37 +338,5 @@ async fn unless_changed<T>(write: impl Future<Output = kube::Result<T>>) -> kube
     match write.await {
         Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => Ok(false),
         result => result.map(|_| true),
-    }
-}
-
-fn event(namespace: &str, name: &str, server: &Watched, reason: Reason) -> Event {
-    let (kind, now) = (
-        game_server::kind(),
-        Time(k8s_openapi::jiff::Timestamp::now()),
-    );
-    Event {
-        metadata: ObjectMeta {
-            generate_name: Some(format!("{name}-")),
-            ..ObjectMeta::default()
-        },
-        involved_object: ObjectReference {
-            api_version: Some(kind.api_version),
-            kind: Some(kind.kind),
-            namespace: Some(namespace.into()),
-            name: Some(name.into()),
-            uid: Some(server.uid.clone()),
-            ..ObjectReference::default()
-        },
-        type_: Some("Normal".into()),
-        reason: Some("Reaped".into()),
-        message: Some(reason.event_message().into()),
-        source: Some(EventSource {
-            component: Some("allocgate-reaper".into()),
-            host: None,
-        }),
-        count: Some(1),
-        first_timestamp: Some(now.clone()),
-        last_timestamp: Some(now),
-        ..Event::default()
     }
 }

@@ -8,9 +8,9 @@ use std::{
 };
 
 use allocgate_api::{CounterNote, ListNote, PlayerHash, Reserved};
-use serde::Deserialize;
 
 use super::rule::Players;
+use crate::game_server::{Counter, List, Tallies};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
@@ -21,25 +21,6 @@ pub enum Source {
 /// `--players`. With no source, every server counts as empty.
 #[derive(Debug, Clone, Default)]
 pub struct Sources(pub BTreeSet<Source>);
-
-/// The counters and lists of a GameServer's spec, or of its status.
-#[derive(Debug, Clone, Default, Deserialize)]
-pub struct Tallies {
-    counters: Option<HashMap<String, Counter>>,
-    lists: Option<HashMap<String, List>>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-struct Counter {
-    count: Option<i64>,
-    capacity: Option<i64>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-struct List {
-    values: Option<Vec<String>>,
-    capacity: Option<i64>,
-}
 
 impl Tallies {
     pub fn sources(&self) -> impl Iterator<Item = Source> {
@@ -65,7 +46,7 @@ fn cut_at(now: Option<i64>, set: Option<i64>, initial: Option<i64>) -> Option<i6
 }
 
 impl Counter {
-    fn count(&self) -> i64 {
+    pub fn count(&self) -> i64 {
         self.count.unwrap_or(0)
     }
 

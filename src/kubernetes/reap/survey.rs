@@ -3,9 +3,10 @@
 use std::collections::{BTreeSet, HashSet};
 
 use super::{
-    game_server::{GameServer, Watched},
     sources::{Source, Sources},
+    watched::Watched,
 };
+use crate::game_server::GameServer;
 
 /// At most this many other counters and lists are remembered, to suggest what a mistyped source
 /// meant.

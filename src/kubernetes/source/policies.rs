@@ -38,7 +38,7 @@ impl Policies {
         if apis.is_empty() {
             apis.push(Api::all_with(client.clone(), &kind));
         }
-        let start = |api| Mirror::start(api, Default::default(), judge, Arc::clone(changed));
+        let start = |api| Mirror::start(api, None, judge, Arc::clone(changed));
         let mut policies = Policies(apis.into_iter().map(start).collect());
         for mirror in &mut policies.0 {
             mirror.started().await;

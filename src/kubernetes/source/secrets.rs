@@ -7,7 +7,6 @@ use allocgate_config::policy::Policy;
 use allocgate_config::reload::{Secret, SecretContent, SecretFiles, SecretFolder};
 use bytes::Bytes;
 use k8s_openapi::api::core::v1 as api;
-use kube::runtime::watcher;
 use kube::{Api, Client};
 use tokio::sync::Notify;
 
@@ -43,8 +42,7 @@ impl NamedSecrets {
                 .entry(secret)
                 .or_insert_with_key(|(namespace, name)| {
                     let api = Api::namespaced(self.client.clone(), namespace);
-                    let only = watcher::Config::default().fields(&format!("metadata.name={name}"));
-                    Mirror::start(api, only, files, Arc::clone(&self.changed))
+                    Mirror::start(api, Some(name), files, Arc::clone(&self.changed))
                 });
         }
         for mirror in self.mirrors.values_mut() {

@@ -6,11 +6,9 @@
 
 use std::time::Duration;
 
-use allocgate_api::pb;
-
 use super::{Cluster, Timer};
 use crate::{
-    Fleet, FleetStatus, GameServer, Labels, MAX_SERVER_BYTES, MAX_SERVERS, State, Template,
+    Fleet, FleetStatus, GameServer, MAX_SERVER_BYTES, MAX_SERVERS, Simulated, State, Template,
     inventory::Id, order,
 };
 
@@ -136,7 +134,7 @@ impl Cluster {
 
     pub(super) fn shut_down(&mut self, id: Id, now: Duration) {
         if let Some(server) = self.inventory.remove(id) {
-            self.scale_fleet_of(server.set, now);
+            self.scale_fleet_of(server.simulated.set, now);
         }
     }
 
@@ -144,15 +142,11 @@ impl Cluster {
         self.scale(self.sets[&set].fleet, now);
     }
 
-    /// Marks further servers as overflow if this allocation's patch may have overwritten a mark.
-    pub(super) fn restore_overflow(&mut self, set: usize, patch: &pb::MetaPatch) {
-        let marks = &self.fleets[self.sets[&set].fleet].overflow;
-        let touches =
-            |marks: &Labels, patch: &Labels| marks.keys().any(|key| patch.contains_key(key));
-        if touches(&marks.labels, &patch.labels) || touches(&marks.annotations, &patch.annotations)
-        {
-            self.mark_overflow(set);
-        }
+    /// Whether the server has its fleet's marks of overflow.
+    pub(super) fn is_marked_as_overflow(&self, id: Id) -> bool {
+        self.inventory.get(id).is_some_and(|server| {
+            server.carries(&self.fleets[self.sets[&server.simulated.set].fleet].overflow)
+        })
     }
 
     fn add_set(&mut self, fleet: usize) {
@@ -202,7 +196,7 @@ impl Cluster {
         }
     }
 
-    fn mark_overflow(&mut self, set: usize) {
+    pub(super) fn mark_overflow(&mut self, set: usize) {
         let marks = self.fleets[self.sets[&set].fleet].overflow.clone();
         let allocated = self.inventory.members(set, State::Allocated);
         let unmarked = allocated.filter(|(_, server)| !server.carries(&marks));
@@ -258,6 +252,9 @@ impl Cluster {
                 .into_iter()
                 .map(|(_, name, number)| (name, number)),
         );
+        // Ranges reserved for documentation: nobody's machine answers there.
+        let address = format!("192.0.2.{}", node % 254 + 1);
+        let pod_address = format!("198.51.100.{}", id % 254 + 1);
         let server = GameServer {
             namespace: fleet.namespace.clone(),
             // The id is padded, so that names sort as ids do.
@@ -266,17 +263,22 @@ impl Cluster {
             labels,
             annotations,
             node_name: format!("{}-node-{:03}", self.settings.name, node + 1),
-            // Ranges reserved for documentation: nobody's machine answers there.
-            address: format!("192.0.2.{}", node % 254 + 1),
-            pod_address: format!("198.51.100.{}", id % 254 + 1),
+            addresses: vec![
+                ("ExternalIP".into(), address.clone()),
+                ("PodIP".into(), pod_address),
+            ],
+            address,
             ports,
             counters: template.counters.clone(),
             lists: template.lists.clone(),
-            created: now,
-            orphaned_at: None,
-            edited: false,
-            set: set_id,
-            node,
+            player_slots: None,
+            simulated: Simulated {
+                created: now,
+                orphaned_at: None,
+                edited: false,
+                set: set_id,
+                node,
+            },
         };
         self.inventory.insert(id, server);
         let ready_at = now.saturating_add(self.settings.startup_delay);

@@ -150,7 +150,10 @@ fn packed_fills_a_node_at_a_time_and_distributed_spreads() {
             scheduling,
             ..Fleet::new("a", 10)
         }]);
-        cluster.servers(START).map(|server| server.node).collect()
+        cluster
+            .servers(START)
+            .map(|server| server.simulated.node)
+            .collect()
     };
     use pb::allocation_request::SchedulingStrategy::{Distributed, Packed};
     assert_eq!(nodes(Packed), [0, 0, 0, 1, 1, 1, 2, 2, 2, 3]);
@@ -227,7 +230,7 @@ fn fleets_keep_their_size_and_ports_stay_unique_whatever_happens() {
             let allocated = cluster.numbers(State::Allocated, now).len();
             let sockets: std::collections::HashSet<_> = cluster
                 .servers(now)
-                .map(|server| (server.node, server.ports[0].1))
+                .map(|server| (server.simulated.node, server.ports[0].1))
                 .collect();
             assert_eq!(
                 cluster.servers(now).count(),

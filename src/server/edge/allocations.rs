@@ -2,8 +2,8 @@
 
 use std::future::poll_fn;
 
-use allocgate_api::{Failure, wire};
-use allocgate_core::gateway::{Caller, Inquiry, Operation, Reply, Success, request_id};
+use allocgate_api::{Failure, Operation, wire};
+use allocgate_core::gateway::{Caller, Gateway, Inquiry, Reply, Success, request_id};
 use allocgate_telemetry::Protocol;
 use bytes::Bytes;
 use http::{Method, request::Parts};
@@ -46,12 +46,13 @@ fn handle_in(path: &str) -> Option<&str> {
 impl Session {
     pub(super) async fn inquire(
         &self,
+        gateway: &Gateway,
         operation: Operation,
         head: &Parts,
         exchange: &mut Exchange<'_, impl Transport>,
     ) {
-        let (gateway, protocol) = (&self.edge.gateway, exchange.protocol);
-        let result = self.carry_out(operation, head, exchange).await;
+        let protocol = exchange.protocol;
+        let result = self.carry_out(gateway, operation, head, exchange).await;
         gateway.count_inquiry(operation, result.as_ref().err());
         let request_id = &request_id(&head.headers);
         exchange.send(match result {
@@ -70,12 +71,15 @@ impl Session {
 
     async fn carry_out(
         &self,
+        gateway: &Gateway,
         operation: Operation,
         head: &Parts,
         exchange: &mut Exchange<'_, impl Transport>,
     ) -> Result<Option<Success>, Failure> {
-        let (gateway, headers) = (&self.edge.gateway, &head.headers);
-        let principal = exchange.before_body(self.identify(headers)).await;
+        let headers = &head.headers;
+        let principal = exchange
+            .before_body(self.identify(gateway, headers, Some(operation)))
+            .await;
         self.check_trust()?;
         principal.check()?;
         let body = exchange.body(headers).await?;
@@ -103,12 +107,12 @@ impl Session {
             headers,
             handle: &handle,
         };
-        match operation {
-            Operation::Release => gateway.release(&inquiry).await.map(|()| None),
-            Operation::Find => tokio::select! {
-                found = gateway.find(&inquiry) => found.map(Some),
-                () = poll_fn(|cx| exchange.poll_gone(cx)) => Err(Failure::CallerGone),
-            },
+        if operation == Operation::Release {
+            return gateway.release(&inquiry).await.map(|()| None);
+        }
+        tokio::select! {
+            found = gateway.find(&inquiry) => found.map(Some),
+            () = poll_fn(|cx| exchange.poll_gone(cx)) => Err(Failure::CallerGone),
         }
     }
 }

@@ -87,9 +87,7 @@ impl Edge {
         }
         session.begin_closing();
         let _ = close.send(());
-        let calls = &self.gateway.settings;
-        let longest_call = calls.total_timeout.max(calls.max_wait);
-        let last_call_ends = Instant::now() + longest_call + BODY_TIMEOUT;
+        let last_call_ends = Instant::now() + self.backend.longest_call() + BODY_TIMEOUT;
         if is_trusted {
             tokio::select! {
                 _ = timeout_at(last_call_ends, &mut served) => return,
@@ -133,9 +131,7 @@ impl Edge {
             return;
         }
         let cause = refusal.cause.as_str();
-        self.gateway
-            .metrics
-            .tls_refusals()
+        self.tls_refusals
             .with_label_values(&["caller", cause])
             .inc();
         if let Some(suppressed) = REFUSAL_LOGS[refusal.cause as usize].allow() {

@@ -1,17 +1,18 @@
 //! Takes a request from its head and body to the gateway, in the same way for HTTP/1.1 and HTTP/2.
 
-use allocgate_api::{Failure, GRPC_PATH, MAX_REQUEST_BYTES, REST_PATH, clip, grpc, json};
-use allocgate_config::auth::Principal;
-use allocgate_core::gateway::{Incoming, Operation, check_header_name};
+use allocgate_api::{
+    Failure, GRPC_PATH, MAX_REQUEST_BYTES, Operation, REST_PATH, clip, grpc, json,
+};
+use allocgate_core::gateway::{Gateway, Incoming, check_header_name};
 use allocgate_scaling::{is_review, refuse_misdirected_review};
 use allocgate_telemetry::{LogLimit, Protocol};
 use bytes::Bytes;
 use http::{HeaderMap, Method, Response, header, request::Parts};
 
 use super::{
-    allocations,
+    Backend, agent, allocations,
     exchange::{Exchange, Transport},
-    replies,
+    matches, replies,
     session::Session,
 };
 
@@ -21,6 +22,7 @@ pub enum Target {
     Allocate,
     /// A find or a release.
     Allocation(Operation),
+    List,
     Capacity,
     /// A load balancer's probe, which needs no proof.
     Ready,
@@ -39,9 +41,19 @@ impl Session {
         let says_grpc =
             content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"));
         let unimplemented = |why: &str| Target::Refused(Failure::Unimplemented(why.into()));
-        if is_http2 && says_grpc && path != REST_PATH {
+        let is_grpc = is_http2 && says_grpc && path != REST_PATH;
+        if let Backend::Agent(_) = self.edge.backend {
+            let protocol = if is_grpc {
+                Protocol::Grpc
+            } else {
+                Protocol::Rest
+            };
+            return Some((protocol, agent::target(protocol, head)?));
+        }
+        if is_grpc {
             let target = match (self.serves.grpc, path) {
                 (true, GRPC_PATH) if head.method == Method::POST => Target::Allocate,
+                (true, matches::GRPC_PATH) if head.method == Method::POST => Target::List,
                 (true, _) => allocations::target(Protocol::Grpc, head)?,
                 (false, _) => unimplemented("this port serves REST only"),
             };
@@ -52,7 +64,10 @@ impl Session {
             (_, "/ready") if [Method::GET, Method::HEAD].contains(&head.method) => Target::Ready,
             _ if is_review(&head.method, &head.uri) => Target::MisdirectedReview,
             (true, "/capacity") if head.method == Method::GET => Target::Capacity,
-            (true, REST_PATH | "/capacity") => unimplemented("Method Not Allowed"),
+            (true, matches::REST_PATH) if head.method == Method::GET => Target::List,
+            (true, REST_PATH | "/capacity" | matches::REST_PATH) => {
+                unimplemented("Method Not Allowed")
+            }
             (true, _) => allocations::target(Protocol::Rest, head)
                 .unwrap_or(Target::Refused(Failure::NotFound)),
             _ => Target::Refused(Failure::NotFound),
@@ -68,23 +83,32 @@ impl Session {
         transport: impl Transport,
     ) {
         let mut exchange = Exchange::new(self, transport, protocol, &head);
-        match target {
-            Target::Allocate => self.allocate(&head.headers, &mut exchange).await,
-            Target::Allocation(operation) => {
-                Box::pin(self.inquire(operation, &head, &mut exchange)).await
+        let gateway = match &self.edge.backend {
+            Backend::Gateway(gateway) => gateway,
+            Backend::Agent(agent) => {
+                Box::pin(self.ask_agent(agent, target, &head, &mut exchange)).await;
+                return exchange.finish(head).await;
             }
+        };
+        match target {
+            Target::Allocate => self.allocate(gateway, &head.headers, &mut exchange).await,
+            Target::Allocation(operation) => {
+                Box::pin(self.inquire(gateway, operation, &head, &mut exchange)).await
+            }
+            Target::List => Box::pin(self.list(gateway, &head, &mut exchange)).await,
             Target::Capacity => {
-                let response = exchange.before_body(self.capacity(&head.headers)).await;
+                let response = exchange
+                    .before_body(self.capacity(gateway, &head.headers))
+                    .await;
                 exchange.send(response);
             }
             Target::Ready => {
-                exchange.send(replies::readiness(self.edge.is_ready(), &head.method));
+                exchange.send(replies::readiness(self.edge.readiness(), &head.method));
             }
             Target::MisdirectedReview => {
                 exchange.send(refuse_misdirected_review());
             }
             Target::Refused(failure) => {
-                let gateway = &self.edge.gateway;
                 let mut response = replies::refusal(gateway, protocol, &head.headers, failure);
                 if head.method == Method::HEAD {
                     response.body_mut().clear();
@@ -95,8 +119,8 @@ impl Session {
         exchange.finish(head).await;
     }
 
-    async fn capacity(&self, headers: &HeaderMap) -> Response<Bytes> {
-        let (gateway, principal) = (&self.edge.gateway, self.identify(headers).await);
+    async fn capacity(&self, gateway: &Gateway, headers: &HeaderMap) -> Response<Bytes> {
+        let principal = self.identify(gateway, headers, None).await;
         let names = headers.keys().try_for_each(check_header_name);
         if let Err(failure) = self.check_trust().and(principal.check()).and(names) {
             return replies::refusal(gateway, Protocol::Rest, headers, failure);
@@ -108,9 +132,27 @@ impl Session {
         replies::json(capacity.to_json(|namespace| principal.allows(namespace)))
     }
 
-    async fn allocate(&self, headers: &HeaderMap, exchange: &mut Exchange<'_, impl Transport>) {
-        let principal = exchange.before_body(self.identify(headers)).await;
-        let message = self.message(&principal, headers, exchange).await;
+    async fn allocate(
+        &self,
+        gateway: &Gateway,
+        headers: &HeaderMap,
+        exchange: &mut Exchange<'_, impl Transport>,
+    ) {
+        let principal = exchange
+            .before_body(self.identify(gateway, headers, Some(Operation::Allocate)))
+            .await;
+        // The body of a caller who is refused by its head is not read.
+        let message = match self.check_trust().and_then(|()| principal.check()) {
+            Ok(()) => self
+                .message(headers, exchange)
+                .await
+                .inspect_err(|failure| {
+                    if matches!(failure, Failure::Busy { .. }) {
+                        gateway.count_overload(&principal);
+                    }
+                }),
+            Err(failure) => Err(failure),
+        };
         let incoming = Incoming {
             protocol: exchange.protocol,
             arrived: exchange.arrived,
@@ -118,27 +160,21 @@ impl Session {
             headers,
             message,
         };
-        self.edge.gateway.serve(incoming, exchange).await;
+        gateway.serve(incoming, exchange).await;
     }
 
-    /// The `AllocationRequest`. The body of a caller who is refused by its head is not read.
-    async fn message(
+    /// The request's message, as protobuf. The caller may lose its trust while that arrives.
+    pub(super) async fn message(
         &self,
-        principal: &Principal,
         headers: &HeaderMap,
         exchange: &mut Exchange<'_, impl Transport>,
     ) -> Result<Bytes, Failure> {
-        self.check_trust()?;
-        principal.check()?;
         let message = exchange.body(headers).await.and_then(|body| {
             exchange.hold(match exchange.protocol {
                 Protocol::Grpc => grpc_message(headers, body)?,
                 Protocol::Rest => self.rest_message(&body)?,
             })
         });
-        if matches!(message, Err(Failure::Busy { .. })) {
-            self.edge.gateway.count_overload(principal);
-        }
         self.check_trust().and(message)
     }
 

@@ -275,7 +275,7 @@ fn poll_discard(transport: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()
 
 fn no_room() -> Failure {
     Failure::Busy {
-        reason: "the gateway holds too many bytes of requests and unread answers".into(),
+        reason: "allocgate holds too many bytes of requests and unread answers".into(),
         retry_after: Duration::from_secs(1),
     }
 }

@@ -2,7 +2,9 @@
 
 use std::future::poll_fn;
 
-use allocgate_api::{GATEWAY_DESCRIPTOR_SET, pb::allocation_service_server::SERVICE_NAME};
+use allocgate_api::{
+    DESCRIPTOR_SET, GATEWAY_DESCRIPTOR_SET, pb::allocation_service_server::SERVICE_NAME,
+};
 use futures_util::stream;
 use h2::{Reason, RecvStream, SendStream, server::SendResponse};
 use http::{Request, Response, request::Parts};
@@ -14,7 +16,7 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use tower::ServiceExt;
 
 use super::{
-    ANSWER_TIMEOUT,
+    ANSWER_TIMEOUT, agent,
     exchange::{Outgoing, head_bytes},
     room::Reservation,
 };
@@ -30,14 +32,19 @@ const STREAM_WINDOW: usize = 64 << 10;
 pub struct GrpcServices {
     routes: Routes,
     health: HealthReporter,
+    is_agent: bool,
 }
 
 impl GrpcServices {
-    pub async fn new() -> Self {
+    pub async fn new(is_agent: bool) -> Self {
         let (health, health_service) = tonic_health::server::health_reporter();
         let reflection = || {
             tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(GATEWAY_DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(if is_agent {
+                    DESCRIPTOR_SET
+                } else {
+                    GATEWAY_DESCRIPTOR_SET
+                })
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
                 // Without these, grpcurl shows a failure's details as base64.
                 .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
@@ -50,16 +57,18 @@ impl GrpcServices {
         let services = Self {
             routes: routes.prepare(),
             health,
+            is_agent,
         };
-        services.report(ServingStatus::Serving).await;
+        // An agent serves only once its view is current.
+        services.set_serving(!is_agent).await;
         services
     }
 
-    pub async fn stop_serving(&self) {
-        self.report(ServingStatus::NotServing).await;
-    }
-
-    async fn report(&self, status: ServingStatus) {
+    pub async fn set_serving(&self, is_serving: bool) {
+        let status = match is_serving {
+            true => ServingStatus::Serving,
+            false => ServingStatus::NotServing,
+        };
         for name in HEALTH_NAMES {
             self.health.set_service_status(name, status).await;
         }
@@ -87,7 +96,10 @@ impl GrpcServices {
             }))
         });
         let Ok(response) = self.routes.clone().oneshot(request).await;
-        let (head, body) = response.into_parts();
+        let (mut head, body) = response.into_parts();
+        if self.is_agent {
+            agent::mark(&mut head.headers);
+        }
         let ended = body.is_end_stream();
         if let Ok(stream) = respond.send_response(Response::from_parts(head, ()), ended)
             && !ended

@@ -33,9 +33,8 @@ pub async fn serve(
 ) {
     let streams = session
         .edge
-        .gateway
-        .settings
-        .max_in_flight
+        .backend
+        .max_in_flight()
         .saturating_add(SPARE_STREAMS);
     let handshake = h2::server::Builder::new()
         .initial_connection_window_size(CONNECTION_WINDOW)

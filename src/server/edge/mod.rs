@@ -1,10 +1,12 @@
 //! The callers' ports: connections, TLS, and the gRPC and REST adapters.
 //!
+//! - A gateway and an agent have the same ports, and so the same limits.
 //! - A caller is identified before its request's body is read.
 //! - Every wait on a caller has a timeout, and the memory that callers can make us hold is bounded.
 //! - HTTP/2 is served by h2 directly, with one task a stream. That task outlives a caller who hangs
 //!   up, and knows whether its answer was written. HTTP/1.1 goes through hyper.
 
+mod agent;
 mod allocations;
 mod batched;
 mod connection;
@@ -16,6 +18,7 @@ mod http1;
 mod http2;
 mod large_head;
 mod listener;
+mod matches;
 mod replies;
 mod room;
 mod session;
@@ -30,11 +33,15 @@ use std::{
     time::Duration,
 };
 
+use allocgate_agent::{Agent, LONGEST_CALL, View};
 use allocgate_core::gateway::Gateway;
 use allocgate_net::tls::{RefusalCause, ServerTls};
 use allocgate_telemetry::{LogLimit, label_enum, register};
-use prometheus::{IntCounter, IntCounterVec, Opts, PullingGauge};
-use tokio::sync::watch;
+use prometheus::{IntCounter, IntCounterVec, Opts, PullingGauge, Registry};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use tokio_util::sync::CancellationToken;
 
 pub use self::workers::Workers;
@@ -46,6 +53,9 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an answer, or a connection with something to write, may go unread.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_HEADER_BYTES: usize = 64 << 10;
+/// A connection with no call on it holds the drain up no longer than this.
+const QUIET_TIME: Duration = Duration::from_millis(1500);
+const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 static LIMIT_LOG: LogLimit = LogLimit::new();
 
@@ -74,27 +84,54 @@ label_enum! {
     }
 }
 
+/// What answers the calls.
+pub enum Backend {
+    Gateway(Arc<Gateway>),
+    Agent(Arc<Agent>),
+}
+
+impl Backend {
+    fn max_in_flight(&self) -> usize {
+        match self {
+            Self::Gateway(gateway) => gateway.settings.max_in_flight,
+            Self::Agent(agent) => agent.max_in_flight,
+        }
+    }
+
+    fn longest_call(&self) -> Duration {
+        match self {
+            Self::Gateway(gateway) => gateway
+                .settings
+                .total_timeout
+                .max(gateway.settings.max_wait),
+            Self::Agent(_) => LONGEST_CALL,
+        }
+    }
+}
+
 pub struct Edge {
     settings: Settings,
-    gateway: Arc<Gateway>,
+    backend: Backend,
     /// Without it, callers are served in plaintext.
     tls: Option<watch::Receiver<Arc<ServerTls>>>,
     services: GrpcServices,
-    is_ready: AtomicBool,
+    is_shutting_down: AtomicBool,
     draining: CancellationToken,
     connections: Arc<AtomicUsize>,
     room: Arc<Room>,
     dropped: IntCounterVec,
     ignored_keys: IntCounter,
+    tls_refusals: IntCounterVec,
 }
 
 impl Edge {
     pub async fn new(
         settings: Settings,
-        gateway: Arc<Gateway>,
+        backend: Backend,
         tls: Option<watch::Receiver<Arc<ServerTls>>>,
+        registry: &Registry,
+        tls_refusals: IntCounterVec,
     ) -> Arc<Self> {
-        let registry = gateway.metrics.registry();
         let connections = Arc::new(AtomicUsize::new(0));
         let count = connections.clone();
         let read = Box::new(move || count.load(Relaxed) as f64);
@@ -130,10 +167,7 @@ impl Edge {
             .filter(|cause| *cause != RefusalCause::Disconnected)
         {
             for side in ["caller", "cluster"] {
-                gateway
-                    .metrics
-                    .tls_refusals()
-                    .with_label_values(&[side, cause.as_str()]);
+                tls_refusals.with_label_values(&[side, cause.as_str()]);
             }
         }
         let ignored_keys = IntCounter::new(
@@ -142,11 +176,12 @@ impl Edge {
         );
         Arc::new(Self {
             ignored_keys: register(registry, ignored_keys),
-            services: GrpcServices::new().await,
-            is_ready: AtomicBool::new(true),
+            services: GrpcServices::new(matches!(backend, Backend::Agent(_))).await,
+            is_shutting_down: AtomicBool::new(false),
             draining: CancellationToken::new(),
             settings,
-            gateway,
+            backend,
+            tls_refusals,
             tls,
             connections,
             room,
@@ -156,21 +191,43 @@ impl Edge {
 
     /// `/ready` fails and gRPC health turns to NOT_SERVING. Calls are still served.
     pub async fn announce_shutdown(&self) {
-        self.is_ready.store(false, Relaxed);
-        self.services.stop_serving().await;
+        self.is_shutting_down.store(true, Relaxed);
+        self.services.set_serving(false).await;
     }
 
-    fn is_ready(&self) -> bool {
-        self.is_ready.load(Relaxed)
+    /// Keeps gRPC health in step with an agent's view, until it is dropped.
+    pub async fn follow_view(self: Arc<Self>, view: Arc<View>) {
+        let mut staleness = view.staleness();
+        loop {
+            self.services.set_serving(self.readiness().is_ok()).await;
+            let _ = staleness.changed().await;
+        }
     }
 
-    /// Stops accepting, and asks every open connection to finish.
-    pub fn drain(&self) {
+    /// The error says why new calls should go elsewhere.
+    pub fn readiness(&self) -> Result<(), String> {
+        match &self.backend {
+            _ if self.is_shutting_down.load(Relaxed) => Err("shutting down".into()),
+            Backend::Agent(agent) => match agent.view.staleness().borrow().first_key_value() {
+                Some((namespace, why)) => Err(format!("the view of {namespace} is stale: {why}")),
+                None => Ok(()),
+            },
+            Backend::Gateway(_) => Ok(()),
+        }
+    }
+
+    /// Stops accepting, asks every open connection to finish, and waits up to `limit` for that.
+    pub async fn drain(&self, limit: Duration, calls_in_flight: impl Fn() -> usize) {
         self.draining.cancel();
-    }
-
-    pub fn connections(&self) -> usize {
-        self.connections.load(Relaxed)
+        let (began, mut last_busy) = (Instant::now(), Instant::now());
+        while began.elapsed() < limit {
+            sleep(DRAIN_POLL).await;
+            if calls_in_flight() > 0 {
+                last_busy = Instant::now();
+            } else if self.connections.load(Relaxed) == 0 || last_busy.elapsed() >= QUIET_TIME {
+                break;
+            }
+        }
     }
 
     fn hit(&self, limit: Limit, detail: &str) {

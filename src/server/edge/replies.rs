@@ -14,14 +14,7 @@ const JSON: HeaderValue = HeaderValue::from_static("application/json");
 pub fn response(protocol: Protocol, reply: Reply<'_>) -> Response<Bytes> {
     let mut response = Response::new(Bytes::new());
     let mut fields = HeaderMap::with_capacity(6);
-    fields.insert(
-        header::CONTENT_TYPE,
-        if protocol == Protocol::Grpc {
-            grpc::CONTENT_TYPE
-        } else {
-            JSON
-        },
-    );
+    fields.insert(header::CONTENT_TYPE, content_type(protocol));
     fields.insert(&headers::ATTEMPTS, count(reply.attempts));
     fields.insert(&headers::REQUEST_ID, reply.request_id.clone());
     *response.body_mut() = match reply.result {
@@ -66,21 +59,28 @@ pub fn response(protocol: Protocol, reply: Reply<'_>) -> Response<Bytes> {
 
 /// A release's answer: an empty message.
 pub fn accepted(protocol: Protocol, request_id: &HeaderValue) -> Response<Bytes> {
-    let (status, content_type, body) = match protocol {
-        Protocol::Grpc => (
-            StatusCode::OK,
-            grpc::CONTENT_TYPE,
-            grpc::frame_with(0, |_| {}),
-        ),
-        Protocol::Rest => (StatusCode::ACCEPTED, JSON, Bytes::from_static(b"{}")),
-    };
-    let response = Response::builder()
-        .status(status)
-        .header(header::CONTENT_TYPE, content_type);
+    if protocol == Protocol::Grpc {
+        return success(protocol, grpc::frame_with(0, |_| {}), request_id);
+    }
+    let mut response = success(protocol, Bytes::from_static(b"{}"), request_id);
+    *response.status_mut() = StatusCode::ACCEPTED;
+    response
+}
+
+/// An answer that is not one server.
+pub fn success(protocol: Protocol, body: Bytes, request_id: &HeaderValue) -> Response<Bytes> {
+    let response = Response::builder().header(header::CONTENT_TYPE, content_type(protocol));
     response
         .header(&headers::REQUEST_ID, request_id)
         .body(body)
         .expect("valid headers")
+}
+
+pub fn content_type(protocol: Protocol) -> HeaderValue {
+    match protocol {
+        Protocol::Grpc => grpc::CONTENT_TYPE,
+        Protocol::Rest => JSON,
+    }
 }
 
 /// The response to a request that is refused before it becomes a call.
@@ -101,15 +101,19 @@ pub fn refusal(
     )
 }
 
-pub fn readiness(is_ready: bool, method: &Method) -> Response<Bytes> {
-    let (status, text) = match is_ready {
-        true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
+pub fn readiness(readiness: Result<(), String>, method: &Method) -> Response<Bytes> {
+    let (status, text) = match readiness {
+        Ok(()) => (StatusCode::OK, "ok\n".into()),
+        Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
     };
     let response = Response::builder()
         .status(status)
         .header(header::CONTENT_TYPE, "text/plain");
-    let text = if method == Method::HEAD { "" } else { text };
+    let text = if method == Method::HEAD {
+        String::new()
+    } else {
+        text
+    };
     response.body(text.into()).expect("a constant header")
 }
 

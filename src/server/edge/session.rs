@@ -8,8 +8,9 @@ use std::{
     },
 };
 
-use allocgate_api::Failure;
+use allocgate_api::{Failure, Operation};
 use allocgate_config::auth::{ClientCertificate, Principal};
+use allocgate_core::gateway::Gateway;
 use allocgate_net::tls::Peer;
 use http::HeaderMap;
 
@@ -55,9 +56,15 @@ impl Session {
     }
 
     /// Who a request is from. Its body is for reading only if [`Principal::check`] passes.
-    pub async fn identify(&self, headers: &HeaderMap) -> Principal {
-        let (gateway, certificate) = (&self.edge.gateway, &self.certificate);
-        gateway.identify(self.address, certificate, headers).await
+    pub async fn identify(
+        &self,
+        gateway: &Gateway,
+        headers: &HeaderMap,
+        operation: Option<Operation>,
+    ) -> Principal {
+        gateway
+            .identify(self.address, &self.certificate, headers, operation)
+            .await
     }
 
     /// A caller may ignore GOAWAY, so each call checks this too.

@@ -47,6 +47,13 @@ impl Workers {
         }))
     }
 
+    pub fn only_this_thread() -> Arc<Self> {
+        Arc::new(Self {
+            runtimes: vec![Arc::new(Handle::current())],
+            _stop: CancellationToken::new().drop_guard(),
+        })
+    }
+
     /// Runs a connection on the runtime that has the fewest.
     pub(super) fn spawn(&self, connection: impl Future<Output = ()> + Send + 'static) {
         let least_loaded = self

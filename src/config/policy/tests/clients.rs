@@ -107,6 +107,8 @@ fn no_slip_widens_a_clients_rights() {
         ("match: {issuer: cloud, claims: {a: [b, c]}}", "clients[0].match.claims.a", "give one value"),
         ("match: {}, namespace: [a]", "clients[0].namespace", "did you mean namespaces?"),
         ("match: {}, namespaces: ", "clients[0].namespaces", "has no value"),
+        ("match: {}, operations: ", "clients[0].operations", "has no value"),
+        ("match: {}, operations: [get]", "clients[0].operations[0]", "allocate, find, release and list"),
         ("match: {}, namespaces: ['*']", "clients[0].namespaces[0]", "not a wildcard"),
         ("match: {}, requestsPerSecond: 0", "clients[0].requestsPerSecond", "remove the key for no limit"),
         ("match: {}, requestsPerSecond: NaN", "clients[0].requestsPerSecond", "not a number"),

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{Failure, Forward, Handle, Origin, Request, Server, Stamp, headers};
+use allocgate_api::{Failure, Forward, Handle, Origin, Request, Server, Stamp, headers, parts};
 use bytes::Bytes;
 use http::HeaderMap;
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -39,6 +39,10 @@ pub struct Attempt {
     stamp: Stamp,
     /// It has an `ALLOCATED` selector, so it may land on a running match.
     may_share: bool,
+    /// If it carries all the parts, this is the stamp of the `ALLOCATED` ones. The fields above are
+    /// then those of the `READY` ones.
+    shared_stamp: Option<Stamp>,
+    is_answered_by_agent: AtomicBool,
     sent_at: OnceLock<Instant>,
     end: OnceLock<AttemptEnd>,
     search: OnceLock<Box<Search>>,
@@ -68,8 +72,10 @@ pub struct Budget {
 
 impl Attempt {
     pub fn new(call: &Call<'_>, number: usize, target: Target, now: Instant) -> Self {
+        let target = target.for_attempt(call);
         let place = &target.route.place;
-        let may_share = call.request.may_share(target.selectors(call).as_ref());
+        let may_share =
+            !target.has_all_parts && call.request.may_share(target.selectors(call).as_ref());
         // A backfill gets no handle, because it may land on another caller's match.
         let new_handle = (call.rules.stamped && !may_share).then(|| {
             Handle::new(Origin {
@@ -80,11 +86,12 @@ impl Attempt {
                 key: call.journal.key_id(),
             })
         });
-        let stamp = match &new_handle {
-            Some(handle) => handle.stamp(),
-            None => Stamp::with_share_label(target.route.cluster.next_share_label()),
-        };
+        let for_sharing =
+            || Stamp::for_sharing(target.route.cluster.next_share_label(), wall_clock());
+        let stamp = new_handle.as_ref().map_or_else(for_sharing, Handle::stamp);
         Self {
+            shared_stamp: target.has_all_parts.then(for_sharing),
+            is_answered_by_agent: AtomicBool::new(false),
             number,
             target,
             started: now,
@@ -103,12 +110,25 @@ impl Attempt {
     pub fn frame(&self, call: &Call<'_>, request: &Request) -> Bytes {
         // Even without tracking, a join's stamp is what keeps a release off its players.
         let is_stamped = call.rules.stamped || call.joins.is_some();
-        request.forward(Forward {
-            namespace: &self.target.route.place.namespace,
-            stamp: is_stamped.then_some(self.stamp),
-            allocated_only: self.target.route.drain,
-            selectors: self.target.selectors(call),
-        })
+        let forward = |stamp, selectors| {
+            request.forward(Forward {
+                namespace: &self.target.route.place.namespace,
+                stamp: is_stamped.then_some(stamp),
+                allocated_only: self.target.route.drain,
+                selectors,
+            })
+        };
+        let Some(shared_stamp) = self.shared_stamp else {
+            return forward(self.stamp, self.target.selectors(call));
+        };
+        parts::join(
+            call.parts
+                .iter()
+                .map(|part| match request.may_share(Some(part)) {
+                    true => forward(shared_stamp, Some(part.clone())),
+                    false => forward(self.stamp, Some(part.clone())),
+                }),
+        )
     }
 
     /// Afterwards [`Self::server`] has the server, if there is one. An error ends the whole call,
@@ -144,10 +164,14 @@ impl Attempt {
         let (outcome, at) = match timeout_at(now + usual_time(call), sent.outcome()).await {
             Ok(answered) => answered,
             Err(_) => (
-                Box::pin(self.await_late_answer(call, sent, now, budget)).await,
+                Box::pin(self.await_late_answer(call, &mut sent, now, budget)).await,
                 Instant::now(),
             ),
         };
+        self.is_answered_by_agent
+            .store(sent.is_answered_by_agent, Relaxed);
+        // This cancels a request that is still unanswered.
+        drop(sent);
         if let Outcome::Unknown(evidence, _) = self.end(call, outcome, at, turn) {
             Box::pin(self.look_for_lost_server(call, *evidence, now)).await;
         }
@@ -159,7 +183,7 @@ impl Attempt {
     async fn await_late_answer(
         &self,
         call: &Call<'_>,
-        mut sent: Sent<'_>,
+        sent: &mut Sent<'_>,
         sent_at: Instant,
         budget: Budget,
     ) -> Outcome {
@@ -248,8 +272,10 @@ impl Attempt {
         };
         let cluster = &self.target.route.cluster;
         let is_empty = matches!(outcome, Outcome::Empty);
-        let has_follow_up =
-            is_empty && (call.joins.is_some() || self.target.has_next_part(call, at));
+        let has_tried_all = self.target.has_all_parts && self.is_answered_by_agent.load(Relaxed);
+        let has_follow_up = is_empty
+            && !has_tried_all
+            && (call.joins.is_some() || self.target.has_next_part(call, at));
         let end = self.end.get_or_init(|| AttemptEnd {
             outcome,
             at,
@@ -301,6 +327,7 @@ impl Attempt {
             }),
             request_id: request_id_text(&call.envelope.request_id),
             handle: self.handle.clone(),
+            shared_stamp: self.shared_stamp,
             ..SentAttempt::new(self.stamp, self.target.route.place.clone())
         }
     }

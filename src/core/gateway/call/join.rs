@@ -1,7 +1,8 @@
 //! A join: an allocation for one known server, whose actions are applied whole or not at all.
 //!
 //! Its selector matches only while the actions fit. So a miss has three possible causes: the match
-//! has ended, another request in Agones's batch hid the server, or the server is too full.
+//! has ended, another request in Agones's batch hid the server, or the server is too full. An agent
+//! hides no server, so there one lookup tells which it is.
 
 use std::{
     ops::ControlFlow::{Break, Continue},
@@ -31,6 +32,7 @@ const MISSES_BEFORE_A_LOOKUP: usize = 2;
 /// A lookup that hits hides the server for the rest of its batch, which a busy allocator drags out.
 /// Another lookup too soon would only hide it again.
 const MISSES_AFTER_A_LOOKUP: usize = 6;
+const PAUSE_AFTER_A_RACE: Duration = Duration::from_millis(50);
 const TOO_LATE: Failure = Failure::Deadline(
     "the deadline passed before this server could be joined; nothing was applied",
 );
@@ -38,7 +40,9 @@ const TOO_LATE: Failure = Failure::Deadline(
 pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) -> Flow<Failure> {
     let wanted = Match::by_handle(handle, &call.gateway.upstreams);
     let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
-    let lock = call.gateway.lock_server(handle.stamp(), call.permit);
+    // Joins that depend on the capacity spoil each other's guards, so they take turns anywhere.
+    let takes_turns = Seats::depend_on_capacity(&call.request.decoded());
+    let lock = call.gateway.lock_server(&wanted, takes_turns, call.permit);
     let mut lock = unless_too_late(call, lock).await?;
 
     let flow = send_until_sure(call, &wanted, way, &mut lock, race).await;
@@ -104,6 +108,14 @@ async fn send_until_sure<'c>(
             verdict => return Continue(verdict.into()),
         }
         drop(permit);
+        if wanted.is_behind_agent() {
+            // After a lookup, a miss means that others took the seats which it showed.
+            if seen.is_some() {
+                sleep_until((began + PAUSE_AFTER_A_RACE).min(call.options.deadline)).await;
+            }
+            must_look = true;
+            continue;
+        }
         match schedule::for_match(&tally) {
             Some(next) => sleep_until(next.min(call.options.deadline)).await,
             None if tally.shows_match_ended() => return Break(Err(Failure::Ended)),

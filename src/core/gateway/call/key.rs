@@ -16,7 +16,7 @@ use crate::{
         options::Options,
         wait_limit::{WaitPermit, no_room_to_wait},
     },
-    idempotency::{Answer, Begin},
+    idempotency::{Answer, Begin, KeyError},
     routing::timing::ANSWER,
     upstream::Cluster,
 };
@@ -38,6 +38,26 @@ pub async fn take<'g>(
     wait_permit: &Option<WaitPermit<'_>>,
     responder: &mut Responder<'g, impl Caller>,
 ) -> Result<Start<'g>, Failure> {
+    // The second try finds the key free, unless the store could not note that the match has ended.
+    for _ in 0..2 {
+        if let Some(start) =
+            try_to_take(key, request, options, permit, wait_permit, responder).await?
+        {
+            return Ok(start);
+        }
+    }
+    Err(KeyError::StoreDown.into())
+}
+
+/// `None` if the key holds a server whose match has just been found to have ended.
+async fn try_to_take<'g>(
+    key: &HeaderValue,
+    request: &Request,
+    options: &Options<'_>,
+    permit: &Permit<'_>,
+    wait_permit: &Option<WaitPermit<'_>>,
+    responder: &mut Responder<'g, impl Caller>,
+) -> Result<Option<Start<'g>>, Failure> {
     let envelope = responder.envelope;
     let (gateway, arrived) = (envelope.gateway, envelope.arrived);
     let (scope, canonical) = (envelope.principal.key_scope(), request.canonical());
@@ -82,17 +102,20 @@ pub async fn take<'g>(
 
     let claim = match begun {
         Ok(Begin::Claimed(claim)) => claim,
-        Ok(Begin::Unguarded) => return Ok(Start::Search(Journal::without_key(gateway))),
+        Ok(Begin::Unguarded) => return Ok(Some(Start::Search(Journal::without_key(gateway)))),
         Ok(Begin::Replay(answer)) => {
+            if Box::pin(gateway.has_ended(&answer, options.deadline)).await {
+                return Ok(None);
+            }
             responder
                 .hand_over(&replay(&answer), &Summary::default())
                 .await;
-            return Ok(Start::Answered);
+            return Ok(Some(Start::Answered));
         }
         Err(error) => {
             let (failure, summary) = shared_failure().ok_or(refusal.unwrap_or(error.into()))?;
             responder.refuse(failure, &summary);
-            return Ok(Start::Answered);
+            return Ok(Some(Start::Answered));
         }
     };
     let unclaimed = claim.stored().cloned().map(Box::new);
@@ -110,6 +133,10 @@ pub async fn take<'g>(
     );
 
     if let Some(answer) = unclaimed {
+        if Box::pin(gateway.has_ended(&answer, options.deadline)).await {
+            journal.close(None).await;
+            return Ok(None);
+        }
         // An earlier call got this server, and its caller had gone.
         let (success, summary) = (replay(&answer), Summary::of_stored_server(&answer.cluster));
         let undelivered = journal
@@ -126,9 +153,9 @@ pub async fn take<'g>(
         responder.refuse(failure, &summary);
         journal.close(None).await;
     } else {
-        return Ok(Start::Search(journal));
+        return Ok(Some(Start::Search(journal)));
     }
-    Ok(Start::Answered)
+    Ok(Some(Start::Answered))
 }
 
 fn replay(answer: &Answer) -> Success {

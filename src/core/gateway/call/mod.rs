@@ -284,12 +284,18 @@ impl<'c> Call<'c> {
             ),
             Served::Recovered(recovered) => (&recovered.attempt.handle, true),
         };
+        // An attempt that carried all the parts has a handle even if it began no match.
+        let is_for_this_match = |handle: &Handle| {
+            self.parts.is_empty() || served.server().match_stamp() == Some(handle.stamp())
+        };
         let cluster = &served.route().cluster;
         let success = Success {
             server: served.server().clone(),
             cluster: cluster.header.clone(),
             replayed: matches!(served, Served::Recovered(recovered) if recovered.is_from_earlier_call),
-            handle: handle.clone().filter(|_| served.server().is_findable),
+            handle: handle
+                .clone()
+                .filter(|handle| served.server().is_findable && is_for_this_match(handle)),
         };
         let summary = Summary::of_success(race, was_in_doubt.then_some(&cluster.name));
         let (answer, deadline) = (|| self.answer(served), self.options.deadline);
@@ -314,10 +320,15 @@ impl<'c> Call<'c> {
             Served::Directly(attempt) => attempt.record(self),
             Served::Recovered(recovered) => recovered.attempt.clone(),
         };
+        let has_backfilled = attempt.has_backfilled(server);
+        let backfill = attempt.backfill || has_backfilled;
         SentAttempt {
             evidence: Evidence::Server,
-            handle: attempt.handle.filter(|_| server.is_findable),
-            backfilled: (attempt.backfill && server.tenancy == Tenancy::Shared)
+            handle: attempt
+                .handle
+                .filter(|_| server.is_findable && !has_backfilled),
+            backfill,
+            backfilled: (backfill && server.tenancy == Tenancy::Shared)
                 .then(|| server.match_stamp())
                 .flatten(),
             untracked: attempt.untracked || !server.is_findable,

@@ -16,6 +16,8 @@ use crate::{
 const MAX_PARTS: usize = 16;
 /// How often a call in a crowd asks again for an open match, before it leaves the cluster.
 const TRIES_IN_A_CROWD: usize = 3;
+/// Each part repeats the metadata and the actions, so a large request goes in parts even to an agent.
+const MAX_BYTES_OF_ALL_PARTS: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct Target {
@@ -26,13 +28,17 @@ pub struct Target {
     pub preferred: Option<u8>,
     /// Which of the call's parts to ask for, where they go one by one.
     part: usize,
+    /// All the parts go in one request, which only an agent understands.
+    pub has_all_parts: bool,
+    /// Such a request was answered by Agones's own allocator after all.
+    must_go_in_parts: bool,
 }
 
 /// The runs of selectors that ask for the same state, if the request has both states.
 ///
 /// Agones applies one patch whichever selector matched, and its answer does not say which did. A
 /// Ready server must get a new match label and a running match must keep its own, so the two are
-/// asked for in separate attempts.
+/// asked for in separate requests.
 pub fn parts_of(request: &Request, rules: &Rules) -> Result<Vec<Range<usize>>, Failure> {
     if !request.is_backfill() || !(rules.stamped || request.withholds_capacity()) {
         return Ok(Vec::new());
@@ -59,6 +65,8 @@ impl Target {
             cluster: choice.cluster,
             preferred: choice.selector,
             part: 0,
+            has_all_parts: false,
+            must_go_in_parts: false,
         }
     }
 
@@ -69,7 +77,21 @@ impl Target {
             route,
             preferred: None,
             part: 0,
+            has_all_parts: false,
+            must_go_in_parts: false,
         }
+    }
+
+    /// Decides whether the attempt that is about to start carries all the parts.
+    pub fn for_attempt(mut self, call: &Call<'_>) -> Self {
+        self.has_all_parts = self.goes_in_parts(call)
+            && !self.must_go_in_parts
+            && call.request.size() * call.parts.len() <= MAX_BYTES_OF_ALL_PARTS
+            && self.route.is_agent();
+        if self.has_all_parts {
+            self.part = 0;
+        }
+        self
     }
 
     /// The positions of the selectors to send. `None` stands for all of them.
@@ -102,6 +124,7 @@ impl Target {
     pub fn next_part(&self) -> Self {
         Self {
             part: self.part + 1,
+            must_go_in_parts: self.must_go_in_parts || self.has_all_parts,
             ..self.clone()
         }
     }

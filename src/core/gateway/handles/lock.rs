@@ -1,6 +1,7 @@
 //! One request at a time for each server, because two in one batch hide it from each other.
 //!
-//! The holder of the lock shares what it learns, so those who waited meanwhile need not ask.
+//! The holder of the lock shares what it learns, so those who waited meanwhile need not ask. An
+//! agent hides no server, so most requests to one need no lock.
 
 use std::sync::{Arc, Weak};
 
@@ -44,6 +45,8 @@ pub struct ServerLock {
     entry: Arc<Entry>,
     came_at: Instant,
     has_asked: bool,
+    /// Whether it leaves other replicas a chance between its requests.
+    pub pauses: bool,
 }
 
 impl ServerLocks {
@@ -67,6 +70,7 @@ impl ServerLocks {
             entry,
             came_at,
             has_asked: false,
+            pauses: true,
         })
     }
 
@@ -112,6 +116,9 @@ impl ServerLock {
     pub async fn before_asking(&mut self) -> Result<(), Failure> {
         if let Some(Err(Failure::Ended)) = self.shared() {
             return Err(Failure::Ended);
+        }
+        if !self.pauses {
+            return Ok(());
         }
         if let Some(answered_at) = self.latest.answered_at {
             sleep_until(answered_at + PAUSE_FOR_OTHER_REPLICAS).await;

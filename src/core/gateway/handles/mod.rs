@@ -11,9 +11,9 @@ mod running_match;
 
 use std::time::Duration;
 
-use allocgate_api::{CODE_NAMES, Failure, Handle, Stamp};
+use allocgate_api::{CODE_NAMES, Failure, Handle, Lookup, Operation};
 use allocgate_config::auth::Principal;
-use allocgate_telemetry::{label_enum, register};
+use allocgate_telemetry::register;
 use http::HeaderMap;
 use prometheus::{IntCounterVec, Opts, Registry};
 use tokio::time::{Instant, timeout_at};
@@ -28,20 +28,17 @@ use super::{
     wait_limit::no_room_to_wait,
 };
 use crate::{
-    idempotency::{Held, KeyError, by_deadline, key_id},
-    lookup::{Found, NO_ROUTE, SentAttempt},
-    routing::Evidence,
+    idempotency::{Answer, Held, KeyError, by_deadline, key_id},
+    lookup::{Found, NO_ROUTE, Search, SentAttempt},
+    routing::{
+        Evidence,
+        timing::{OVERDUE, hedge_time},
+    },
+    upstream::Purpose,
 };
 
 /// Past this, a release is left to recovery. It is time enough to be sure that a match has ended.
 const RELEASE_TIME: Duration = Duration::from_secs(7);
-
-label_enum! {
-    Operation {
-        Find = "find",
-        Release = "release",
-    }
-}
 
 pub struct Handles {
     locks: ServerLocks,
@@ -67,10 +64,10 @@ impl Handles {
     pub fn new(registry: &Registry) -> Self {
         let calls = Opts::new(
             "allocgate_handle_calls_total",
-            "Finds and releases answered.",
+            "Finds, releases and lists answered.",
         );
         let calls = register(registry, IntCounterVec::new(calls, &["operation", "code"]));
-        for operation in Operation::ALL {
+        for operation in [Operation::Find, Operation::Release, Operation::List] {
             for code in [Code::Ok, Code::NotFound, Code::Unavailable] {
                 calls.with_label_values(&[operation.as_str(), CODE_NAMES[code as usize]]);
             }
@@ -222,20 +219,49 @@ impl Gateway {
     }
 
     /// Waiting behind another call for the same server counts as waiting, so that calls for one
-    /// server cannot fill the gateway.
+    /// server cannot fill the gateway. Behind an agent, only a call that `takes_turns` waits.
     pub(super) async fn lock_server(
         &self,
-        stamp: Stamp,
+        wanted: &Match,
+        takes_turns: bool,
         permit: &Permit<'_>,
     ) -> Result<ServerLock, Failure> {
-        self.handles
-            .locks
-            .lock(stamp, || self.wait_limit.admit(permit))
-            .await
+        let is_behind_agent = wanted.is_behind_agent();
+        let locks = match is_behind_agent && !takes_turns {
+            true => &ServerLocks::default(),
+            false => &self.handles.locks,
+        };
+        let mut lock = locks
+            .lock(wanted.stamp, || self.wait_limit.admit(permit))
+            .await?;
+        lock.pauses = !is_behind_agent;
+        Ok(lock)
+    }
+
+    /// Checks a replay. Only an agent is asked, because there that is quick and writes nothing.
+    /// If the match has ended, the keys are told. An agent that does not answer holds up no replay.
+    pub(super) async fn has_ended(&self, answer: &Answer, deadline: Instant) -> bool {
+        let attempt = answer.attempt.as_ref().filter(|attempt| !attempt.untracked);
+        let Some((attempt, stamp)) = attempt.and_then(|it| Some((it, it.match_stamp()?))) else {
+            return false;
+        };
+        let mut ways = self.upstreams.ways_to(&attempt.place);
+        ways.retain(|way| way.is_certain && way.route.is_agent());
+        let search = Search::new(stamp, Lookup::FindMatch, Purpose::Caller);
+        let _ = timeout_at(
+            hedge_time(Instant::now(), deadline, OVERDUE),
+            search.once(&ways),
+        )
+        .await;
+        let has_ended = search.tally().shows_match_ended();
+        if has_ended {
+            let _ = timeout_at(deadline, self.keys.note_match_ended(stamp)).await;
+        }
+        has_ended
     }
 
     async fn look_under_lock(&self, wanted: &Match, permit: &Permit<'_>) -> Result<Found, Failure> {
-        let mut lock = self.lock_server(wanted.stamp, permit).await?;
+        let mut lock = self.lock_server(wanted, false, permit).await?;
         if let Some(learnt) = lock.shared() {
             return learnt.clone();
         }
@@ -258,7 +284,7 @@ impl Gateway {
             .map(|way| &way.route)
             .ok_or_else(|| Failure::busy(NO_ROUTE))?;
         let at_once = async {
-            let mut lock = self.lock_server(wanted.stamp, permit).await?;
+            let mut lock = self.lock_server(wanted, false, permit).await?;
             lock.before_asking().await?;
             let released = wanted.release().await;
             match released {

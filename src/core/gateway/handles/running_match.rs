@@ -33,11 +33,18 @@ impl Match {
             return Self::by_handle(handle, upstreams);
         }
         Self {
-            stamp: attempt.backfilled.unwrap_or(attempt.stamp),
+            stamp: attempt
+                .backfilled
+                .or(attempt.shared_stamp)
+                .unwrap_or(attempt.stamp),
             is_match_label: attempt.backfilled.is_some(),
             handle: None,
             ways: upstreams.ways_to(&attempt.place),
         }
+    }
+
+    pub fn is_behind_agent(&self) -> bool {
+        self.ways.first().is_some_and(|way| way.route.is_agent())
     }
 
     /// Fails with [`Failure::Ended`], or as busy. Without a match label, a server that a later call

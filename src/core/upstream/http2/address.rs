@@ -40,6 +40,7 @@ pub struct Dialer {
     pub server_name: String,
     pub tls: Arc<ClientTls>,
     pub allocate_uri: Uri,
+    pub servers_uri: Uri,
     pub health_uri: Uri,
     pub timeout: Duration,
     pub tls_refusals: IntCounterVec,
@@ -55,6 +56,8 @@ pub struct Address {
     links: ArcSwap<Vec<Arc<Link>>>,
     dial: Mutex<Option<Dial>>,
     down: AtomicBool,
+    /// Whether an agent answered its latest health check, if any has been answered.
+    pub is_agent: Mutex<Option<bool>>,
     last_error: Mutex<Option<String>>,
 }
 
@@ -67,6 +70,7 @@ impl Address {
             links: ArcSwap::default(),
             dial: Mutex::default(),
             down: AtomicBool::new(false),
+            is_agent: Mutex::default(),
             last_error: Mutex::default(),
         })
     }

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::GRPC_PATH;
+use allocgate_api::{GRPC_PATH, SERVERS_PATH};
 use allocgate_config::policy;
 use allocgate_net::tls::ClientTls;
 use allocgate_telemetry::LogLimit;
@@ -77,6 +77,7 @@ impl Endpoint {
         let dialer = Dialer {
             label: target.to_string(),
             allocate_uri: uri(GRPC_PATH),
+            servers_uri: uri(SERVERS_PATH),
             health_uri: uri("/grpc.health.v1.Health/Check"),
             server_name,
             tls,
@@ -153,6 +154,7 @@ impl Endpoint {
             address: None,
             down: resolve_error.is_some(),
             breaker_open: false,
+            agent: false,
             connections: 0,
             last_error: resolve_error,
         };
@@ -164,6 +166,7 @@ impl Endpoint {
             address: Some(address.socket),
             down: address.is_down(),
             breaker_open: address.history.breaker.is_failing(Instant::now()),
+            agent: *address.is_agent.lock() == Some(true),
             connections: address.links().len(),
             last_error: address.last_error(),
             ..unresolved.clone()

@@ -13,7 +13,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, Version, header};
 use percent_encoding::percent_decode;
 
 use super::{Address, BodyError, link::Slot, read_body};
-use crate::upstream::{RawReply, Stream};
+use crate::upstream::{self, Peer, RawReply, Stream};
 
 /// This is the largest message that gRPC clients accept by default.
 const MAX_ANSWER_BYTES: usize = 4 << 20;
@@ -33,11 +33,15 @@ pub(super) enum Fault {
     Malformed(String),
 }
 
-/// A stream for `Allocate`, in a slot that is reserved on one of the address's links.
+/// A stream in a slot that is reserved on one of the address's links.
 pub fn stream(address: &Arc<Address>, (slot, mut sender): (Slot, SendRequest<Bytes>)) -> Stream {
     let (history, address) = (address.history.clone(), address.clone());
-    let send = move |headers, frame| {
-        let started = Exchange::start(&mut sender, &address.dialer.allocate_uri, headers, frame);
+    let send = move |method, headers, frame| {
+        let uri = match method {
+            upstream::Method::Allocate => &address.dialer.allocate_uri,
+            upstream::Method::Servers => &address.dialer.servers_uri,
+        };
+        let started = Exchange::start(&mut sender, uri, headers, frame);
         let reply = async move {
             let reply = match started {
                 Ok(exchange) => exchange.reply().await,
@@ -124,7 +128,7 @@ impl Exchange {
         message
             .map(|message| RawReply::Message {
                 message,
-                from_gateway: find(&head.headers, &headers::ATTEMPTS).is_some(),
+                from: peer(&head.headers),
             })
             .map_err(|error| Fault::Malformed(error.to_string()))
     }
@@ -141,6 +145,15 @@ fn before_headers(error: h2::Error) -> Fault {
     }
 }
 
+fn peer(fields: &HeaderMap) -> Peer {
+    let by_name = fields.keys().find_map(|name| match name {
+        name if name == headers::ATTEMPTS => Some(Peer::Gateway),
+        name if name == headers::AGENT => Some(Peer::Agent),
+        _ => None,
+    });
+    by_name.unwrap_or(Peer::Allocator)
+}
+
 fn error_status(status: &HeaderValue, fields: &HeaderMap) -> Result<RawReply, Fault> {
     let code = status.to_str().ok().and_then(|status| status.parse().ok());
     let message = fields
@@ -152,6 +165,6 @@ fn error_status(status: &HeaderValue, fields: &HeaderMap) -> Result<RawReply, Fa
             &percent_decode(message).decode_utf8_lossy(),
             MAX_MESSAGE_BYTES,
         ),
-        from_gateway: fields.contains_key(&headers::ATTEMPTS),
+        from: peer(fields),
     })
 }

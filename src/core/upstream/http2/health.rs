@@ -13,13 +13,8 @@ use futures_util::future::join_all;
 use http::HeaderMap;
 use tonic::Code;
 
-use super::{
-    address::{Address, Dialer},
-    endpoint,
-    exchange::Exchange,
-    link::Link,
-};
-use crate::upstream::RawReply;
+use super::{address::Address, endpoint, exchange::Exchange, link::Link};
+use crate::upstream::{Peer, RawReply};
 
 const SERVING: u64 = 1;
 const STATUS_FIELD: u32 = 1;
@@ -50,7 +45,7 @@ async fn check_links(address: &Arc<Address>) -> Result<(), String> {
     const SILENT: &str = "no answer to a health check within --connect-timeout";
     let links = address.links();
     let checks = links.iter().map(async |link| {
-        let check = tokio::time::timeout(address.dialer.timeout, check_link(link, &address.dialer));
+        let check = tokio::time::timeout(address.dialer.timeout, check_link(link, address));
         let Ok(result) = check.await else {
             // The calls waiting on a dead link fail over now, not at their own timeout.
             link.cut();
@@ -65,7 +60,7 @@ async fn check_links(address: &Arc<Address>) -> Result<(), String> {
     result.unwrap_or_else(|| Err("the connection closed".into()))
 }
 
-async fn check_link(link: &Arc<Link>, dialer: &Dialer) -> Result<(), String> {
+async fn check_link(link: &Arc<Link>, address: &Address) -> Result<(), String> {
     let Some((_slot, mut sender)) = link.reserve_for_check() else {
         // The peer allows a single stream, and a call has it.
         return if link.is_closed() {
@@ -75,14 +70,24 @@ async fn check_link(link: &Arc<Link>, dialer: &Dialer) -> Result<(), String> {
         };
     };
     let request = grpc::frame_with(0, |_| {});
-    let exchange = Exchange::start(&mut sender, &dialer.health_uri, HeaderMap::new(), request);
+    let exchange = Exchange::start(
+        &mut sender,
+        &address.dialer.health_uri,
+        HeaderMap::new(),
+        request,
+    );
     let reply = async { exchange?.reply().await }.await;
-    match reply.map_err(|fault| format!("health check: {fault}"))? {
+    let reply = reply.map_err(|fault| format!("health check: {fault}"))?;
+    *address.is_agent.lock() = Some(reply.is_from_agent());
+    match reply {
         RawReply::Message { message, .. }
             if wire::number(&message, STATUS_FIELD) == Some(SERVING) =>
         {
             Ok(())
         }
+        RawReply::Message {
+            from: Peer::Agent, ..
+        } => Err("health check: NOT_SERVING; the agent is stopping, or its view is stale".into()),
         RawReply::Message { .. } => Err("health check: NOT_SERVING".into()),
         RawReply::Status { code, message, .. } if code == Code::Unavailable as u32 => {
             Err(format!("health check: Unavailable: {message}"))

@@ -44,6 +44,15 @@ impl Allocator for Endpoints {
         self.0.iter().any(|endpoint| endpoint.is_connected())
     }
 
+    fn is_agent(&self) -> bool {
+        let each = self.0.iter().filter_map(|endpoint| {
+            let addresses = endpoint.addresses.load();
+            let up = addresses.iter().filter(|address| !address.is_down());
+            up.filter_map(|address| *address.is_agent.lock()).min()
+        });
+        each.min() == Some(true)
+    }
+
     fn report(&self) -> Vec<AddressReport> {
         Vec::from_iter(self.0.iter().flat_map(|endpoint| endpoint.report()))
     }

@@ -1,4 +1,4 @@
-//! Agones's GameServer object, of which only a few fields are read or kept.
+//! What the reaper keeps of each GameServer.
 
 use std::time::Instant;
 
@@ -6,29 +6,17 @@ use allocgate_api::{
     ATTEMPT_LABEL, ORPHANED, ORPHANED_STAMP_ANNOTATION, RESERVED_ANNOTATION, Reserved,
     UNJOINED_ANNOTATION,
 };
-use kube::{
-    Api, Client, ResourceExt,
-    api::{ApiResource, GroupVersionKind, Object},
-};
-use serde::Deserialize;
+use allocgate_model::LAST_ALLOCATED_ANNOTATION;
+use kube::ResourceExt;
 
 use super::{
     rule::{History, Phase, Sighting},
-    sources::{Sources, Tallies},
+    sources::Sources,
 };
+use crate::game_server::{GameServer, Status, Tallies};
 
-const LAST_ALLOCATED: &str = "agones.dev/last-allocated";
 /// The servers of one GameServerSet run one version of one fleet's game.
 const GAME_LABELS: [&str; 2] = ["agones.dev/gameserverset", "agones.dev/fleet"];
-
-pub type GameServer = Object<Option<Tallies>, Status>;
-
-#[derive(Debug, Clone, Default, Deserialize)]
-pub struct Status {
-    state: Option<String>,
-    #[serde(flatten)]
-    pub tallies: Tallies,
-}
 
 #[derive(Clone)]
 pub struct Watched {
@@ -37,14 +25,6 @@ pub struct Watched {
     /// Names the server's game. Within a namespace, it is equal for servers that run the same one.
     pub game: String,
     pub history: History,
-}
-
-pub fn kind() -> ApiResource {
-    ApiResource::from_gvk(&GroupVersionKind::gvk("agones.dev", "v1", "GameServer"))
-}
-
-pub fn api(client: Client, namespace: &str) -> Api<GameServer> {
-    Api::namespaced_with(client, namespace, &kind())
 }
 
 impl Watched {
@@ -79,7 +59,7 @@ fn sighting(server: &GameServer, sources: &Sources) -> Sighting {
             _ => Phase::Other,
         },
         label: (server.labels().get(ATTEMPT_LABEL).cloned()).unwrap_or_default(),
-        last_allocated: annotations.get(LAST_ALLOCATED).cloned(),
+        last_allocated: annotations.get(LAST_ALLOCATED_ANNOTATION).cloned(),
         generation,
         is_noted_unjoined: annotations.get(UNJOINED_ANNOTATION) == Some(&generation.to_string()),
         players: sources.read(&status.tallies, spec, &reserved(server).unwrap_or_default()),

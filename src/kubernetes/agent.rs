@@ -1,0 +1,245 @@
+//! The agent's [`ApiServer`]: one watch for each namespace, and merge patches for its writes.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use allocgate_agent::{ApiServer, Event, Stored, View, WriteError};
+use allocgate_api::MATCH_LABEL;
+use allocgate_model::{self as model, State};
+use futures_util::{FutureExt, future::BoxFuture};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ListParams, Patch, PatchParams, PostParams},
+};
+use serde_json::json;
+
+use crate::{
+    connection_failure,
+    game_server::{GameServer, event_about},
+    reap::Reaper,
+    watch::{Change, Checks, Watch},
+};
+
+/// The agent's name in events and in `managedFields`.
+const COMPONENT: &str = "allocgate-agent";
+const CHECKS: Checks = Checks {
+    every: Duration::from_secs(1),
+    time_limit: Duration::from_secs(3),
+    slowest_retry: Duration::from_secs(2),
+    reads_storage: true,
+};
+
+pub struct GameServers {
+    client: Client,
+    watches: HashMap<String, Watch>,
+}
+
+impl GameServers {
+    /// Keeps the view up to date until it is dropped, and the reaper too. The client must not retry.
+    pub fn watch(client: Client, view: &Arc<View>, reaper: Option<&Reaper>) -> Self {
+        let watch = |namespace: &str| {
+            let mut tell_view = feed(view.clone(), namespace.into());
+            let mut tell_reaper = reaper.map(|reaper| reaper.feed(namespace));
+            let tell = move |change| {
+                tell_view(&change);
+                if let Some(tell_reaper) = &mut tell_reaper {
+                    tell_reaper(change);
+                }
+            };
+            let api = Api::namespaced(client.clone(), namespace);
+            (namespace.into(), Watch::start(api, None, CHECKS, tell))
+        };
+        Self {
+            watches: view.namespaces().map(watch).collect(),
+            client,
+        }
+    }
+
+    fn api(&self, namespace: &str) -> Api<GameServer> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+}
+
+fn feed(view: Arc<View>, namespace: String) -> impl FnMut(&Change<GameServer>) {
+    let mut logged = None;
+    move |change| match change {
+        Change::ListBegan => view.begin_list(&namespace),
+        Change::Listed(object) => view.listed(stored(object)),
+        Change::ListEnded(version) => view.end_list(&namespace, *version),
+        Change::Applied(object) => view.watched(stored(object)),
+        Change::Deleted(object) => {
+            let mut gone = stored(object);
+            gone.server.state = State::Starting;
+            view.watched(gone);
+        }
+        Change::Current => {
+            view.set_current(&namespace);
+            logged = None;
+            tracing::info!(namespace, "the view is current");
+        }
+        Change::Stale(cause) => {
+            view.set_stale(&namespace, cause);
+            if logged.replace(cause.clone()).as_ref() != Some(cause) {
+                tracing::warn!(namespace, cause, "the view is stale, so calls are refused");
+            }
+        }
+    }
+}
+
+impl ApiServer for GameServers {
+    fn write<'a>(
+        &'a self,
+        before: &'a Stored,
+        after: &'a model::GameServer,
+    ) -> BoxFuture<'a, Result<Stored, WriteError>> {
+        let old = &before.server;
+        let mut status = json!({"state": after.state});
+        // An empty map would be written as one, where the server has none.
+        for (field, changes) in [
+            ("counters", json!(changed(&old.counters, &after.counters))),
+            ("lists", json!(changed(&old.lists, &after.lists))),
+        ] {
+            if changes != json!({}) {
+                status[field] = changes;
+            }
+        }
+        let patch = Patch::Merge(json!({
+            "metadata": {
+                "resourceVersion": before.version.to_string(),
+                "labels": changed(&old.labels, &after.labels),
+                "annotations": changed(&old.annotations, &after.annotations),
+            },
+            "status": status,
+        }));
+        let params = PatchParams {
+            field_manager: Some(COMPONENT.into()),
+            ..PatchParams::default()
+        };
+        Box::pin(async move {
+            let written = self
+                .api(&after.namespace)
+                .patch(&after.name, &params, &patch)
+                .await;
+            written.map(|object| stored(&object)).map_err(write_error)
+        })
+    }
+
+    fn get<'a>(
+        &'a self,
+        namespace: &'a str,
+        name: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Stored>, String>> {
+        Box::pin(async move {
+            let found = self.api(namespace).get_opt(name).await.map_err(describe)?;
+            Ok(found.as_ref().map(stored))
+        })
+    }
+
+    fn in_matches<'a>(
+        &'a self,
+        namespace: &'a str,
+        matches: &'a [&'a str],
+    ) -> BoxFuture<'a, Result<Vec<Stored>, String>> {
+        // The values have been checked as labels, so none can have a comma or a bracket.
+        let params =
+            ListParams::default().labels(&format!("{MATCH_LABEL} in ({})", matches.join(",")));
+        Box::pin(async move {
+            let found = self.api(namespace).list(&params).await.map_err(describe)?;
+            Ok(found.iter().map(stored).collect())
+        })
+    }
+
+    fn catch_up<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), String>> {
+        self.watches[namespace].catch_up().boxed()
+    }
+
+    fn record(&self, event: Event) -> BoxFuture<'_, Result<(), String>> {
+        let mut object = event_about(&event.namespace, &event.name, &event.uid, COMPONENT);
+        (object.reason, object.message) = (Some(event.reason.into()), Some(event.message));
+        object.count = event.count.try_into().ok();
+        if event.is_warning {
+            object.type_ = Some("Warning".into());
+        }
+        let api = Api::namespaced(self.client.clone(), &event.namespace);
+        Box::pin(async move {
+            let created = api.create(&PostParams::default(), &object).await;
+            created.map(drop).map_err(describe)
+        })
+    }
+}
+
+/// An allocation adds and changes entries, but never removes one.
+fn changed<'m, V: PartialEq>(
+    before: &BTreeMap<String, V>,
+    after: &'m BTreeMap<String, V>,
+) -> BTreeMap<&'m String, &'m V> {
+    let differs = |(key, value): &(&String, &V)| before.get(*key) != Some(value);
+    after.iter().filter(differs).collect()
+}
+
+fn write_error(error: kube::Error) -> WriteError {
+    let kind = match &error {
+        kube::Error::Api(status) => match status.code {
+            404 | 409 => return WriteError::Conflict,
+            400 | 413 | 422 => WriteError::Invalid,
+            401 | 403 => WriteError::Forbidden,
+            429 => WriteError::Throttled,
+            _ => WriteError::Unanswered,
+        },
+        _ => WriteError::Unanswered,
+    };
+    kind(describe(error))
+}
+
+fn describe(error: kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => allocgate_api::clip(status.message.trim(), 500),
+        error => connection_failure(&error),
+    }
+}
+
+fn stored(object: &GameServer) -> Stored {
+    let status = object.status.clone().unwrap_or_default();
+    let mut server = model::GameServer {
+        namespace: object.namespace().unwrap_or_default(),
+        name: object.name_any(),
+        state: match status.state.as_deref() {
+            _ if object.metadata.deletion_timestamp.is_some() => State::Starting,
+            Some("Ready") => State::Ready,
+            Some("Allocated") => State::Allocated,
+            _ => State::Starting,
+        },
+        labels: object.labels().clone(),
+        annotations: object.annotations().clone(),
+        node_name: status.node_name.unwrap_or_default(),
+        address: status.address.unwrap_or_default(),
+        player_slots: (status.players)
+            .map(|it| it.capacity.unwrap_or(0).saturating_sub(it.count())),
+        ..Default::default()
+    };
+    let addresses = status.addresses.into_iter().flatten();
+    server.addresses = addresses.map(|it| (it.r#type, it.address)).collect();
+    let ports = status.ports.into_iter().flatten();
+    server.ports = ports
+        .map(|it| (it.name, it.port.try_into().unwrap_or(0)))
+        .collect();
+    for (name, counter) in status.tallies.counters.into_iter().flatten() {
+        let (count, capacity) = (counter.count(), counter.capacity.unwrap_or(0));
+        server
+            .counters
+            .insert(name, model::Counter { count, capacity });
+    }
+    for (name, list) in status.tallies.lists.into_iter().flatten() {
+        let (values, capacity) = (list.values.unwrap_or_default(), list.capacity.unwrap_or(0));
+        server.lists.insert(name, model::List { values, capacity });
+    }
+    let version = object.metadata.resource_version.as_deref();
+    Stored {
+        server,
+        uid: object.uid().unwrap_or_default(),
+        version: version.and_then(|text| text.parse().ok()).unwrap_or(0),
+    }
+}
