@@ -1,0 +1,1 @@
+../../allocgate-reaper/files/rules.yaml
