@@ -1,5 +1,6 @@
 //! The chart, the Kubernetes policy source and the monitoring files, against the real programs.
 
+mod agent_pod;
 mod api_server;
 mod chart;
 mod pod;
@@ -9,6 +10,7 @@ mod stores;
 #[path = "../e2e/support/mod.rs"]
 pub mod support;
 
+mod agent;
 mod autoscaling;
 mod from_outside;
 mod install;

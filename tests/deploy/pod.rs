@@ -163,7 +163,8 @@ pub fn expand(text: &str, variables: &[(String, String)]) -> String {
         })
 }
 
-fn fill(namespace: &Namespace, volume: &Value, folder: &Path) {
+/// Writes a volume's files into a folder.
+pub fn fill(namespace: &Namespace, volume: &Value, folder: &Path) {
     fs::create_dir_all(folder).unwrap();
     let data = |kind: &str, name: &Value| {
         let object = namespace.get(&format!("{kind}/{}", text(name)));
