@@ -144,6 +144,15 @@ impl Kubernetes {
         Process::spawn(command)
     }
 
+    /// `name` is STOP or CONT.
+    #[allow(
+        dead_code,
+        reason = "only the live tests have a control plane to themselves"
+    )]
+    pub fn signal_api_server(&self, name: &str) {
+        self.api_server.as_ref().unwrap().signal(name);
+    }
+
     pub fn certificate(&self) -> PathBuf {
         self.dir.path().join("apiserver.crt")
     }

@@ -25,6 +25,7 @@ mod stores;
 #[path = "../e2e/support/mod.rs"]
 pub mod support;
 
+mod agent;
 mod callers;
 mod conformance;
 mod deployment;

@@ -1,4 +1,4 @@
-//! Finding and releasing a server, through every client.
+//! Finding, releasing and listing servers, through every client.
 
 use prost::Message;
 
@@ -19,6 +19,21 @@ pub async fn find(call: Call, handle: &str, via: Via) -> Reply {
 
 pub async fn release(call: Call, handle: &str, via: Via) -> Reply {
     about(call, handle, via, ("DELETE", "Release")).await
+}
+
+/// `GET /matches` with this query.
+pub async fn list_matches(call: Call, query: &str) -> Reply {
+    let call = call.path(&format!("/matches?{query}")).raw("");
+    call.arguments(&["--request", "GET"]).rest().await
+}
+
+#[track_caller]
+pub fn match_names(page: &Value) -> Vec<String> {
+    let matches = page["matches"]
+        .as_array()
+        .unwrap_or_else(|| panic!("{page}"));
+    let name = |each: &Value| each["server"]["gameServerName"].as_str().unwrap().into();
+    matches.iter().map(name).collect()
 }
 
 async fn about(call: Call, handle: &str, via: Via, (verb, method): (&str, &str)) -> Reply {

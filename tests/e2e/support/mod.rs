@@ -44,7 +44,7 @@ pub use self::{
     call::{Call, Via},
     cluster::Cluster,
     gateway::{Gateway, GatewayBuilder, http_get},
-    handles::{HANDLE, find, handle_of, release},
+    handles::{HANDLE, find, handle_of, list_matches, match_names, release},
     needed::{allow_programs, program},
     pki::{LOOPBACK, PKI, write_identity},
     policy::{Policy, policy_file},

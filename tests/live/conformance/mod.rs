@@ -1,6 +1,7 @@
 //! The simulator against Agones: the same objects and requests go to both, and the answers must
 //! agree. A difference that is mended also gets a test under `src/model`, which needs no Agones.
 
+mod agent;
 mod examples;
 mod generated;
 mod requests;

@@ -138,7 +138,7 @@ impl LiveCluster {
 
 /// The namespace's objects. `plural` is `gameservers`, `fleets`, `fleetautoscalers` and so on.
 impl LiveCluster {
-    fn path(&self, plural: &str) -> String {
+    pub fn path(&self, plural: &str) -> String {
         let version = match plural {
             "events" | "pods" => "v1",
             "deployments" => "apps/v1",

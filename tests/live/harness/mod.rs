@@ -17,21 +17,25 @@
 //! Kubernetes namespace with an allocator process, so its name must be unique in the suite.
 //! Gateways and Redis are those of `support`.
 
+mod agent;
 mod agones;
 mod api;
 mod autoscaler;
 mod cluster;
 mod history;
 mod node;
+mod relay;
 mod sandbox;
 mod sdk;
 
 pub use self::{
+    agent::LiveAgent,
     agones::{Agones, agones_source, read_agones_objects},
     api::Api,
     autoscaler::{autoscaler, webhook},
     cluster::{LiveAllocator, LiveCluster, Reaper, fleet},
     history::History,
-    node::{MATCH_SECONDS, RESERVES, START_SECONDS},
+    node::{MATCH_SECONDS, ON_NODE, RESERVES, START_SECONDS, add_node},
+    relay::Relay,
     sdk::Sdk,
 };

@@ -1,4 +1,4 @@
-//! Plays the scheduler, the kubelet and the game on one node. No container runs: a pod is Running
+//! Plays the scheduler, the kubelet and the game. No container runs: a pod is Running
 //! at once, and its game calls `Ready()`. Annotations give a game other habits.
 
 use std::{collections::HashSet, sync::Arc, thread};
@@ -6,6 +6,7 @@ use std::{collections::HashSet, sync::Arc, thread};
 use futures_util::StreamExt;
 use http::Method;
 use kube::{
+    ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind},
     runtime::{WatchStreamExt, watcher},
 };
@@ -22,13 +23,20 @@ pub const MATCH_SECONDS: &str = "test.allocgate.dev/match-seconds";
 /// A GameServer annotation: once its game is Ready, it calls `Reserve()` with no time limit.
 pub const RESERVES: &str = "test.allocgate.dev/reserves";
 
+/// A pod's label: the node, from [`add_node`], to put it on.
+pub const ON_NODE: &str = "test.allocgate.dev/node";
+
 const NODE: &str = "node-1";
 
-pub async fn start(kubernetes: &Arc<Kubernetes>) {
+pub async fn add_node(api: &Api, name: &str) {
     let status = json!({"addresses": [{"type": "ExternalIP", "address": "192.0.2.1"}]});
     let node =
-        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": status});
-    Api::new(kubernetes).create(None, node).await;
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": status});
+    api.create(None, node).await;
+}
+
+pub async fn start(kubernetes: &Arc<Kubernetes>) {
+    add_node(&Api::new(kubernetes), NODE).await;
     let kubernetes = kubernetes.clone();
     // It has a thread of its own, because each test's runtime ends with that test.
     thread::spawn(move || play(&kubernetes));
@@ -71,7 +79,8 @@ async fn run_pod(api: Api, path: String, pod: DynamicObject) {
     let (method, ending, body) = if pod.metadata.deletion_timestamp.is_some() {
         (Method::DELETE, "?gracePeriodSeconds=0", Value::Null)
     } else if pod.data["spec"]["nodeName"].is_null() {
-        let binding = json!({"metadata": {"name": pod.metadata.name}, "target": {"name": NODE}});
+        let node = pod.labels().get(ON_NODE).map_or(NODE, String::as_str);
+        let binding = json!({"metadata": {"name": pod.metadata.name}, "target": {"name": node}});
         (Method::POST, "/binding", binding)
     } else if pod.data["status"]["phase"] == "Pending" {
         let status = json!({"phase": "Running", "podIPs": [{"ip": "192.0.2.200"}]});

@@ -1,0 +1,135 @@
+//! A TCP relay in front of the API server, which can hold up or cut its connections.
+
+use std::net::SocketAddr;
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream, tcp},
+    sync::watch,
+    task::JoinSet,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Agones;
+use crate::support::*;
+
+pub struct Relay {
+    pub port: ReservedPort,
+    state: watch::Sender<State>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Connections are numbered in the order of their arrival.
+#[derive(Default, Clone, Copy)]
+struct State {
+    accepted: usize,
+    holds_requests: bool,
+    holds_answers: bool,
+    cut_before: usize,
+    watches_silenced_before: usize,
+}
+
+impl Relay {
+    pub async fn start() -> Self {
+        let target = Agones::shared().await.kubernetes.port.address;
+        let (port, state) = (ReservedPort::default(), watch::Sender::default());
+        let listener = TcpListener::bind(port.address).await.unwrap();
+        let task = tokio::spawn(accept(listener, target, state.clone()));
+        Self {
+            port,
+            state,
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    /// Passes nothing on. What is sent meanwhile arrives after [`Self::heal`].
+    pub fn stall(&self) {
+        self.state
+            .send_modify(|state| (state.holds_requests, state.holds_answers) = (true, true));
+    }
+
+    /// Requests are carried out, but their answers wait.
+    pub fn hold_answers(&self) {
+        self.state.send_modify(|state| state.holds_answers = true);
+    }
+
+    /// Closes the open connections, and drops whatever they hold.
+    pub fn cut(&self) {
+        self.state
+            .send_modify(|state| state.cut_before = state.accepted);
+    }
+
+    /// The open watches say nothing more, and stay open, as when a NAT forgets them. Other requests
+    /// are still answered.
+    pub fn silence_watches(&self) {
+        self.state
+            .send_modify(|state| state.watches_silenced_before = state.accepted);
+    }
+
+    pub fn heal(&self) {
+        self.state
+            .send_modify(|state| (state.holds_requests, state.holds_answers) = (false, false));
+    }
+}
+
+async fn accept(listener: TcpListener, target: SocketAddr, state: watch::Sender<State>) {
+    let mut connections = JoinSet::new();
+    while let Ok((client, _)) = listener.accept().await {
+        let number = state.borrow().accepted;
+        state.send_modify(|state| state.accepted += 1);
+        connections.spawn(relay(client, target, number, state.subscribe()));
+        while connections.try_join_next().is_some() {}
+    }
+}
+
+async fn relay(
+    mut client: TcpStream,
+    target: SocketAddr,
+    number: usize,
+    mut state: watch::Receiver<State>,
+) {
+    let mut server = TcpStream::connect(target).await.unwrap();
+    for socket in [&client, &server] {
+        socket.set_nodelay(true).unwrap();
+    }
+    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    // TLS hides which connection is a watch. It is the one that answers with no new request.
+    let was_asked = std::sync::atomic::AtomicBool::new(true);
+    let note_asked = |is_asked| was_asked.swap(is_asked, std::sync::atomic::Ordering::Relaxed);
+    let is_silenced = |state: &State| number < state.watches_silenced_before;
+    let mut silenced = state.clone();
+    let requests = pass(from_client, to_server, state.clone(), |state| {
+        note_asked(true);
+        state.holds_requests
+    });
+    let answers = pass(from_server, to_client, state.clone(), |state| {
+        state.holds_answers
+            || is_silenced(state) && !was_asked.load(std::sync::atomic::Ordering::Relaxed)
+    });
+    let forget_requests = async {
+        silenced.wait_for(is_silenced).await.ok();
+        note_asked(false);
+        std::future::pending::<()>().await
+    };
+    tokio::select! {
+        biased;
+        _ = state.wait_for(|state| number < state.cut_before) => {}
+        () = forget_requests => {}
+        // A request that was held is passed on even if its client has gone since.
+        () = requests => {}
+        () = answers => {}
+    }
+}
+
+async fn pass(
+    mut from: tcp::ReadHalf<'_>,
+    mut to: tcp::WriteHalf<'_>,
+    mut state: watch::Receiver<State>,
+    is_held: impl Fn(&State) -> bool,
+) {
+    let mut bytes = vec![0; 64 << 10];
+    while let Ok(count @ 1..) = from.read(&mut bytes).await
+        && state.wait_for(|state| !is_held(state)).await.is_ok()
+        && to.write_all(&bytes[..count]).await.is_ok()
+    {}
+}
