@@ -40,7 +40,7 @@ impl Agent {
         let (mut tries, mut refusal, mut is_view_confirmed) = (Tries::default(), None, false);
         while Instant::now() < expires {
             match self.view.choose(&call, &tries)? {
-                Chosen::AppliedBefore(answer) => return Ok(answer),
+                Chosen::AppliedBefore(answer) => return Ok(*answer),
                 Chosen::Queued {
                     server,
                     needs_writer,

@@ -1,1 +1,492 @@
+//! Real agents on tokio's paused clock, against an API server in memory whose watches lag and
+//! whose requests get lost.
 
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    future::pending,
+};
+
+use allocgate_api::{ATTEMPT_LABEL, MATCH_LABEL, NO_SERVER_MESSAGE, RECEIPTS_ANNOTATION};
+use allocgate_model::{Counter, GameServer, List, State};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
+use parking_lot::Mutex;
+use prost::Message;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::*;
+use crate::receipts::{Receipt, Receipts};
+
+const NAMESPACE: &str = "games";
+
+/// Every version of every server, in order. A version's number is its position plus one.
+struct Etcd {
+    log: Vec<Stored>,
+    random: fastrand::Rng,
+    /// The percentage of writes that are lost, land late, or land and lose their answer.
+    faults: u8,
+    /// Writes to this server are forbidden.
+    protected: String,
+}
+
+#[derive(Clone)]
+struct Api {
+    etcd: Arc<Mutex<Etcd>>,
+    view: Arc<View>,
+    /// How much of the log its watch has given.
+    watched: Arc<Mutex<usize>>,
+}
+
+impl Etcd {
+    fn new(seed: u64, servers: usize, seats: i64) -> Arc<Mutex<Self>> {
+        let mut etcd = Self {
+            log: Vec::new(),
+            random: fastrand::Rng::with_seed(seed),
+            faults: 0,
+            protected: String::new(),
+        };
+        for number in 0..servers {
+            let (values, capacity) = (Vec::new(), seats);
+            etcd.put(GameServer {
+                namespace: NAMESPACE.into(),
+                name: format!("server-{number:03}"),
+                node_name: format!("node-{}", number % 3),
+                state: State::Ready,
+                lists: [("players".into(), List { values, capacity })].into(),
+                counters: [(
+                    "rooms".into(),
+                    Counter {
+                        count: 0,
+                        capacity: 1000,
+                    },
+                )]
+                .into(),
+                ..GameServer::default()
+            });
+        }
+        Arc::new(Mutex::new(etcd))
+    }
+
+    fn put(&mut self, server: GameServer) -> Stored {
+        let (uid, version) = (server.name.clone(), self.log.len() as u64 + 1);
+        self.log.push(Stored {
+            server,
+            uid,
+            version,
+        });
+        self.log[self.log.len() - 1].clone()
+    }
+
+    fn latest(&self) -> BTreeMap<String, Stored> {
+        (self.log.iter().map(|it| (it.uid.clone(), it.clone()))).collect()
+    }
+
+    fn get(&self, name: &str) -> Option<&Stored> {
+        self.log.iter().rfind(|stored| stored.uid == name)
+    }
+
+    fn write(&mut self, version: u64, after: GameServer) -> Result<Stored, WriteError> {
+        match self
+            .get(&after.name)
+            .is_some_and(|stored| stored.version == version)
+        {
+            _ if after.name == self.protected => Err(WriteError::Forbidden("protected".into())),
+            _ if after.annotations.contains_key("spoilt") => {
+                Err(WriteError::Invalid("spoilt".into()))
+            }
+            true => Ok(self.put(after)),
+            false => Err(WriteError::Conflict),
+        }
+    }
+}
+
+impl Api {
+    /// An agent whose watch comes round this often.
+    fn agent(etcd: &Arc<Mutex<Etcd>>, lag: Duration) -> Arc<Agent> {
+        let api = Self {
+            etcd: etcd.clone(),
+            view: View::new([NAMESPACE.into()].into()),
+            watched: Arc::default(),
+        };
+        api.watch();
+        api.view.set_current(NAMESPACE);
+        let watcher = api.clone();
+        tokio::spawn(async move {
+            loop {
+                sleep(lag).await;
+                watcher.watch();
+            }
+        });
+        Agent::new(api.view.clone(), api, 10_000, &Registry::new())
+    }
+
+    fn watch(&self) {
+        let (etcd, mut watched) = (self.etcd.lock(), self.watched.lock());
+        (etcd.log[*watched..].iter()).for_each(|stored| self.view.watched(stored.clone()));
+        *watched = etcd.log.len();
+    }
+
+    async fn travel(&self) {
+        let time = self.etcd.lock().random.u64(1..6);
+        sleep(ms(time)).await;
+    }
+
+    async fn ask<T>(&self, request: impl FnOnce(&mut Etcd) -> T) -> T {
+        self.travel().await;
+        let answer = request(&mut self.etcd.lock());
+        self.travel().await;
+        answer
+    }
+}
+
+impl ApiServer for Api {
+    fn write<'a>(
+        &'a self,
+        before: &'a Stored,
+        after: &'a GameServer,
+    ) -> BoxFuture<'a, Result<Stored, WriteError>> {
+        let (version, after) = (before.version, after.clone());
+        let (is_faulty, kind, delay) = {
+            let Etcd { random, faults, .. } = &mut *self.etcd.lock();
+            (
+                random.u8(..100) < *faults,
+                random.u8(..4),
+                random.u64(..6000),
+            )
+        };
+        let lost = Err(WriteError::Unanswered("lost".into()));
+        Box::pin(async move {
+            match (is_faulty, kind) {
+                (false, _) => self.ask(|etcd| etcd.write(version, after)).await,
+                (_, 0) => pending().await,
+                (_, 1) => self.ask(|etcd| etcd.write(version, after)).await.and(lost),
+                (_, 2) => Err(WriteError::Throttled("busy".into())),
+                _ => {
+                    let etcd = self.etcd.clone();
+                    tokio::spawn(
+                        sleep(ms(delay)).map(move |()| drop(etcd.lock().write(version, after))),
+                    );
+                    lost
+                }
+            }
+        })
+    }
+
+    fn get<'a>(
+        &'a self,
+        _: &'a str,
+        name: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Stored>, String>> {
+        self.ask(|etcd| Ok(etcd.get(name).cloned())).boxed()
+    }
+
+    fn in_matches<'a>(
+        &'a self,
+        _: &'a str,
+        matches: &'a [&'a str],
+    ) -> BoxFuture<'a, Result<Vec<Stored>, String>> {
+        let is_in_one =
+            |it: &Stored| matches.contains(&it.server.label(MATCH_LABEL).unwrap_or_default());
+        (self.ask(move |etcd| Ok(etcd.latest().into_values().filter(is_in_one).collect()))).boxed()
+    }
+
+    fn catch_up<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<(), String>> {
+        self.travel().map(|()| self.watch()).map(Ok).boxed()
+    }
+
+    fn record(&self, _: Event) -> BoxFuture<'_, Result<(), String>> {
+        async { Ok(()) }.boxed()
+    }
+}
+
+fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+async fn send(agent: &Arc<Agent>, mut request: Value) -> Result<pb::AllocationResponse, Refusal> {
+    request["namespace"] = NAMESPACE.into();
+    let request = allocgate_api::json::read_request(request.to_string().as_bytes());
+    agent.serve(&request.unwrap().message).await
+}
+
+/// A request that seats this player and counts a room, under a stamp of the player's name.
+fn seat(player: &str, can_share: bool) -> Value {
+    let open = json!({"gameServerState": "ALLOCATED", "lists": {"players": {"minAvailable": 1}}});
+    json!({
+        "gameServerSelectors": if can_share { json!([open, {}]) } else { json!([{}]) },
+        "metadata": {"labels": {ATTEMPT_LABEL: player}},
+        "lists": {"players": {"addValues": [player]}},
+        "counters": {"rooms": {"action": "Increment", "amount": 1}},
+    })
+}
+
+fn lookup(label: &str, stamp: &str) -> Value {
+    json!({"gameServerSelectors": [{"gameServerState": "ALLOCATED", "matchLabels": {label: stamp}}]})
+}
+
+fn is_no_server<T>(result: &Result<T, Refusal>) -> bool {
+    (result.as_ref().err()).is_some_and(|refusal| refusal.status.message == NO_SERVER_MESSAGE)
+}
+
+#[tokio::test(start_paused = true)]
+async fn whatever_is_lost_each_answer_is_true_and_each_attempt_happens_once() {
+    let mut outcomes = BTreeMap::new();
+    for seed in 0..150 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (seats, can_share) = (random.i64(1..12), random.bool());
+        let etcd = Etcd::new(seed, random.usize(1..25), seats);
+        etcd.lock().faults = [0, 20, 60][seed as usize % 3];
+        let copies = [0; 3].map(|_| Api::agent(&etcd, ms(1 << random.u32(..12))));
+        let spread = 1 << random.u32(..12);
+        let calls = Vec::from_iter((0..60).map(|number| {
+            let (agent, delay) = (&copies[random.usize(..3)], ms(random.u64(..spread)));
+            // One caller in ten hangs up.
+            let patience = ms(if number % 10 == 9 {
+                random.u64(..30)
+            } else {
+                60_000
+            });
+            async move {
+                sleep(delay).await;
+                timeout(patience, send(agent, seat(&number.to_string(), can_share)))
+                    .await
+                    .ok()
+            }
+        }));
+        let game = async {
+            for _ in 0..20 {
+                sleep(ms(spread / 10)).await;
+                let mut etcd = etcd.lock();
+                let mut server = random.choice(etcd.latest().into_values()).unwrap().server;
+                server
+                    .labels
+                    .insert("tick".into(), etcd.log.len().to_string());
+                etcd.put(server);
+            }
+        };
+        let (results, ()) = tokio::join!(join_all(calls), game);
+        sleep(LONGEST_CALL).await;
+
+        let servers = Vec::from_iter(
+            etcd.lock()
+                .latest()
+                .into_values()
+                .map(|stored| stored.server),
+        );
+        let players = |server: &GameServer| server.lists["players"].values.clone();
+        for server in &servers {
+            assert_eq!(
+                server.counters["rooms"].count as usize,
+                players(server).len(),
+                "seed {seed}"
+            );
+            assert!(can_share || players(server).len() <= 1, "seed {seed}");
+        }
+        let has_room = |it: &GameServer| {
+            it.state == State::Ready || can_share && it.lists["players"].available() > 0
+        };
+        for (number, result) in results.iter().enumerate() {
+            let (player, context) = (
+                number.to_string(),
+                format!("seed {seed}, call {number}: {result:?}"),
+            );
+            let seated = servers
+                .iter()
+                .filter(|server| players(server).contains(&player));
+            let seated = Vec::from_iter(seated.map(|server| server.name.clone()));
+            let code = match result {
+                Some(Ok(answer)) => {
+                    assert_eq!(
+                        seated,
+                        std::slice::from_ref(&answer.game_server_name),
+                        "{context}"
+                    );
+                    "OK"
+                }
+                Some(Err(refusal)) => allocgate_api::CODE_NAMES[refusal.code as usize],
+                None => "hung up",
+            };
+            match code {
+                "OK" | "DeadlineExceeded" | "hung up" => assert!(seated.len() <= 1, "{context}"),
+                "ResourceExhausted" => assert!(
+                    seated.is_empty() && !servers.iter().any(has_room),
+                    "{context}"
+                ),
+                _ => assert!(seated.is_empty() && seed % 3 != 0, "{context}"),
+            }
+            let found = send(&copies[number % 3], lookup(ATTEMPT_LABEL, &player)).await;
+            assert_eq!(
+                Vec::from_iter(found.map(|it| it.game_server_name)),
+                seated,
+                "{context}"
+            );
+            *outcomes.entry(code).or_insert(0) += 1;
+        }
+    }
+    for code in [
+        "OK",
+        "ResourceExhausted",
+        "DeadlineExceeded",
+        "Aborted",
+        "hung up",
+    ] {
+        assert!(outcomes.get(code) > Some(&20), "{outcomes:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_that_never_pauses_does_not_shut_the_other_out() {
+    let etcd = Etcd::new(1, 1, 1000);
+    let [busy, other] = [0; 2].map(|_| Api::agent(&etcd, ms(3)));
+    let call = async |agent, delay, player: String| {
+        sleep(ms(delay)).await;
+        let began = Instant::now();
+        send(agent, seat(&player, true)).await.unwrap();
+        began.elapsed()
+    };
+    let stream = join_all((0..950).map(|number| call(&busy, 2 * number, format!("a{number}"))));
+    let few = join_all((0..10).map(|number| call(&other, 100 * number, format!("b{number}"))));
+    let (_, waits) = tokio::join!(stream, few);
+    assert!(waits.iter().all(|wait| *wait < ms(400)), "{waits:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lagging_view_finds_a_new_match_and_not_an_ended_one() {
+    let etcd = Etcd::new(1, 1, 4);
+    let [first, lagging] = [1, 60_000].map(|lag| Api::agent(&etcd, ms(lag)));
+    let begin = json!({"metadata": {"labels": {MATCH_LABEL: "m", ATTEMPT_LABEL: "m"}}});
+    let name = send(&first, begin).await.unwrap().game_server_name;
+    let found = send(&lagging, lookup(MATCH_LABEL, "m")).await.unwrap();
+    assert_eq!(found.game_server_name, name);
+
+    let mut server = etcd.lock().get(&name).unwrap().server.clone();
+    server.state = State::Ready;
+    let version = etcd.lock().put(server).version;
+    for label in [MATCH_LABEL, ATTEMPT_LABEL] {
+        assert!(is_no_server(&send(&lagging, lookup(label, "m")).await));
+    }
+    assert_eq!(etcd.lock().log.len() as u64, version);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_write_costs_only_the_call_or_the_server_that_caused_it() {
+    let etcd = Etcd::new(1, 2, 20);
+    etcd.lock().protected = "server-000".into();
+    let agent = Api::agent(&etcd, ms(1));
+    let calls = (0..10).map(|number| {
+        let mut request = seat(&number.to_string(), true);
+        if number == 5 {
+            request["metadata"]["annotations"] = json!({"spoilt": ""});
+        }
+        send(&agent, request)
+    });
+    let results = join_all(calls).await;
+    let served = results
+        .iter()
+        .flatten()
+        .map(|it| it.game_server_name.as_str());
+    assert_eq!(Vec::from_iter(served), ["server-001"; 9]);
+    assert!(
+        results[5]
+            .as_ref()
+            .unwrap_err()
+            .status
+            .message
+            .ends_with("spoilt")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_would_hold_up_the_others_is_refused() {
+    let agent = Api::agent(&Etcd::new(1, 500, 4), ms(1));
+    let hopeless =
+        |count| json!({"gameServerSelectors": vec![json!({"lists": {"none": {}}}); count]});
+    assert!(is_no_server(&send(&agent, hopeless(800)).await));
+    for (count, why) in [(5000, "too many or too long"), (10_001, "10000 selectors")] {
+        let refusal = send(&agent, hopeless(count)).await.unwrap_err();
+        assert!(refusal.status.message.contains(why), "{refusal:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_list_drops_the_servers_that_went_unseen() {
+    let etcd = Etcd::new(1, 3, 4);
+    let agent = Api::agent(&etcd, ms(60_000));
+    agent.view.begin_list(NAMESPACE);
+    let refusal = send(&agent, json!({})).await.unwrap_err();
+    assert!(refusal.status.message.contains("stale"), "{refusal:?}");
+    agent.view.listed(etcd.lock().log[2].clone());
+    agent.view.end_list(NAMESPACE, 3);
+    agent.view.set_current(NAMESPACE);
+    let results = join_all([0; 2].map(|_| send(&agent, json!({})))).await;
+    assert_eq!(results[0].as_ref().unwrap().game_server_name, "server-002");
+    assert!(is_no_server(&results[1]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_selector_by_player_slots_is_honoured() {
+    let etcd = Etcd::new(1, 0, 4);
+    for slots in 0..4 {
+        etcd.lock().put(GameServer {
+            namespace: NAMESPACE.into(),
+            name: format!("with-{slots}"),
+            state: State::Ready,
+            player_slots: Some(slots),
+            ..GameServer::default()
+        });
+    }
+    let agent = Api::agent(&etcd, ms(1));
+    let request =
+        json!({"gameServerSelectors": [{"players": {"minAvailable": 1, "maxAvailable": 2}}]});
+    let results = join_all([0; 3].map(|_| send(&agent, request.clone()))).await;
+    let names = BTreeSet::from_iter(results.into_iter().flatten().map(|it| it.game_server_name));
+    assert_eq!(Vec::from_iter(names), ["with-1", "with-2"]);
+}
+
+#[test]
+fn stored_receipts_stay_readable_and_count_only_in_their_match() {
+    let mut server = GameServer {
+        state: State::Allocated,
+        labels: [(MATCH_LABEL.into(), "first".into())].into(),
+        annotations: [(
+            RECEIPTS_ANNOTATION.into(),
+            "p5N7ZLjKpY+nk3tkuMqlj2s1++AWNnqstnpKAWs1++A".into(),
+        )]
+        .into(),
+        ..GameServer::default()
+    };
+    let receipts = Vec::from_iter(Receipts::on(&server).all());
+    assert_eq!(receipts, ["first", "second"].map(Receipt::of));
+    server.labels.insert(MATCH_LABEL.into(), "another".into());
+    assert_eq!(Receipts::on(&server).all().len(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_cannot_forge_or_see_receipts() {
+    let etcd = Etcd::new(1, 1, 4);
+    let agent = Api::agent(&etcd, ms(1));
+    let mut request = seat("ana", false);
+    request["metadata"]["annotations"] = json!({RECEIPTS_ANNOTATION: "forged"});
+    let answer = send(&agent, request).await.unwrap();
+    assert!(
+        !answer
+            .metadata
+            .unwrap()
+            .annotations
+            .contains_key(RECEIPTS_ANNOTATION)
+    );
+    assert!(Receipts::on(&etcd.lock().log[1].server).contains(Receipt::of("ana")));
+    let page = v1::ServersRequest {
+        namespace: NAMESPACE.into(),
+        selector: Some(pb::GameServerSelector {
+            game_server_state: 1,
+            ..Default::default()
+        }),
+        ..Default::default()
+    };
+    let listed = agent.serve_list(&page.encode_to_vec()).await.unwrap();
+    assert!(listed.servers.len() == 1 && !format!("{listed:?}").contains(RECEIPTS_ANNOTATION));
+}

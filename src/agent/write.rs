@@ -1,4 +1,4 @@
-//! Writes the calls that are queued for one server, batch after batch, with no pause between them.
+//! Writes the calls that are queued for one server, batch after batch.
 
 use std::{
     sync::Arc,
@@ -19,6 +19,12 @@ use crate::{
 /// How long a write that has got no answer is sent again.
 const RESEND_TIME: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
+/// Whoever has written a server last knows its version first, and so would win every race against
+/// the game and other copies. After this many writes in a row, they get a turn.
+const WRITES_IN_A_TURN: u32 = 16;
+/// Another writer needs time to have its write refused, to read the server, and to write again.
+const WRITES_IN_A_PAUSE: u32 = 3;
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub const IN_DOUBT: Failure = Failure::Deadline(
     "the API server did not answer the write, so a server may have been allocated",
@@ -29,17 +35,27 @@ static FAILURE_LOG: LogLimit = LogLimit::new();
 impl Agent {
     /// Ends when the server's queue is empty. Only one runs for each server.
     pub(crate) async fn write_queue(self: Arc<Self>, server: Key) {
+        let mut turn = Vec::new();
         loop {
-            let _permit = self.writes.acquire().await;
+            let permit = self.writes.acquire().await;
             let Some(batch) = self.view.next_batch(&server) else {
                 return;
             };
+            let began = Instant::now();
             let written = self.write(&batch).await;
+            drop(permit);
             if matches!(written, Written::Done) {
                 self.record_events(&batch);
+                turn.push(began.elapsed());
+            } else {
+                turn.clear();
             }
             if !self.view.settle(&server, batch, written) {
                 return;
+            }
+            if turn.len() == WRITES_IN_A_TURN as usize {
+                let one_write = turn.drain(..).sum::<Duration>() / WRITES_IN_A_TURN;
+                sleep((one_write * WRITES_IN_A_PAUSE).min(LONGEST_PAUSE)).await;
             }
         }
     }

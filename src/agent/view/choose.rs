@@ -23,7 +23,7 @@ const COMPARISON_BYTES: usize = 64;
 
 pub enum Chosen {
     /// A server has this attempt's receipt.
-    AppliedBefore(pb::AllocationResponse),
+    AppliedBefore(Box<pb::AllocationResponse>),
     Queued {
         server: Key,
         /// The queue is new, so nothing is writing it yet.
@@ -63,7 +63,7 @@ impl View {
             work: Cell::new(0),
         };
         if let Some(server) = search.applied_before() {
-            return Ok(Chosen::AppliedBefore(answer(server)));
+            return Ok(Chosen::AppliedBefore(answer(server).into()));
         }
         let Some((server, position)) = search.best() else {
             let writes = search.writes_in_the_way();
