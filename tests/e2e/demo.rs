@@ -125,6 +125,10 @@ async fn the_printed_lines_allocate_and_show_a_failover() {
     assert!(demo.served_by().await.starts_with("eu-"));
     assert_eq!(demo.admin("").await.0, 200);
 
+    let seated: Value = serde_json::from_str(&demo.paste("addValues").await).unwrap();
+    let page: Value = serde_json::from_str(&demo.paste("/matches").await).unwrap();
+    assert_eq!(json!(match_names(&page)), json!([seated["gameServerName"]]));
+
     demo.paste("eu-1/kill").await;
     assert_eq!(demo.served_by().await, "eu-2");
     demo.paste("eu-2/fill").await;

@@ -59,7 +59,7 @@ async fn every_flag_is_documented() {
         "--",
     );
     for command in [
-        "demo", "reap", "check", "explain", "replay", "simulate", "certs",
+        "agent", "demo", "reap", "check", "explain", "replay", "simulate", "certs",
     ] {
         let missing: Vec<_> = flags_of(command)
             .await

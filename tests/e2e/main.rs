@@ -1,6 +1,7 @@
 //! The real binary, real sockets and real TLS, against simulated clusters.
 
 mod access_log;
+mod agent;
 mod capacity;
 mod certificates;
 mod check;

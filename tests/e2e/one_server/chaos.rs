@@ -142,7 +142,8 @@ async fn chaos(replicas: usize, store: String) {
         setting("CHAOS_SEED", 1),
     );
     let mut random = fastrand::Rng::with_seed(seed);
-    let clusters = ["eu", "us", "asia"].map(|name| Cluster::start(name, 0));
+    let clusters = ["eu", "us", "asia"]
+        .map(|name| Cluster::start_with(name, 0, |settings| settings.agent = name == "asia"));
     let start_gateways = || {
         join_all((0..replicas).map(|_| {
             Gateway::with(&clusters.each_ref().map(Cluster::policy))

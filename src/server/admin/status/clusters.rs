@@ -70,6 +70,7 @@ impl Health {
 pub struct Cluster {
     pub name: String,
     pub region: String,
+    pub has_agent: bool,
     pub health: Health,
     /// Why the cluster's health is anything other than up.
     pub reason: Option<String>,
@@ -112,6 +113,7 @@ pub fn rows(
         let mut row = Cluster {
             name: name.to_owned(),
             region: policy.map_or(name, |policy| &policy.region).to_owned(),
+            has_agent: routes.iter().any(|route| route.is_agent()),
             health: Health::Up,
             reason: None,
             last_error: cluster.last_error().map(|(at, message)| LastError {
