@@ -50,7 +50,10 @@ async fn a_matchmaker_gets_retries_waits_for_and_gives_back_servers() {
     us.create(fleet("arena", 0, players)).await;
     let redis = Redis::start().await;
     // The guide's port is free, because the suite has a network of its own.
-    let setup = Gateway::with(&[eu.scaled_policy(), us.scaled_policy().priority(2)])
+    let agent = us.agent(&[]).await;
+    let endpoints = [agent.address().to_string()].to_vec();
+    let with_agent = (us.scaled_policy()).connection("allocationEndpoints", endpoints);
+    let setup = Gateway::with(&[eu.scaled_policy(), with_agent.priority(2)])
         .flag("--grpc-port=8443")
         .flag("--http-port=8443")
         .flag("--scaling-port=0")
@@ -104,4 +107,11 @@ async fn a_matchmaker_gets_retries_waits_for_and_gives_back_servers() {
     let allocated = us.servers("Allocated").await;
     let names = allocated.iter().map(|server| &server["metadata"]["name"]);
     assert_eq!(Vec::from_iter(names), [&waited["gameServerName"]]);
+
+    // Seat a player in that match, and find them.
+    let (_, seated) = shell.gate("addValues", 200).await;
+    assert_eq!(seated["gameServerName"], waited["gameServerName"]);
+    let (_, page) = shell.gate("/matches", 200).await;
+    assert_eq!(json!(match_names(&page)), json!([waited["gameServerName"]]));
+    assert_eq!(page["unanswered"][0]["cluster"], "eu-1");
 }

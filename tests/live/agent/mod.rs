@@ -4,6 +4,7 @@ mod benchmark;
 mod crowds;
 mod faults;
 mod matches;
+mod ports;
 
 use futures_util::future::join_all;
 
