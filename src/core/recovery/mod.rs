@@ -37,6 +37,7 @@ use crate::upstream::Upstreams;
 const LAST_EFFORT: Duration = Duration::from_secs(3);
 /// It sits out a longer stall for servers that would certainly leak.
 const LAST_EFFORT_FOR_KNOWN_SERVERS: Duration = Duration::from_secs(10);
+const MAY_HAVE_SHARED: &str = "its ALLOCATED selector may have matched a live match";
 
 /// What this replica is looking for.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -135,8 +136,8 @@ impl Recovery {
         // Without tracking, a backfill is usually sent whole, and may have taken a Ready server.
         let is_join = attempt.handle.is_some();
         if attempt.backfill && (is_join || !attempt.untracked) {
-            let why = "its ALLOCATED selector may have matched a live match";
-            self.inner.report(attempt, UnknownResult::Exempt, why);
+            self.inner
+                .report(attempt, UnknownResult::Exempt, MAY_HAVE_SHARED);
         } else {
             self.inner.report(attempt, UnknownResult::Abandoned, why);
         }
@@ -238,6 +239,9 @@ impl Inner {
             Conclusion::Labelled(server) => {
                 self.labelled.notify_one();
                 self.report(&attempt, UnknownResult::Orphaned, server);
+            }
+            Conclusion::NotFound if attempt.shared_stamp.is_some() => {
+                self.report(&attempt, UnknownResult::Exempt, MAY_HAVE_SHARED);
             }
             Conclusion::NotFound => self.report(&attempt, UnknownResult::NotFound, ""),
             Conclusion::Unanswered(cause) => self.report(&attempt, UnknownResult::Abandoned, cause),

@@ -69,16 +69,14 @@ async fn of_the_servers_that_nobody_got_only_a_new_match_is_labelled() {
     let eu = with_agent("eu", 3);
     let gateway = start(Gateway::with(&[eu.policy()])).await;
     let running = seat(&gateway, "ana").grpc().await;
-    for (player, booked) in [("bo", 2), ("cy", 3)] {
-        eu.fail_next(1, Fault::HoldAnswer);
-        let caller = tokio::spawn(seat(&gateway, player).grpc());
-        eventually("the write", async || {
-            rooms(&eu).iter().sum::<i64>() == booked
-        })
-        .await;
-        caller.abort();
+    eu.fail_lookups(Fault::Drop(Loss::Unavailable));
+    for player in ["bo", "cy"] {
+        eu.fail_next(1, Fault::Lose(Loss::Unavailable));
+        assert!(!seat(&gateway, player).grpc().await.is_allocated());
     }
-    for result in ["result=exempt", "result=orphaned"] {
+    assert_eq!(rooms(&eu).iter().sum::<i64>(), 3);
+    eu.heal();
+    for result in ["result=orphaned", "result=exempt"] {
         let series = "allocgate_unknown_outcomes_total";
         gateway.wait_for_metric(series, result, 1.0).await;
     }
