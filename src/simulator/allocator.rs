@@ -50,6 +50,8 @@ pub const STATUSES: [(u16, u32); 12] = [
 pub enum Reply {
     Message(Bytes),
     Status(u32, String),
+    /// Unavailable, from a proxy that has lost the answer.
+    ProxyError,
     Http(u16),
     Reset(h2::Reason),
     Disconnect,
@@ -74,7 +76,7 @@ impl From<Loss> for Reply {
         match loss {
             Loss::Reset => Self::Reset(h2::Reason::INTERNAL_ERROR),
             Loss::Disconnect => Self::Disconnect,
-            Loss::Unavailable => Self::status(Code::Unavailable, "the answer was lost"),
+            Loss::Unavailable => Self::ProxyError,
             Loss::UpdateConflict => {
                 Self::status(Code::Unknown, "could not update the selected GameServer")
             }

@@ -72,14 +72,18 @@ impl Service {
             (false, REST_PATH) => Reply::status(Code::Unimplemented, "Method Not Allowed"),
             (false, _) => Reply::status(Code::NotFound, "Not Found"),
         };
+        let status = if is_grpc { grpc_status } else { rest_status };
         let mut response = match reply {
             Reply::Message(message) if is_grpc => Ok(grpc_message(&message)),
             Reply::Message(message) => Ok(match json::write_response(&message) {
                 Ok(body) => rest(200, body),
                 Err(error) => rest_status(Code::Internal as u32, &error.to_string()),
             }),
-            Reply::Status(code, message) if is_grpc => Ok(grpc_status(code, &message)),
-            Reply::Status(code, message) => Ok(rest_status(code, &message)),
+            Reply::Status(code, message) => Ok(status(code, &message)),
+            // It lacks an agent's mark, with which it would mean that nothing was allocated.
+            Reply::ProxyError => {
+                return Ok(status(Code::Unavailable as u32, "the answer was lost"));
+            }
             Reply::Http(status) => Ok(rest(status, Vec::new())),
             Reply::Reset(reason) => Err(reason.into()),
             Reply::Disconnect => {
