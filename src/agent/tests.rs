@@ -410,6 +410,9 @@ async fn a_request_that_would_hold_up_the_others_is_refused() {
         let refusal = send(&agent, hopeless(count)).await.unwrap_err();
         assert!(refusal.status.message.contains(why), "{refusal:?}");
     }
+    let priorities = json!({"priorities": vec![json!({"key": "none"}); 5000]});
+    let refusal = send(&agent, priorities).await.unwrap_err();
+    assert!(refusal.status.message.contains("too many"), "{refusal:?}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -16,7 +16,7 @@ use crate::{allocate::Call, lookup::answer, request::Allocation};
 /// After a lost race, a call draws its server from this many equally good ones on each node.
 const SPREAD: usize = 64;
 /// Other calls wait while one chooses, so its work is limited. It is counted as the bytes of each
-/// selector, times the servers that it is compared with.
+/// selector and priority, times the servers that it is compared with.
 const MAX_WORK: usize = 64 << 20;
 /// What a comparison costs however short its selector is.
 const COMPARISON_BYTES: usize = 64;
@@ -138,21 +138,38 @@ impl<'s> Search<'s> {
             .servers
             .index
             .by_node(&self.allocation.namespace, wanted);
-        let candidates = nodes.flat_map(|(load, keys)| {
-            let all = keys.take_while(|_| self.work.get() <= MAX_WORK);
-            let all = all.map(move |key| (key, (self.servers.entries[key].expected(), load)));
-            all.filter(|(key, (server, _))| fits(key, server))
-                .take(from_each_node)
-        });
         type Candidate<'c> = (&'c Key, (&'c GameServer, NodeLoad));
-        let first = |(_, a): &Candidate<'_>, (_, b): &Candidate<'_>| {
-            order::for_allocation(&part.request, seed, *a, *b).then_with(|| match draws_lots {
+        let priorities = part.request.priorities.iter();
+        let cost: usize = priorities.map(|it| COMPARISON_BYTES + it.key.len()).sum();
+        let goes_before = |(key, a): Candidate<'_>, (other_key, b): Candidate<'_>| {
+            self.work.set(self.work.get() + cost);
+            let among_equals = || match draws_lots {
                 true => order::by_lot(seed, a.0, b.0),
-                false => a.0.name.cmp(&b.0.name),
-            })
+                false => key.cmp(other_key),
+            };
+            let preference = order::for_allocation(&part.request, seed, a, b);
+            preference.then_with(among_equals).is_lt()
         };
-        self.check_work().ok()?;
-        candidates.min_by(first).map(|(key, _)| key)
+        let mut best = None;
+        for (load, keys) in nodes {
+            let mut left = from_each_node;
+            for key in keys {
+                self.check_work().ok()?;
+                let server = self.servers.entries[key].expected();
+                // The selector costs more than the order, so only a server that would win meets it.
+                if best.is_none_or(|best| goes_before((key, (server, load)), best)) {
+                    if !fits(key, server) {
+                        continue;
+                    }
+                    best = Some((key, (server, load)));
+                }
+                left -= 1;
+                if left == 0 {
+                    break;
+                }
+            }
+        }
+        best.map(|(key, _)| key)
     }
 
     /// The writes to servers that match as they are stored, but not as they are expected to be.
@@ -187,7 +204,7 @@ impl<'s> Search<'s> {
             return Ok(());
         }
         Err(Failure::BadRequest(
-            "the selectors are too many or too long to compare with this many servers; narrow them with matchLabels".into(),
+            "the selectors or priorities are too many or too long to compare with this many servers; narrow them with matchLabels".into(),
         ))
     }
 }

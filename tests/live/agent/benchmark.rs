@@ -81,6 +81,8 @@ async fn time_to_a_server(cluster: &LiveCluster, gateway: &Gateway) {
     add_servers(cluster, "bare", SAMPLES, 4).await;
     let (mut calls, mut writes) = (Vec::new(), Vec::new());
     for number in 0..SAMPLES {
+        // A call is as likely to arrive at any moment of Agones's pause.
+        tokio::time::sleep(ms(fastrand::u64(..500))).await;
         let (took, reply) = time(from(gateway.call(), "timed").grpc()).await;
         calls.extend(reply.is_allocated().then_some(took));
         let server = cluster.server(&format!("bare-{number:05}")).await.unwrap();
