@@ -17,6 +17,7 @@ use allocgate_net::listener::{bind, serve_pages};
 use allocgate_server::edge::{self, Backend, Edge, Serves, Workers};
 use allocgate_telemetry::{ConfigHealth, process_registry, tls_refusals};
 use clap::Args;
+use futures_util::future::OptionFuture;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -138,7 +139,7 @@ pub async fn run(args: AgentArgs) -> Result<ExitCode, Error> {
     );
 
     tokio::select! {
-        Some(()) = async { Some(reaper.as_ref()?.run().await) } => {}
+        Some(()) = OptionFuture::from(reaper.as_ref().map(Reaper::run)) => {}
         () = stop.requested() => {}
     }
     tokio::select! {
