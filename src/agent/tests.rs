@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     future::pending,
+    ops::Range,
 };
 
 use allocgate_api::{ATTEMPT_LABEL, MATCH_LABEL, NO_SERVER_MESSAGE, RECEIPTS_ANNOTATION};
@@ -28,6 +29,8 @@ struct Etcd {
     random: fastrand::Rng,
     /// The percentage of writes that are lost, land late, or land and lose their answer.
     faults: u8,
+    /// The milliseconds that a request or an answer takes.
+    travel: Range<u64>,
     /// Writes to this server are forbidden.
     protected: String,
 }
@@ -46,6 +49,7 @@ impl Etcd {
             log: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             faults: 0,
+            travel: 1..6,
             protected: String::new(),
         };
         for number in 0..servers {
@@ -131,7 +135,10 @@ impl Api {
     }
 
     async fn travel(&self) {
-        let time = self.etcd.lock().random.u64(1..6);
+        let time = {
+            let Etcd { random, travel, .. } = &mut *self.etcd.lock();
+            random.u64(travel.clone())
+        };
         sleep(ms(time)).await;
     }
 
@@ -341,7 +348,9 @@ async fn whatever_is_lost_each_answer_is_true_and_each_attempt_happens_once() {
 #[tokio::test(start_paused = true)]
 async fn a_copy_that_never_pauses_does_not_shut_the_other_out() {
     let etcd = Etcd::new(1, 1, 1000);
-    let [busy, other] = [0; 2].map(|_| Api::agent(&etcd, ms(3)));
+    // At an even pace, the other copy cannot win a race by luck.
+    etcd.lock().travel = 3..4;
+    let [busy, other] = [0; 2].map(|_| Api::agent(&etcd, ms(100)));
     let call = async |agent, delay, player: String| {
         sleep(ms(delay)).await;
         let began = Instant::now();
