@@ -41,12 +41,11 @@ impl Agent {
             let Some(batch) = self.view.next_batch(&server) else {
                 return;
             };
-            let began = Instant::now();
             let written = self.write(&batch).await;
             drop(permit);
-            if matches!(written, Written::Done) {
+            if let Written::Done(took) = written {
                 self.record_events(&batch);
-                turn.push(began.elapsed());
+                turn.push(took);
             } else {
                 turn.clear();
             }
@@ -63,17 +62,17 @@ impl Agent {
     /// A write that got no answer may land at any time, so its calls must not go to another server.
     /// The same write is sent again instead. Both name one version, so only one of them can land.
     async fn write(&self, batch: &Batch) -> Written {
-        let (began, give_up_at) = (SystemTime::now(), Instant::now() + RESEND_TIME);
+        let (began, first_sent) = (SystemTime::now(), Instant::now());
         let (mut may_have_landed, mut pause) = (false, FIRST_PAUSE);
         loop {
             let why = match self.send(batch).await {
                 Ok(stored) => {
                     self.view.learn(Arc::new(stored));
-                    return Written::Done;
+                    return Written::Done(first_sent.elapsed());
                 }
                 Err(WriteError::Conflict) => match self.later_version(&batch.before).await {
                     Ok(Some(now)) if may_have_landed => {
-                        return judge_by_receipts(batch, &now, began);
+                        return judge_by_receipts(batch, &now, began, first_sent.elapsed());
                     }
                     Ok(_) => return Written::Conflict,
                     Err(why) => why,
@@ -94,7 +93,7 @@ impl Agent {
             };
             sleep(pause).await;
             pause *= 2;
-            if Instant::now() >= give_up_at || batch.is_abandoned() {
+            if first_sent.elapsed() >= RESEND_TIME || batch.is_abandoned() {
                 return Written::Failed(match may_have_landed {
                     true => IN_DOUBT,
                     false => Failure::busy(format!("the GameServer could not be written: {why}")),
@@ -141,13 +140,13 @@ impl Agent {
 }
 
 /// Whether the write that got in first was an earlier sending of this batch.
-fn judge_by_receipts(batch: &Batch, now: &Stored, began: SystemTime) -> Written {
+fn judge_by_receipts(batch: &Batch, now: &Stored, began: SystemTime, took: Duration) -> Written {
     let receipts = Receipts::on(&now.server);
     if batch
         .last_receipt()
         .is_some_and(|receipt| receipts.contains(receipt))
     {
-        return Written::Done;
+        return Written::Done(took);
     }
     // The orphan label voids the receipts, and a gateway may have put it on this very allocation.
     let may_be_missing = receipts

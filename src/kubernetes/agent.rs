@@ -171,13 +171,14 @@ impl ApiServer for GameServers {
     }
 }
 
-/// An allocation adds and changes entries, but never removes one.
+/// The entries that differ, as a merge patch has them: `None` removes one.
 fn changed<'m, V: PartialEq>(
-    before: &BTreeMap<String, V>,
+    before: &'m BTreeMap<String, V>,
     after: &'m BTreeMap<String, V>,
-) -> BTreeMap<&'m String, &'m V> {
-    let differs = |(key, value): &(&String, &V)| before.get(*key) != Some(value);
-    after.iter().filter(differs).collect()
+) -> BTreeMap<&'m String, Option<&'m V>> {
+    let keys = before.keys().chain(after.keys());
+    let differing = keys.filter(|key| before.get(*key) != after.get(*key));
+    differing.map(|key| (key, after.get(key))).collect()
 }
 
 fn write_error(error: kube::Error) -> WriteError {

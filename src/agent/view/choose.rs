@@ -1,6 +1,6 @@
 //! Chooses a call's server, in Agones's order, and queues the call for it.
 
-use std::{cell::Cell, sync::Arc};
+use std::{cell::Cell, sync::Arc, time::Duration};
 
 use allocgate_api::{Failure, pb};
 use allocgate_model::{GameServer, NodeLoad, State, order, selector};
@@ -8,13 +8,18 @@ use prost::Message;
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    Key, Servers, View,
+    Entry, Key, Servers, View,
     queue::{Claim, Queue, Verdict},
 };
 use crate::{allocate::Call, lookup::answer, request::Allocation};
 
 /// After a lost race, a call draws its server from this many equally good ones on each node.
 const SPREAD: usize = 64;
+/// A call passes over a server whose queue would take longer than this, if another server will do.
+/// A gateway may turn to the next cluster after a second, and could then get a seat in both.
+const LONGEST_WAIT: Duration = Duration::from_millis(700);
+/// No write counts as quicker than this, which also stands in until one has been timed.
+const QUICKEST_WRITE: Duration = Duration::from_millis(10);
 /// Other calls wait while one chooses, so its work is limited. It is counted as the bytes of each
 /// selector and priority, times the servers that it is compared with.
 const MAX_WORK: usize = 64 << 20;
@@ -49,6 +54,9 @@ struct Search<'s> {
     allocation: &'s Allocation,
     tries: &'s Tries,
     work: Cell<usize>,
+    longest_wait: Cell<Duration>,
+    /// A server that matches was passed over for the length of its queue.
+    has_passed_over: Cell<bool>,
 }
 
 impl View {
@@ -61,6 +69,8 @@ impl View {
             allocation,
             tries,
             work: Cell::new(0),
+            longest_wait: Cell::new(LONGEST_WAIT),
+            has_passed_over: Cell::new(false),
         };
         if let Some(server) = search.applied_before() {
             return Ok(Chosen::AppliedBefore(answer(server).into()));
@@ -113,10 +123,16 @@ impl<'s> Search<'s> {
         // server do best to collide, because they then end up on the same one.
         let can_share = |(_, wanted)| selector::wanted_state(wanted) == State::Allocated;
         let draws_lots = self.tries.lost_races > 0 && !self.selectors().any(can_share);
-        self.selectors().find_map(|(position, wanted)| {
-            let best = self.best_for(position.0, wanted, draws_lots)?;
-            Some((best.clone(), position))
-        })
+        loop {
+            let best = self.selectors().find_map(|(position, wanted)| {
+                let best = self.best_for(position.0, wanted, draws_lots)?;
+                Some((best.clone(), position))
+            });
+            if best.is_some() || !self.has_passed_over.take() {
+                return best;
+            }
+            self.longest_wait.update(|wait| 2 * wait);
+        }
     }
 
     fn best_for(
@@ -155,10 +171,11 @@ impl<'s> Search<'s> {
             let mut left = from_each_node;
             for key in keys {
                 self.check_work().ok()?;
-                let server = self.servers.entries[key].expected();
+                let entry = &self.servers.entries[key];
+                let server = entry.expected();
                 // The selector costs more than the order, so only a server that would win meets it.
                 if best.is_none_or(|best| goes_before((key, (server, load)), best)) {
-                    if !fits(key, server) {
+                    if !fits(key, server) || self.passes_over(entry) {
                         continue;
                     }
                     best = Some((key, (server, load)));
@@ -170,6 +187,14 @@ impl<'s> Search<'s> {
             }
         }
         best.map(|(key, _)| key)
+    }
+
+    fn passes_over(&self, entry: &Entry) -> bool {
+        let backlog = entry.queue.as_ref().map_or(0, |queue| queue.backlog());
+        let wait = backlog * self.servers.write_time.max(QUICKEST_WRITE);
+        let is_too_long = wait > self.longest_wait.get();
+        self.has_passed_over.update(|has| has || is_too_long);
+        is_too_long
     }
 
     /// The writes to servers that match as they are stored, but not as they are expected to be.

@@ -7,10 +7,10 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
-use allocgate_api::{Failure, MATCH_LABEL, RECEIPTS_ANNOTATION, pb};
+use allocgate_api::{Failure, MATCH_LABEL, RECEIPTS_ANNOTATION, SHARE_LABEL, pb};
 use allocgate_model::{GameServer, IgnoredAction, Labels, State, metadata_patch, selector};
 use jiff::Timestamp;
 use tokio::{
@@ -50,6 +50,8 @@ pub struct Claim {
     call: Arc<Call>,
     /// The selector that chose this server.
     position: Position,
+    /// It is one more than that of the claim before, if the two cannot share a write.
+    write_number: u32,
     tell: oneshot::Sender<Verdict>,
 }
 
@@ -76,7 +78,8 @@ pub struct Batch {
 
 /// How a batch's write ended.
 pub enum Written {
-    Done,
+    /// With the time that it took.
+    Done(Duration),
     /// Another write got in first, and the view has its result.
     Conflict,
     Invalid(String),
@@ -99,12 +102,16 @@ impl View {
 
     /// Answers the batch's calls, or puts them back. Returns whether the queue has more to write.
     pub(crate) fn settle(&self, server: &str, batch: Batch, written: Written) -> bool {
+        let mut servers = self.servers.lock();
+        if let Written::Done(took) = written {
+            servers.write_time = (3 * servers.write_time + took) / 4;
+        }
         let settle = |entry: &mut Entry| {
             entry.queue.as_mut()?.settle(&entry.stored, batch, written);
             entry.queue.take_if(|queue| queue.claims.is_empty());
             entry.queue.as_ref().map(drop)
         };
-        self.servers.lock().edit(server, settle).flatten().is_some()
+        servers.edit(server, settle).flatten().is_some()
     }
 }
 
@@ -120,9 +127,24 @@ impl Queue {
         })
     }
 
-    pub fn push(&mut self, claim: Claim) {
+    pub fn push(&mut self, mut claim: Claim) {
+        let GameServer {
+            labels,
+            annotations,
+            ..
+        } = &self.expected;
+        let last_write = self.claims.back().map_or(0, |last| last.write_number);
+        claim.write_number = last_write + u32::from(claim.overwrites(labels, annotations));
         claim.apply(&mut self.expected);
         self.claims.push_back(claim);
+    }
+
+    /// How many writes its calls need beyond the next one.
+    pub fn backlog(&self) -> u32 {
+        let ends = self.claims.front().zip(self.claims.back());
+        ends.map_or(0, |(first, last)| {
+            last.write_number.saturating_sub(first.write_number)
+        })
     }
 
     fn next_batch(
@@ -176,7 +198,7 @@ impl Queue {
 
     fn settle(&mut self, stored: &Stored, batch: Batch, written: Written) {
         self.settled.send_replace(());
-        let is_as_expected = matches!(written, Written::Done) && stored.server == batch.after;
+        let is_as_expected = matches!(written, Written::Done(_)) && stored.server == batch.after;
         match is_as_expected {
             true => self.built_on = stored.version,
             false => self.is_expected_wrong = true,
@@ -188,7 +210,7 @@ impl Queue {
         }
         for (claim, answer) in batch.claims.into_iter().rev() {
             match &written {
-                Written::Done => claim.end(Verdict::Allocated(answer)),
+                Written::Done(_) => claim.end(Verdict::Allocated(answer)),
                 Written::Conflict => self.claims.push_front(claim),
                 Written::Invalid(_) if count > 1 => self.claims.push_front(claim),
                 Written::Invalid(why) => {
@@ -221,21 +243,8 @@ impl Batch {
     /// A game learns of each session from the metadata that its call sets. So a call must not
     /// share a write with one whose metadata it would overwrite before the game has seen it.
     fn can_include(&self, claim: &Claim) -> bool {
-        let overwrites = |earlier: &Labels, later: &Labels| {
-            let mut later = later.iter().filter(|(key, _)| !key.starts_with(OWN_PREFIX));
-            later.any(|(key, value)| earlier.get(key).is_some_and(|other| other != value))
-        };
-        let Some(later) = claim.patch() else {
-            return true;
-        };
-        !self
-            .claims
-            .iter()
-            .filter_map(|(other, _)| other.patch())
-            .any(|earlier| {
-                overwrites(&earlier.labels, &later.labels)
-                    || overwrites(&earlier.annotations, &later.annotations)
-            })
+        let mut earlier = self.claims.iter().filter_map(|(other, _)| other.patch());
+        !earlier.any(|patch| claim.overwrites(&patch.labels, &patch.annotations))
     }
 
     fn add(&mut self, claim: Claim, receipts: &mut Receipts) {
@@ -269,6 +278,7 @@ impl Claim {
             Self {
                 call,
                 position,
+                write_number: 0,
                 tell,
             },
             verdict,
@@ -283,6 +293,17 @@ impl Claim {
         metadata_patch(&self.part().request)
     }
 
+    /// Whether it gives one of the caller's labels or annotations another value.
+    fn overwrites(&self, labels: &Labels, annotations: &Labels) -> bool {
+        let differs = |earlier: &Labels, later: &Labels| {
+            let mut later = later.iter().filter(|(key, _)| !key.starts_with(OWN_PREFIX));
+            later.any(|(key, value)| earlier.get(key).is_some_and(|other| other != value))
+        };
+        self.patch().is_some_and(|patch| {
+            differs(labels, &patch.labels) || differs(annotations, &patch.annotations)
+        })
+    }
+
     fn is_wanted(&self) -> bool {
         !self.tell.is_closed() && Instant::now() < self.call.expires
     }
@@ -295,6 +316,10 @@ impl Claim {
     }
 
     fn apply(&self, server: &mut GameServer) -> Vec<IgnoredAction> {
+        // Otherwise a lookup for a backfill of the last match would find this one.
+        if server.state == State::Ready {
+            server.labels.retain(|key, _| !key.starts_with(SHARE_LABEL));
+        }
         match self.patch().filter(|_| self.part().only_labels) {
             Some(patch) => {
                 server.patch(&patch.labels, &patch.annotations);
