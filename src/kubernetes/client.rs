@@ -12,6 +12,9 @@ use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder, retry::RetryLayer};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// When a load balancer fails over, all connections die silently, and a request that takes one can
+/// only time out. Dropping the idle ones this soon makes way for new ones.
+const IDLE_TIME: Duration = Duration::from_secs(5);
 
 /// Connects by `KUBECONFIG`, or else as the pod. It never reads `~/.kube/config`, because a service
 /// must not follow whichever context someone last used.
@@ -73,6 +76,7 @@ fn direct_client(config: &Config) -> Result<Client, BoxError> {
     tcp.set_connect_timeout(config.connect_timeout);
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_TIME)
         .build(https.enable_http1().wrap_connector(tcp));
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

@@ -169,12 +169,16 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Source<K> 
         })
     }
 
-    /// The version of the API server's cache, which is where watches come from.
-    async fn latest_version(&self) -> Result<u64, Stop> {
-        let params = ListParams {
-            field_selector: Some(self.fields.clone().unwrap_or_else(|| by_name(NO_NAME))),
-            ..ListParams::default().match_any()
-        };
+    /// A version that no finished write is beyond. The API server's cache may be short of it.
+    async fn stored_version(&self) -> Result<u64, Stop> {
+        let list = self.api.list_metadata(&self.small_list()).await?;
+        version(list.metadata.resource_version.as_deref())
+    }
+
+    /// The version of the API server's cache, which is where watches come from. It is quicker to
+    /// get, and a quiet watch usually stands there already.
+    async fn cached_version(&self) -> Result<u64, Stop> {
+        let params = self.small_list().match_any();
         let storage = async {
             match self.checks.reads_storage {
                 true => self.api.get_opt(NO_NAME).await.map(drop),
@@ -183,6 +187,10 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Source<K> 
         };
         let (list, ()) = tokio::try_join!(self.api.list_metadata(&params), storage)?;
         version(list.metadata.resource_version.as_deref())
+    }
+
+    fn small_list(&self) -> ListParams {
+        ListParams::default().fields(&self.fields.clone().unwrap_or_else(|| by_name(NO_NAME)))
     }
 }
 
@@ -222,7 +230,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Fol
             None => self.list().await?,
             // Versions go back when etcd is restored, and a watch would then wait for ever.
             Some(position)
-                if within(checks.time_limit, source.latest_version()).await? < position =>
+                if within(checks.time_limit, source.cached_version()).await? < position =>
             {
                 return Err(Stop::MustList);
             }
@@ -231,7 +239,11 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Fol
         let mut events = source.watch_from(position).await?;
         let mut askers = Vec::new();
         loop {
-            within(checks.time_limit, self.check(&mut events)).await?;
+            within(
+                checks.time_limit,
+                self.check(&mut events, !askers.is_empty()),
+            )
+            .await?;
             if !std::mem::replace(&mut self.is_current, true) {
                 (self.tell)(Change::Current);
             }
@@ -269,9 +281,12 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Fol
         }
     }
 
-    async fn check(&mut self, events: &mut Events<K>) -> Result<(), Stop> {
+    async fn check(&mut self, events: &mut Events<K>, is_asked: bool) -> Result<(), Stop> {
         let source = self.source.clone();
-        let latest = self.follow_during(events, source.latest_version()).await?;
+        let latest = match is_asked {
+            true => self.follow_during(events, source.stored_version()).await?,
+            false => self.follow_during(events, source.cached_version()).await?,
+        };
         while let Some(position) = self
             .position
             .filter(|at| latest > self.nothing_up_to.max(*at))
