@@ -80,7 +80,7 @@ impl Ledger {
     pub(super) async fn holds_ended_match(&self, record: &Record) -> Result<bool, KeyError> {
         let attempt = (record.answer.as_ref().filter(|_| record.owner.is_none()))
             .and_then(|answer| answer.attempt.as_ref());
-        let Some(began_by) = attempt.and_then(|attempt| attempt.match_stamp()) else {
+        let Some((began_by, _)) = attempt.and_then(|attempt| attempt.lasting_stamp()) else {
             return Ok(false);
         };
         match self.store.read(Table::Keys, &marker_id(began_by)).await {

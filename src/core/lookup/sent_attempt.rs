@@ -83,6 +83,14 @@ impl SentAttempt {
         (self.handle.as_ref().map(Handle::stamp)).or(self.backfilled)
     }
 
+    /// The stamp that its server has until the match ends, and the lookup for it. A match that began
+    /// without a gateway has no stamp, but an agent keeps a receipt of each backfill's.
+    pub fn lasting_stamp(&self) -> Option<(Stamp, Lookup)> {
+        let own = (self.shared_stamp.unwrap_or(self.stamp), Lookup::FindShared);
+        let of_match = self.match_stamp().map(|stamp| (stamp, Lookup::FindMatch));
+        of_match.or(self.backfill.then_some(own))
+    }
+
     /// Whether the attempt carried all the parts, and one for a running match got this server.
     pub fn has_backfilled(&self, server: &Server) -> bool {
         self.shared_stamp.is_some() && server.match_stamp() != Some(self.stamp)

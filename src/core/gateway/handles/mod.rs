@@ -11,7 +11,7 @@ mod running_match;
 
 use std::time::Duration;
 
-use allocgate_api::{CODE_NAMES, Failure, Handle, Lookup, Operation};
+use allocgate_api::{CODE_NAMES, Failure, Handle, Operation};
 use allocgate_config::auth::Principal;
 use allocgate_telemetry::register;
 use http::HeaderMap;
@@ -242,12 +242,14 @@ impl Gateway {
     /// If the match has ended, the keys are told. An agent that does not answer holds up no replay.
     pub(super) async fn has_ended(&self, answer: &Answer, deadline: Instant) -> bool {
         let attempt = answer.attempt.as_ref().filter(|attempt| !attempt.untracked);
-        let Some((attempt, stamp)) = attempt.and_then(|it| Some((it, it.match_stamp()?))) else {
+        let Some((attempt, (stamp, lookup))) =
+            attempt.and_then(|it| Some((it, it.lasting_stamp()?)))
+        else {
             return false;
         };
         let mut ways = self.upstreams.ways_to(&attempt.place);
         ways.retain(|way| way.is_certain && way.route.is_agent());
-        let search = Search::new(stamp, Lookup::FindMatch, Purpose::Caller);
+        let search = Search::new(stamp, lookup, Purpose::Caller);
         let _ = timeout_at(
             hedge_time(Instant::now(), deadline, OVERDUE),
             search.once(&ways),

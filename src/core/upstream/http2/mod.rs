@@ -63,8 +63,11 @@ impl Allocator for Endpoints {
 
     fn connect(&self) -> BoxFuture<'_, Result<Stream, String>> {
         Box::pin(async {
-            let open = self.stream_on_an_open_link(|address| !address.history.breaker.is_open());
-            match open {
+            let works = |address: &Address| !address.history.breaker.is_open();
+            let is_agent = |address: &Address| *address.is_agent.lock() == Some(true);
+            // Only an agent can list, and its lookups write nothing.
+            let open = self.stream_on_an_open_link(|address| works(address) && is_agent(address));
+            match open.or_else(|| self.stream_on_an_open_link(works)) {
                 Some(stream) => Ok(stream),
                 None => self.race_addresses().await,
             }
