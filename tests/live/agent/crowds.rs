@@ -212,9 +212,12 @@ async fn an_attempt_happens_once_on_a_busy_server_whichever_copy_is_asked() {
     let eu = LiveCluster::start("agent-once").await;
     eu.add_fleet(lobbies("arena", 1, 10)).await;
     let (first, second) = (eu.agent(&[]).await, eu.agent(&[]).await);
-    let server = first.call().grpc().await.server().to_owned();
-    let room = |agent: &LiveAgent, stamp: &str| {
-        let call = agent.call().field(
+    // The clones of a call share its connection, once it has one.
+    let (first, second) = (first.call(), second.call());
+    let server = first.clone().grpc().await.server().to_owned();
+    second.clone().grpc().await.assert_says(NO_SERVER);
+    let room = |agent: &Call, stamp: &str| {
+        let call = agent.clone().field(
             "gameServerSelectors",
             json!([{"gameServerState": "ALLOCATED"}]),
         );
@@ -242,7 +245,7 @@ async fn an_attempt_happens_once_on_a_busy_server_whichever_copy_is_asked() {
     // What the server keeps is bounded. A lookup from before that is told so, and not "no server".
     let stamp = allocgate_api::Stamp::for_sharing(0, std::time::SystemTime::now()).to_string();
     let by = |label: &str| json!({"gameServerState": "ALLOCATED", "matchLabels": {label: stamp}});
-    let lookup = second.call().field(
+    let lookup = second.clone().field(
         "gameServerSelectors",
         json!([by(ATTEMPT_LABEL), by("allocgate.dev/share-0")]),
     );

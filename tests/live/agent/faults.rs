@@ -44,6 +44,46 @@ async fn a_silent_watch_never_makes_it_say_no_server_or_miss_the_end_of_a_match(
     }
 }
 
+#[needs(agones)]
+#[tokio::test]
+async fn a_server_can_be_had_the_moment_it_is_ready_and_is_listed_the_moment_it_is_taken() {
+    let eu = LiveCluster::start("agent-moment").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let (first, second) = (eu.agent(&[]).await, eu.agent(&[]).await);
+    let gateway = gateway(&[eu.policy_for(&[&second])]).await;
+    let (call, list) = (first.call(), gateway.call());
+    for round in 0..300 {
+        let reply = call.clone().grpc().await;
+        assert!(reply.is_allocated(), "round {round}: {reply:?}");
+        if round % 3 == 0 {
+            let page = list_matches(list.clone(), "").await.json;
+            assert_eq!(match_names(&page), [reply.server()], "round {round}");
+        }
+        let ready = json!({"status": {"state": "Ready"}});
+        eu.patch("gameservers", reply.server(), ready).await;
+    }
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_busy_copy_gets_over_connections_that_have_died_silently() {
+    let (eu, relay) = (LiveCluster::start("agent-dead").await, Relay::start().await);
+    eu.add_fleet(lobbies("arena", 61, 4)).await;
+    let agent = eu.agent_behind(&relay, &[]).await;
+    // Each write that is held up opens another connection.
+    relay.hold_answers();
+    let (replies, ()) = tokio::join!(agent.call().burst(60), async {
+        tokio::time::sleep(ms(1000)).await;
+        relay.heal();
+    });
+    assert!(replies.iter().all(Reply::is_allocated), "{replies:?}");
+    relay.silence();
+    agent.until_ready(false).await;
+    // To time out on each of those connections would take longer than this waits.
+    agent.until_ready(true).await;
+    agent.call().grpc().await.server();
+}
+
 #[needs(agones, grpcurl)]
 #[tokio::test]
 async fn while_its_view_is_stale_it_is_unhealthy_and_calls_go_elsewhere() {

@@ -91,6 +91,64 @@ async fn a_find_writes_nothing_and_one_lookup_shows_that_a_match_has_ended() {
 
 #[needs(agones)]
 #[tokio::test]
+async fn a_retry_is_not_handed_the_next_match_on_its_server() {
+    let (eu, relay) = (LiveCluster::start("agent-next").await, Relay::start().await);
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let agent = eu.agent_behind(&relay, &[]).await;
+    let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
+    let server = gateway.call().grpc().await.server().to_owned();
+    let has_cat = |server: &Value| players(server) == ["cat"];
+
+    let backfill = seat(&any_seat(gateway.call(), "arena"), "cat").header("idempotency-key", "cat");
+    relay.hold_answers();
+    let lost = tokio::spawn(backfill.clone().deadline(ms(1000)).grpc());
+    eu.until_server(&server, "the seat", has_cat).await;
+    agent.signal("KILL");
+    assert!(!lost.await.unwrap().is_allocated());
+    let emptied = json!({"state": "Ready", "lists": {"players": {"values": []}}});
+    (eu.patch("gameservers", &server, json!({"status": emptied}))).await;
+    relay.heal();
+    let _agent = agent.restart().await;
+    let private = json!({"players": {"capacity": 1, "addValues": ["other"]}});
+    let private = gateway.call().field("lists", private);
+    (private.header("allocgate-wait", "20s").grpc().await).server();
+
+    let retry = backfill.grpc().await;
+    assert!(!retry.is_allocated(), "{retry:?}");
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_replay_is_checked_in_a_match_that_the_game_began() {
+    let eu = LiveCluster::start("agent-lobby").await;
+    eu.add_fleet(lobbies("arena", 2, 4)).await;
+    let agent = eu.agent(&[]).await;
+    let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
+    let lobby = name_of(&eu.servers("Ready").await[0]).to_owned();
+    let sdk = eu.sdk(&lobby).await;
+    sdk.call("POST", "/allocate", json!({})).await;
+    eventually("the lobby", async || {
+        match_names(&list_matches(gateway.call(), "").await.json) == [&*lobby]
+    })
+    .await;
+
+    let keyed = |player: &str| {
+        let call = seat(&any_seat(gateway.call(), "arena"), player);
+        call.header("idempotency-key", player).grpc()
+    };
+    for player in ["ana", "bo", "ana"] {
+        assert_eq!(keyed(player).await.server(), lobby);
+    }
+    assert_eq!(rooms(&eu.server(&lobby).await.unwrap()), 2);
+    sdk.call("POST", "/shutdown", json!({})).await;
+    eu.until_gone(&lobby).await;
+    let afresh = keyed("ana").await;
+    assert_ne!(afresh.server(), lobby);
+    assert_eq!(afresh.header("allocgate-replayed"), None);
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn a_match_that_began_at_the_allocator_goes_on_at_the_agent() {
     let eu = LiveCluster::start_with("agent-mixed", &["--allocation-batch-wait-time=5ms"]).await;
     eu.add_fleet(lobbies("arena", 8, 3)).await;
@@ -124,6 +182,10 @@ async fn a_match_that_began_at_the_allocator_goes_on_at_the_agent() {
         Vec::from_iter(servers.iter().map(|it| players(it).len())),
         [3; 7]
     );
+    for _ in 0..10 {
+        let page = list_matches(gateway.call(), "").await.json;
+        assert_eq!(match_names(&page).len(), 7, "{page}");
+    }
 }
 
 #[needs(agones)]

@@ -26,6 +26,7 @@ struct State {
     holds_requests: bool,
     holds_answers: bool,
     cut_before: usize,
+    silenced_before: usize,
     watches_silenced_before: usize,
 }
 
@@ -57,6 +58,12 @@ impl Relay {
     pub fn cut(&self) {
         self.state
             .send_modify(|state| state.cut_before = state.accepted);
+    }
+
+    /// The open connections pass nothing on, and stay open. New ones work.
+    pub fn silence(&self) {
+        self.state
+            .send_modify(|state| state.silenced_before = state.accepted);
     }
 
     /// The open watches say nothing more, and stay open, as when a NAT forgets them. Other requests
@@ -100,10 +107,11 @@ async fn relay(
     let mut silenced = state.clone();
     let requests = pass(from_client, to_server, state.clone(), |state| {
         note_asked(true);
-        state.holds_requests
+        state.holds_requests || number < state.silenced_before
     });
     let answers = pass(from_server, to_client, state.clone(), |state| {
         state.holds_answers
+            || number < state.silenced_before
             || is_silenced(state) && !was_asked.load(std::sync::atomic::Ordering::Relaxed)
     });
     let forget_requests = async {
