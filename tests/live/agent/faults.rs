@@ -79,8 +79,8 @@ async fn a_busy_copy_gets_over_connections_that_have_died_silently() {
     assert!(replies.iter().all(Reply::is_allocated), "{replies:?}");
     relay.silence();
     agent.until_ready(false).await;
-    // To time out on each of those connections would take longer than this waits.
-    agent.until_ready(true).await;
+    let recovery = tokio::time::timeout(ms(30_000), agent.until_ready(true)).await;
+    recovery.expect("it tries one dead connection after another");
     agent.call().grpc().await.server();
 }
 

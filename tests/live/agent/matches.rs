@@ -109,12 +109,15 @@ async fn a_retry_is_not_handed_the_next_match_on_its_server() {
     (eu.patch("gameservers", &server, json!({"status": emptied}))).await;
     relay.heal();
     let _agent = agent.restart().await;
-    let private = json!({"players": {"capacity": 1, "addValues": ["other"]}});
-    let private = gateway.call().field("lists", private);
-    (private.header("allocgate-wait", "20s").grpc().await).server();
+    let other = seat(&gateway.call(), "other").header("allocgate-wait", "20s");
+    assert_eq!(other.grpc().await.server(), server);
 
-    let retry = backfill.grpc().await;
-    assert!(!retry.is_allocated(), "{retry:?}");
+    let retry = backfill.header("allocgate-wait", "40s").grpc().await;
+    assert_eq!(
+        retry.json["lists"]["players"]["values"],
+        json!(["other", "cat"]),
+        "{retry:?}"
+    );
 }
 
 #[needs(agones)]
