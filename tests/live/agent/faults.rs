@@ -138,18 +138,24 @@ async fn while_its_view_is_stale_it_is_unhealthy_and_calls_go_elsewhere() {
 #[tokio::test]
 async fn a_write_whose_answer_is_lost_gives_one_server_and_one_room() {
     let (eu, relay) = (LiveCluster::start("agent-lost").await, Relay::start().await);
-    eu.add_fleet(lobbies("arena", 3, 50)).await;
+    eu.add_fleet(lobbies("other", 1, 50)).await;
     let agent = eu.agent_behind(&relay, &[]).await;
+    let label = json!({"allocgate.dev/match": "other"});
+    let other = agent
+        .call()
+        .field("metadata", json!({"labels": label}))
+        .grpc()
+        .await;
+    let by_label = json!([{"gameServerState": "ALLOCATED", "matchLabels": label}]);
+    let lookup = agent.call().field("gameServerSelectors", by_label);
+    eu.add_fleet(lobbies("arena", 3, 50)).await;
     for round in 1..=3 {
-        // These leave connections open, on which a write can go while answers are held.
-        agent
-            .call()
-            .field(
-                "gameServerSelectors",
-                json!([{"matchLabels": {"no": "such"}}]),
-            )
-            .burst(3)
-            .await;
+        // These reads leave connections open, on which a write can go while answers are held.
+        relay.hold_answers();
+        tokio::join!(lookup.clone().burst(10), async {
+            tokio::time::sleep(ms(500)).await;
+            relay.heal();
+        });
         relay.hold_answers();
         let call = tokio::spawn(seat(&any_seat(agent.call(), "arena"), round).grpc());
         eventually("the write", async || {
@@ -164,7 +170,7 @@ async fn a_write_whose_answer_is_lost_gives_one_server_and_one_room() {
         relay.cut();
         relay.heal();
         let reply = call.await.unwrap();
-        eu.assert_allocated([&reply]).await;
+        eu.assert_allocated([&other, &reply]).await;
         assert_eq!(rooms(&eu.server(reply.server()).await.unwrap()), round);
         agent.until_ready(true).await;
     }
