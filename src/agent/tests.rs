@@ -367,22 +367,26 @@ async fn a_copy_that_never_pauses_does_not_shut_the_other_out() {
 async fn calls_that_need_a_write_each_spread_rather_than_wait_for_long() {
     // Each case has the servers, whether calls have metadata of their own, and the servers used.
     for (servers, has_metadata, used) in [(8, false, 1..=1), (8, true, 2..=4), (1, true, 1..=1)] {
-        let etcd = Etcd::new(1, servers, 100);
-        etcd.lock().travel = 20..30;
-        let agent = &Api::agent(&etcd, ms(3));
-        let call = async |number: u64| {
-            sleep(ms(16 * number)).await;
-            let mut request = seat(&number.to_string(), true);
-            if has_metadata {
-                request["metadata"]["annotations"] = json!({"session": number.to_string()});
-            }
-            let began = Instant::now();
-            let name = send(agent, request).await.unwrap().game_server_name;
-            assert!(servers == 1 || began.elapsed() < ms(1100), "call {number}");
-            name
-        };
-        let names = BTreeSet::from_iter(join_all((0..60).map(call)).await);
-        assert!(used.contains(&names.len()), "{names:?}");
+        for (seed, copies, gap) in [(1, 1, 0), (2, 1, 16), (3, 2, 0), (4, 2, 16)] {
+            let etcd = Etcd::new(seed, servers, 100);
+            etcd.lock().travel = 20..26;
+            let agents = [0; 2].map(|_| Api::agent(&etcd, ms(40)));
+            let call = async |number: u64| {
+                sleep(ms(gap * number)).await;
+                let mut request = seat(&number.to_string(), true);
+                if has_metadata {
+                    request["metadata"]["annotations"] = json!({"session": number.to_string()});
+                }
+                let began = Instant::now();
+                let answer = send(&agents[number as usize % copies], request).await;
+                (answer.unwrap().game_server_name, began.elapsed())
+            };
+            let (names, waits): (BTreeSet<_>, BTreeSet<_>) =
+                join_all((0..60).map(call)).await.into_iter().unzip();
+            let context = format!("seed {seed}: {:?} on {names:?}", waits.last());
+            assert!(used.contains(&names.len()), "{context}");
+            assert!(servers == 1 || waits.last() < Some(&ms(1100)), "{context}");
+        }
     }
 }
 

@@ -41,11 +41,12 @@ impl Agent {
             let Some(batch) = self.view.next_batch(&server) else {
                 return;
             };
+            let began = Instant::now();
             let written = self.write(&batch).await;
             drop(permit);
-            if let Written::Done(took) = written {
+            if matches!(written, Written::Done) {
                 self.record_events(&batch);
-                turn.push(took);
+                turn.push(began.elapsed());
             } else {
                 turn.clear();
             }
@@ -62,17 +63,17 @@ impl Agent {
     /// A write that got no answer may land at any time, so its calls must not go to another server.
     /// The same write is sent again instead. Both name one version, so only one of them can land.
     async fn write(&self, batch: &Batch) -> Written {
-        let (began, first_sent) = (SystemTime::now(), Instant::now());
+        let (began, give_up_at) = (SystemTime::now(), Instant::now() + RESEND_TIME);
         let (mut may_have_landed, mut pause) = (false, FIRST_PAUSE);
         loop {
             let why = match self.send(batch).await {
                 Ok(stored) => {
                     self.view.learn(Arc::new(stored));
-                    return Written::Done(first_sent.elapsed());
+                    return Written::Done;
                 }
                 Err(WriteError::Conflict) => match self.later_version(&batch.before).await {
                     Ok(Some(now)) if may_have_landed => {
-                        return judge_by_receipts(batch, &now, began, first_sent.elapsed());
+                        return judge_by_receipts(batch, &now, began);
                     }
                     Ok(_) => return Written::Conflict,
                     Err(why) => why,
@@ -93,7 +94,7 @@ impl Agent {
             };
             sleep(pause).await;
             pause *= 2;
-            if first_sent.elapsed() >= RESEND_TIME || batch.is_abandoned() {
+            if Instant::now() >= give_up_at || batch.is_abandoned() {
                 return Written::Failed(match may_have_landed {
                     true => IN_DOUBT,
                     false => Failure::busy(format!("the GameServer could not be written: {why}")),
@@ -140,13 +141,13 @@ impl Agent {
 }
 
 /// Whether the write that got in first was an earlier sending of this batch.
-fn judge_by_receipts(batch: &Batch, now: &Stored, began: SystemTime, took: Duration) -> Written {
+fn judge_by_receipts(batch: &Batch, now: &Stored, began: SystemTime) -> Written {
     let receipts = Receipts::on(&now.server);
     if batch
         .last_receipt()
         .is_some_and(|receipt| receipts.contains(receipt))
     {
-        return Written::Done(took);
+        return Written::Done;
     }
     // The orphan label voids the receipts, and a gateway may have put it on this very allocation.
     let may_be_missing = receipts

@@ -9,17 +9,12 @@ use tokio::sync::{oneshot, watch};
 
 use super::{
     Entry, Key, Servers, View,
-    queue::{Claim, Queue, Verdict},
+    queue::{Claim, LONGEST_WAIT, Queue, Verdict},
 };
 use crate::{allocate::Call, lookup::answer, request::Allocation};
 
 /// After a lost race, a call draws its server from this many equally good ones on each node.
 const SPREAD: usize = 64;
-/// A call passes over a server whose queue would take longer than this, if another server will do.
-/// A gateway may turn to the next cluster after a second, and could then get a seat in both.
-const LONGEST_WAIT: Duration = Duration::from_millis(700);
-/// No write counts as quicker than this, which also stands in until one has been timed.
-const QUICKEST_WRITE: Duration = Duration::from_millis(10);
 /// Other calls wait while one chooses, so its work is limited. It is counted as the bytes of each
 /// selector and priority, times the servers that it is compared with.
 const MAX_WORK: usize = 64 << 20;
@@ -85,7 +80,8 @@ impl View {
         };
         search.check_work()?;
 
-        let (claim, verdict) = Claim::new(call.clone(), position);
+        let (mut claim, verdict) = Claim::new(call.clone(), position);
+        claim.must_wait = search.longest_wait.get() > LONGEST_WAIT;
         let needs_writer = servers.edit(&server, |entry| {
             let is_new = entry.queue.is_none();
             let queue = entry.queue.get_or_insert_with(|| Queue::new(&entry.stored));
@@ -190,9 +186,8 @@ impl<'s> Search<'s> {
     }
 
     fn passes_over(&self, entry: &Entry) -> bool {
-        let backlog = entry.queue.as_ref().map_or(0, |queue| queue.backlog());
-        let wait = backlog * self.servers.write_time.max(QUICKEST_WRITE);
-        let is_too_long = wait > self.longest_wait.get();
+        let is_too_long =
+            (entry.queue.as_ref()).is_some_and(|queue| queue.wait() > self.longest_wait.get());
         self.has_passed_over.update(|has| has || is_too_long);
         is_too_long
     }

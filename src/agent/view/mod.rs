@@ -12,7 +12,7 @@ mod stamps;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use allocgate_api::{Failure, clip, pb};
@@ -49,8 +49,6 @@ struct Servers {
     queued: HashSet<Key>,
     /// By namespace: the version up to which the watch has shown every change.
     watched_up_to: HashMap<String, u64>,
-    /// A running average.
-    write_time: Duration,
 }
 
 #[derive(Default)]

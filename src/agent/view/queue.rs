@@ -29,6 +29,11 @@ use crate::{
 
 /// A batch must leave room among the receipts, by which its own write is recognised.
 const MAX_BATCH: usize = MAX_RECEIPTS / 4;
+/// A call leaves a server whose queue would take longer than this, if another server will do. A
+/// gateway may turn to the next cluster after a second, and could then get a seat in both.
+pub const LONGEST_WAIT: Duration = Duration::from_millis(500);
+/// No write counts as quicker than this, which also stands in until one has been made.
+const QUICKEST_WRITE: Duration = Duration::from_millis(10);
 const OWN_PREFIX: &str = "allocgate.dev/";
 
 pub struct Queue {
@@ -41,6 +46,8 @@ pub struct Queue {
     claims: VecDeque<Claim>,
     /// How many of the next claims get a write each, to find the one that spoilt their batch.
     to_write_alone: usize,
+    opened_at: Instant,
+    writes_done: u32,
     /// Changes whenever a write ends.
     pub settled: watch::Sender<()>,
 }
@@ -52,12 +59,14 @@ pub struct Claim {
     position: Position,
     /// It is one more than that of the claim before, if the two cannot share a write.
     write_number: u32,
+    /// No server with a shorter queue would do.
+    pub must_wait: bool,
     tell: oneshot::Sender<Verdict>,
 }
 
 pub enum Verdict {
     Allocated(pb::AllocationResponse),
-    /// The server no longer matches, and nothing was written.
+    /// The server no longer matches or has become too busy, and nothing was written.
     Taken,
     /// The API server would not write this server.
     Refused(Failure),
@@ -78,8 +87,7 @@ pub struct Batch {
 
 /// How a batch's write ended.
 pub enum Written {
-    /// With the time that it took.
-    Done(Duration),
+    Done,
     /// Another write got in first, and the view has its result.
     Conflict,
     Invalid(String),
@@ -102,16 +110,12 @@ impl View {
 
     /// Answers the batch's calls, or puts them back. Returns whether the queue has more to write.
     pub(crate) fn settle(&self, server: &str, batch: Batch, written: Written) -> bool {
-        let mut servers = self.servers.lock();
-        if let Written::Done(took) = written {
-            servers.write_time = (3 * servers.write_time + took) / 4;
-        }
         let settle = |entry: &mut Entry| {
             entry.queue.as_mut()?.settle(&entry.stored, batch, written);
             entry.queue.take_if(|queue| queue.claims.is_empty());
             entry.queue.as_ref().map(drop)
         };
-        servers.edit(server, settle).flatten().is_some()
+        self.servers.lock().edit(server, settle).flatten().is_some()
     }
 }
 
@@ -123,6 +127,8 @@ impl Queue {
             built_on: stored.version,
             claims: VecDeque::new(),
             to_write_alone: 0,
+            opened_at: Instant::now(),
+            writes_done: 0,
             settled: watch::Sender::new(()),
         })
     }
@@ -139,12 +145,15 @@ impl Queue {
         self.claims.push_back(claim);
     }
 
-    /// How many writes its calls need beyond the next one.
-    pub fn backlog(&self) -> u32 {
+    /// How long its last call would wait behind others that it cannot share a write with. The pace
+    /// so far includes the races that were lost to other writers.
+    pub fn wait(&self) -> Duration {
         let ends = self.claims.front().zip(self.claims.back());
-        ends.map_or(0, |(first, last)| {
+        let writes = ends.map_or(0, |(first, last)| {
             last.write_number.saturating_sub(first.write_number)
-        })
+        });
+        let pace = self.opened_at.elapsed() / self.writes_done.max(1);
+        writes * pace.max(QUICKEST_WRITE)
     }
 
     fn next_batch(
@@ -152,6 +161,12 @@ impl Queue {
         stored: &Arc<Stored>,
         is_current: Result<(), Failure>,
     ) -> Option<Batch> {
+        while self.wait() > LONGEST_WAIT
+            && let Some(claim) = self.claims.pop_back_if(|claim| !claim.must_wait)
+        {
+            claim.end(Verdict::Taken);
+            self.is_expected_wrong = true;
+        }
         let mut receipts = Receipts::on(&stored.server);
         let mut batch = Batch::new(stored, receipts.all().len());
         let most = if self.to_write_alone > 0 {
@@ -198,7 +213,8 @@ impl Queue {
 
     fn settle(&mut self, stored: &Stored, batch: Batch, written: Written) {
         self.settled.send_replace(());
-        let is_as_expected = matches!(written, Written::Done(_)) && stored.server == batch.after;
+        self.writes_done += u32::from(matches!(written, Written::Done));
+        let is_as_expected = matches!(written, Written::Done) && stored.server == batch.after;
         match is_as_expected {
             true => self.built_on = stored.version,
             false => self.is_expected_wrong = true,
@@ -210,7 +226,7 @@ impl Queue {
         }
         for (claim, answer) in batch.claims.into_iter().rev() {
             match &written {
-                Written::Done(_) => claim.end(Verdict::Allocated(answer)),
+                Written::Done => claim.end(Verdict::Allocated(answer)),
                 Written::Conflict => self.claims.push_front(claim),
                 Written::Invalid(_) if count > 1 => self.claims.push_front(claim),
                 Written::Invalid(why) => {
@@ -279,6 +295,7 @@ impl Claim {
                 call,
                 position,
                 write_number: 0,
+                must_wait: false,
                 tell,
             },
             verdict,
