@@ -169,7 +169,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Source<K> 
         })
     }
 
-    /// A version that no finished write is beyond. The API server's cache may be short of it.
+    /// A version that includes every finished write. The API server's cache may be behind it.
     async fn stored_version(&self) -> Result<u64, Stop> {
         let list = self.api.list_metadata(&self.small_list()).await?;
         version(list.metadata.resource_version.as_deref())
@@ -281,6 +281,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Fol
         }
     }
 
+    /// `is_asked` means that a caller waits in [`Watch::catch_up`], and needs every finished write.
     async fn check(&mut self, events: &mut Events<K>, is_asked: bool) -> Result<(), Stop> {
         let source = self.source.clone();
         let latest = match is_asked {

@@ -49,6 +49,7 @@ struct Search<'s> {
     allocation: &'s Allocation,
     tries: &'s Tries,
     work: Cell<usize>,
+    /// A server with a slower queue is passed over. It doubles until some server is left.
     longest_wait: Cell<Duration>,
     /// A server that matches was passed over for the length of its queue.
     has_passed_over: Cell<bool>,
@@ -169,7 +170,7 @@ impl<'s> Search<'s> {
                 self.check_work().ok()?;
                 let entry = &self.servers.entries[key];
                 let server = entry.expected();
-                // The selector costs more than the order, so only a server that would win meets it.
+                // Matching costs more than ordering, so only a server that would win is matched.
                 if best.is_none_or(|best| goes_before((key, (server, load)), best)) {
                     if !fits(key, server) || self.passes_over(entry) {
                         continue;
@@ -186,8 +187,8 @@ impl<'s> Search<'s> {
     }
 
     fn passes_over(&self, entry: &Entry) -> bool {
-        let is_too_long =
-            (entry.queue.as_ref()).is_some_and(|queue| queue.wait() > self.longest_wait.get());
+        let is_too_long = (entry.queue.as_ref())
+            .is_some_and(|queue| queue.expected_wait() > self.longest_wait.get());
         self.has_passed_over.update(|has| has || is_too_long);
         is_too_long
     }

@@ -32,7 +32,7 @@ const MAX_BATCH: usize = MAX_RECEIPTS / 4;
 /// A call leaves a server whose queue would take longer than this, if another server will do. A
 /// gateway may turn to the next cluster after a second, and could then get a seat in both.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(500);
-/// No write counts as quicker than this, which also stands in until one has been made.
+/// The least time that a write is expected to take. A new queue has no pace of its own yet.
 const QUICKEST_WRITE: Duration = Duration::from_millis(10);
 const OWN_PREFIX: &str = "allocgate.dev/";
 
@@ -57,9 +57,9 @@ pub struct Claim {
     call: Arc<Call>,
     /// The selector that chose this server.
     position: Position,
-    /// It is one more than that of the claim before, if the two cannot share a write.
+    /// Numbers the queue's writes, so that claims which can share a write have the same number.
     write_number: u32,
-    /// No server with a shorter queue would do.
+    /// Every server that matches had a long queue, so the call gains nothing by leaving this one.
     pub must_wait: bool,
     tell: oneshot::Sender<Verdict>,
 }
@@ -147,7 +147,7 @@ impl Queue {
 
     /// How long its last call would wait behind others that it cannot share a write with. The pace
     /// so far includes the races that were lost to other writers.
-    pub fn wait(&self) -> Duration {
+    pub fn expected_wait(&self) -> Duration {
         let ends = self.claims.front().zip(self.claims.back());
         let writes = ends.map_or(0, |(first, last)| {
             last.write_number.saturating_sub(first.write_number)
@@ -161,7 +161,7 @@ impl Queue {
         stored: &Arc<Stored>,
         is_current: Result<(), Failure>,
     ) -> Option<Batch> {
-        while self.wait() > LONGEST_WAIT
+        while self.expected_wait() > LONGEST_WAIT
             && let Some(claim) = self.claims.pop_back_if(|claim| !claim.must_wait)
         {
             claim.end(Verdict::Taken);
