@@ -49,10 +49,10 @@ async fn a_matchmaker_gets_retries_waits_for_and_gives_back_servers() {
     eu.add_fleet(fleet("arena", 3, players.clone())).await;
     us.create(fleet("arena", 0, players)).await;
     let redis = Redis::start().await;
-    // The guide's port is free, because the suite has a network of its own.
     let agent = us.agent(&[]).await;
     let endpoints = [agent.address().to_string()].to_vec();
     let with_agent = (us.scaled_policy()).connection("allocationEndpoints", endpoints);
+    // The guide's port is free, because the suite has a network of its own.
     let setup = Gateway::with(&[eu.scaled_policy(), with_agent.priority(2)])
         .flag("--grpc-port=8443")
         .flag("--http-port=8443")

@@ -20,10 +20,7 @@ fn with_agent(name: &str, servers: usize) -> Cluster {
 /// Returns once the gateway has noticed an agent.
 async fn start(setup: GatewayBuilder) -> Gateway {
     let gateway = setup.start().await;
-    eventually("the agent's first health check", async || {
-        (gateway.status().await.to_string()).contains(r#""has_agent":true"#)
-    })
-    .await;
+    gateway.until_agent_is_noticed().await;
     gateway
 }
 

@@ -166,6 +166,14 @@ impl Gateway {
         serde_json::from_str(&self.get("/status").await.1).unwrap()
     }
 
+    /// Returns once health checks have shown that some cluster has an agent.
+    pub async fn until_agent_is_noticed(&self) {
+        eventually("the gateway to notice the agent", async || {
+            (self.status().await.to_string()).contains(r#""has_agent":true"#)
+        })
+        .await;
+    }
+
     /// The sum of the series that have these labels (`"a=b,c=d"`, or `""`).
     /// Panics if there is none, so that a misspelling cannot pass for zero.
     pub async fn metric(&self, name: &str, labels: &str) -> f64 {

@@ -62,15 +62,7 @@ async fn gateways(count: usize, policies: &[Policy], flags: &[&str]) -> Vec<Gate
             .iter()
             .fold(Gateway::with(policies), |it, flag| it.flag(*flag));
         let gateway = builder.start().await;
-        eventually("the gateway to notice the agent", async || {
-            gateway
-                .get("/status")
-                .await
-                .1
-                .replace(' ', "")
-                .contains(r#""agent":true"#)
-        })
-        .await;
+        gateway.until_agent_is_noticed().await;
         gateway
     };
     join_all((0..count).map(start)).await

@@ -50,11 +50,7 @@ async fn gateway(home: &Namespace, policy: Policy) -> Gateway {
         gateway = gateway.file(&format!("certs/secrets/allocator-client/{file}"), content);
     }
     let gateway = gateway.start().await;
-    eventually("the gateway to notice the agent", async || {
-        let status = gateway.get("/status").await.1;
-        status.replace(' ', "").contains(r#""agent":true"#)
-    })
-    .await;
+    gateway.until_agent_is_noticed().await;
     gateway
 }
 
