@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use allocgate_api::{Failure, pb};
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
-    Agent, CALL_TIME,
+    Agent,
     request::Allocation,
     running::Running,
     view::{Chosen, Tries, Verdict},
@@ -19,6 +22,7 @@ const MAX_REFUSED_SERVERS: usize = 3;
 /// An allocation that is under way. Its write shares it, and may outlive its caller.
 pub struct Call {
     pub allocation: Allocation,
+    /// No write begins for it after this.
     pub expires: Instant,
     _running: Running,
 }
@@ -27,8 +31,8 @@ impl Agent {
     pub(crate) async fn allocate(
         self: &Arc<Self>,
         allocation: Allocation,
+        expires: Instant,
     ) -> Result<pb::AllocationResponse, Failure> {
-        let expires = Instant::now() + CALL_TIME;
         let receipts = allocation.parts.iter().map(|part| part.receipt).collect();
         let running = timeout_at(expires, self.running.begin(receipts)).await;
         let call = Arc::new(Call {
@@ -50,10 +54,7 @@ impl Agent {
                         self.tasks.spawn(self.clone().write_queue(server.clone()));
                     }
                     is_view_confirmed = false;
-                    match verdict
-                        .await
-                        .unwrap_or(Verdict::Failed(crate::write::IN_DOUBT))
-                    {
+                    match self.await_verdict(&call, &server, verdict).await {
                         Verdict::Allocated(answer) => return Ok(answer),
                         Verdict::Failed(failure) => return Err(failure),
                         Verdict::Taken => tries.lost_races += 1,
@@ -75,12 +76,30 @@ impl Agent {
                     return Err(refusal.unwrap_or(Failure::NoServer));
                 }
                 Chosen::Nothing => {
-                    self.confirm_view(&call.allocation).await?;
+                    let confirmed = timeout_at(expires, self.confirm_view(&call.allocation)).await;
+                    confirmed.unwrap_or(Err(Failure::Contention))?;
                     is_view_confirmed = true;
                 }
             }
         }
         Err(Failure::Contention)
+    }
+
+    /// A call that expires leaves the queue, but one whose write has begun must see it to its end.
+    async fn await_verdict(
+        &self,
+        call: &Arc<Call>,
+        server: &str,
+        mut verdict: oneshot::Receiver<Verdict>,
+    ) -> Verdict {
+        let told = match timeout_at(call.expires, &mut verdict).await {
+            Ok(told) => told,
+            Err(_) => {
+                self.view.withdraw(server, call);
+                verdict.await
+            }
+        };
+        told.unwrap_or(Verdict::Failed(crate::write::IN_DOUBT))
     }
 
     /// Makes sure that the view lacks no server which this allocation could have.

@@ -37,7 +37,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::{
     api_server::{ApiServer, Event, Stored, WriteError},
-    view::View,
+    view::{Stale, View},
 };
 use self::{
     events::Events,
@@ -106,12 +106,14 @@ impl Agent {
     }
 
     /// Answers an encoded `AllocationRequest`. Dropping the future cancels the call, unless its
-    /// write has begun.
+    /// write has begun. So does the end of `write_within`, with [`Failure::Contention`].
     pub async fn serve(
         self: &Arc<Self>,
         message: &[u8],
+        write_within: Option<Duration>,
     ) -> Result<pb::AllocationResponse, Refusal> {
         let arrived = Instant::now();
+        let expires = arrived + write_within.map_or(CALL_TIME, |time| time.min(CALL_TIME));
         let (operation, result) = match self
             .admit()
             .and_then(|it| Ok((it, Request::read(message)?)))
@@ -119,9 +121,10 @@ impl Agent {
             Ok((_permit, Request::Lookup(lookup))) => {
                 (Operation::Lookup, self.look_up(lookup).await)
             }
-            Ok((_permit, Request::Allocation(allocation))) => {
-                (Operation::Allocate, self.allocate(allocation).await)
-            }
+            Ok((_permit, Request::Allocation(allocation))) => (
+                Operation::Allocate,
+                self.allocate(allocation, expires).await,
+            ),
             Err(failure) => (Operation::Allocate, Err(failure)),
         };
         self.count(operation, arrived, result)

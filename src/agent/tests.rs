@@ -214,10 +214,18 @@ fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
 
-async fn send(agent: &Arc<Agent>, mut request: Value) -> Result<pb::AllocationResponse, Refusal> {
+async fn send(agent: &Arc<Agent>, request: Value) -> Result<pb::AllocationResponse, Refusal> {
+    send_within(agent, request, None).await
+}
+
+async fn send_within(
+    agent: &Arc<Agent>,
+    mut request: Value,
+    time: Option<Duration>,
+) -> Result<pb::AllocationResponse, Refusal> {
     request["namespace"] = NAMESPACE.into();
     let request = allocgate_api::json::read_request(request.to_string().as_bytes());
-    agent.serve(&request.unwrap().message).await
+    agent.serve(&request.unwrap().message, time).await
 }
 
 /// A request that seats this player and counts a room, under a stamp of the player's name.
@@ -388,6 +396,37 @@ async fn calls_that_need_a_write_each_spread_rather_than_wait_for_long() {
             assert!(servers == 1 || waits.last() < Some(&ms(1100)), "{context}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_write_cannot_begin_in_time_is_refused_then_and_takes_no_seat() {
+    let etcd = Etcd::new(1, 1, 4);
+    etcd.lock().travel = 400..401;
+    let agent = Api::agent(&etcd, ms(1));
+    let call = async |player: &str, within| {
+        let (mut request, began) = (seat(player, true), Instant::now());
+        request["metadata"]["annotations"] = json!({"session": player});
+        let result = send_within(&agent, request, Some(ms(within))).await;
+        (result.err().map(|it| it.code), began.elapsed())
+    };
+    let calls = [("a", 100), ("b", 100), ("c", 900), ("d", 900), ("e", 5000)];
+    let results = join_all(calls.map(|(player, within)| call(player, within))).await;
+    let aborted = |at| (Some(10), ms(at));
+    let served = |at| (None, ms(at));
+    assert_eq!(
+        results,
+        [
+            served(800),
+            aborted(100),
+            served(1600),
+            aborted(900),
+            served(2400)
+        ]
+    );
+    assert_eq!(
+        etcd.lock().get("server-000").unwrap().server.lists["players"].values,
+        ["a", "c", "e"]
+    );
 }
 
 #[tokio::test(start_paused = true)]

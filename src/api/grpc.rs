@@ -66,6 +66,12 @@ pub fn unframe(mut body: Bytes, gzip: bool, limit: usize) -> Result<Bytes, Frame
     }
 }
 
+/// Writes a time as `grpc-timeout` has it, rounded up to a millisecond, and a day at most.
+pub fn timeout_value(time: Duration) -> HeaderValue {
+    let milliseconds = time.as_nanos().div_ceil(1_000_000).min(86_400_000);
+    HeaderValue::try_from(format!("{milliseconds}m")).expect("digits and a letter")
+}
+
 /// Reads `grpc-timeout`: up to eight digits and a unit.
 pub fn parse_timeout(value: &[u8]) -> Option<Duration> {
     let (unit, digits) = value.split_last()?;

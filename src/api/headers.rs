@@ -1,5 +1,7 @@
 //! The headers that allocgate adds to Agones's API.
 
+use std::time::Duration;
+
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub static IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
@@ -23,6 +25,13 @@ pub static ATTEMPTS: HeaderName = HeaderName::from_static("allocgate-attempts");
 pub static REPLAYED: HeaderName = HeaderName::from_static("allocgate-replayed");
 /// On every answer of an agent. It tells a gateway that the answer is exact.
 pub static AGENT: HeaderName = HeaderName::from_static("allocgate-agent");
+/// To an agent: if no write for this request has begun after this long, answer Aborted. It is
+/// written as `grpc-timeout` is.
+pub static WRITE_WITHIN: HeaderName = HeaderName::from_static("allocgate-write-within");
+
+pub fn write_within(fields: &HeaderMap) -> Option<Duration> {
+    crate::grpc::parse_timeout(find(fields, &WRITE_WITHIN)?.as_bytes())
+}
 
 /// Like `HeaderMap::get`. Among the few headers of a call, comparing names is cheaper than hashing one.
 pub fn find<'h>(fields: &'h HeaderMap, name: &HeaderName) -> Option<&'h HeaderValue> {

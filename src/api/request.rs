@@ -60,6 +60,8 @@ pub struct Request {
 pub struct Forward<'a> {
     pub namespace: &'a str,
     pub stamp: Option<Stamp>,
+    /// A new match empties the share labels, so that no lookup for a call of the last match finds it.
+    pub clears_share_labels: bool,
     /// For a drained cluster: keep only the selectors for running matches.
     pub allocated_only: bool,
     /// Keep only the selectors at these positions.
@@ -381,7 +383,7 @@ impl Request {
                     META_PATCH | METADATA => wire::put_message(out, field.number, |out| {
                         stamp::copy_without_own_entries(out, field.bytes());
                         if let Some(stamp) = stamp.take_if(|_| field.number == self.patch_field) {
-                            self.put_stamp(out, stamp, shares);
+                            self.put_stamp(out, stamp, shares, &to);
                         }
                     }),
                     REQUIRED_SELECTOR | PREFERRED_SELECTORS | SELECTORS if rewrites_selectors => {}
@@ -395,7 +397,7 @@ impl Request {
                 }
             }
             if let Some(stamp) = stamp {
-                wire::put_message(out, METADATA, |out| self.put_stamp(out, stamp, shares));
+                wire::put_message(out, METADATA, |out| self.put_stamp(out, stamp, shares, &to));
             }
             if rewrites_selectors {
                 self.put_selectors(out, &to, room.as_ref());
@@ -417,12 +419,15 @@ impl Request {
         }
     }
 
-    fn put_stamp(&self, out: &mut Vec<u8>, stamp: Stamp, shares: bool) {
+    fn put_stamp(&self, out: &mut Vec<u8>, stamp: Stamp, shares: bool, to: &Forward<'_>) {
         stamp::put_label(out, &stamp.digits());
         if shares {
             return stamp::put_share_label(out, stamp);
         }
         stamp::put_match_label(out, &stamp.digits());
+        if to.clears_share_labels {
+            stamp::put_empty_share_labels(out);
+        }
         if self.has_actions
             && let Some(reserved) = Reserved::annotation_for(&self.decoded(), stamp)
         {

@@ -142,6 +142,18 @@ pub(super) fn put_share_label(out: &mut Vec<u8>, stamp: Stamp) {
     );
 }
 
+/// Agones's allocator cannot remove a label.
+pub(super) fn put_empty_share_labels(out: &mut Vec<u8>) {
+    for digit in b"0123456789abcdef" {
+        put_entry(
+            out,
+            LABELS,
+            &[SHARE_LABEL.as_bytes(), &[*digit]].concat(),
+            b"",
+        );
+    }
+}
+
 pub(super) fn put_annotation(out: &mut Vec<u8>, key: &str, value: &[u8]) {
     put_entry(out, ANNOTATIONS, key.as_bytes(), value);
 }

@@ -6,21 +6,25 @@ use std::{
     time::Duration,
 };
 
-use allocgate_agent::{ApiServer, Event, Stored, View, WriteError};
+use allocgate_agent::{ApiServer, Event, Stale, Stored, View, WriteError};
 use allocgate_api::MATCH_LABEL;
 use allocgate_model::{self as model, State};
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select_ok},
+};
 use kube::{
     Api, Client, ResourceExt,
-    api::{ListParams, Patch, PatchParams, PostParams},
+    api::{ListParams, Patch, PatchParams, PostParams, VersionMatch},
 };
 use serde_json::json;
+use tokio::time::sleep;
 
 use crate::{
     connection_failure,
     game_server::{GameServer, event_about},
     reap::Reaper,
-    watch::{Change, Checks, Watch},
+    watch::{Change, Checks, Watch, empty_list},
 };
 
 /// The agent's name in events and in `managedFields`.
@@ -31,6 +35,8 @@ const CHECKS: Checks = Checks {
     slowest_retry: Duration::from_secs(2),
     reads_storage: true,
 };
+/// How long the API server's cache gets to answer a list, before etcd is asked too.
+const CACHE_TIME: Duration = Duration::from_millis(150);
 
 pub struct GameServers {
     client: Client,
@@ -80,8 +86,9 @@ fn feed(view: Arc<View>, namespace: String) -> impl FnMut(&Change<GameServer>) {
             logged = None;
             tracing::info!(namespace, "the view is current");
         }
-        Change::Stale(cause) => {
-            view.set_stale(&namespace, cause);
+        Change::Stale(cause) | Change::Forbidden(cause) => {
+            let (why, is_forbidden) = (cause.clone(), matches!(change, Change::Forbidden(_)));
+            view.set_stale(&namespace, Stale { why, is_forbidden });
             if logged.replace(cause.clone()).as_ref() != Some(cause) {
                 tracing::warn!(namespace, cause, "the view is stale, so calls are refused");
             }
@@ -146,8 +153,21 @@ impl ApiServer for GameServers {
         // The values have been checked as labels, so none can have a comma or a bracket.
         let params =
             ListParams::default().labels(&format!("{MATCH_LABEL} in ({})", matches.join(",")));
+        // Before etcd 3.4.31 and 3.5.13, a plain list reads every GameServer from etcd, which takes
+        // seconds for thousands. A list from the cache is as sure if it is not older than etcd's
+        // latest version. But with such an etcd, the cache gets that far only when a server changes.
         Box::pin(async move {
-            let found = self.api(namespace).list(&params).await.map_err(describe)?;
+            let api = self.api(namespace);
+            let from_cache = async {
+                let latest = api.list_metadata(&empty_list()).await?.metadata;
+                let fresh = params
+                    .clone()
+                    .at(&latest.resource_version.unwrap_or_default());
+                api.list(&fresh.matching(VersionMatch::NotOlderThan)).await
+            };
+            let plain = sleep(CACHE_TIME).then(|()| api.list(&params));
+            let lists = [from_cache.boxed(), plain.boxed()];
+            let (found, _) = select_ok(lists).await.map_err(describe)?;
             Ok(found.iter().map(stored).collect())
         })
     }

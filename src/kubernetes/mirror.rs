@@ -100,7 +100,9 @@ impl<T: Send + Sync + 'static> Mirror<T> {
                 Change::Current => {
                     (seen.status, seen.current_since) = (Status::Current, Instant::now())
                 }
-                Change::Stale(cause) => seen.status = Status::Stale(cause),
+                Change::Stale(cause) | Change::Forbidden(cause) => {
+                    seen.status = Status::Stale(cause)
+                }
             });
         }
     }

@@ -50,6 +50,8 @@ pub enum Change<K> {
     Current,
     /// The watch has failed, for this reason, and is being started again.
     Stale(String),
+    /// The same, because we have no right to these objects.
+    Forbidden(String),
 }
 
 /// How closely a watch is checked.
@@ -125,6 +127,7 @@ impl Watch {
 enum Stop {
     /// The API server no longer has the changes since our position, which is routine.
     MustList,
+    Forbidden(String),
     Failed(String),
 }
 
@@ -132,8 +135,10 @@ impl From<kube::Error> for Stop {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) if status.code == 410 => Self::MustList,
+            kube::Error::Api(status) if status.code == 403 => {
+                Self::Forbidden(format!("{}; grant list and watch", status.message))
+            }
             kube::Error::Api(status) => Self::Failed(match status.code {
-                403 => format!("{}; grant list and watch", status.message),
                 404 => "the API server does not know this kind; is Agones installed?".to_owned(),
                 code => format!("the API server answered {code}: {}", status.message.trim()),
             }),
@@ -190,7 +195,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Source<K> 
     }
 
     fn small_list(&self) -> ListParams {
-        ListParams::default().fields(&self.fields.clone().unwrap_or_else(|| by_name(NO_NAME)))
+        (self.fields.as_ref()).map_or_else(empty_list, |name| ListParams::default().fields(name))
     }
 }
 
@@ -216,6 +221,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Fol
             }
             match stop {
                 Stop::MustList => self.position = None,
+                Stop::Forbidden(cause) => (self.tell)(Change::Forbidden(cause)),
                 Stop::Failed(cause) => (self.tell)(Change::Stale(cause)),
             }
             while self.askers.try_recv().is_ok() {}
@@ -367,6 +373,11 @@ async fn within<T>(
     answer
         .map_err(|_| Stop::Failed(NO_ANSWER.into()))?
         .map_err(Into::into)
+}
+
+/// A list that has no objects, and serves to learn a version.
+pub fn empty_list() -> ListParams {
+    ListParams::default().fields(&by_name(NO_NAME))
 }
 
 fn by_name(name: &str) -> String {

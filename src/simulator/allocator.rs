@@ -96,6 +96,7 @@ pub struct Caller {
 struct Call {
     bytes: Bytes,
     request: pb::AllocationRequest,
+    write_within: Option<Duration>,
     journal_entry: Option<usize>,
     /// This is alive while the caller waits. It is `None` where the call goes on even if the caller
     /// leaves.
@@ -176,6 +177,7 @@ impl Allocator {
         // release or heal at once.
         let released = self.releases.subscribe();
         let lookup = looked_up_stamp(&request);
+        let write_within = allocgate_api::headers::write_within(&headers);
         let fault = self.faults.lock().draw(lookup.is_some());
         let journal_entry = self.record.then(|| {
             let received = &mut self.journal.lock().received;
@@ -198,6 +200,7 @@ impl Allocator {
         let call = Call {
             bytes,
             request,
+            write_within,
             journal_entry,
             caller: (!self.ignore_cancellation).then(|| Arc::downgrade(&waiting)),
         };
@@ -258,7 +261,7 @@ impl Allocator {
 
     async fn allocate(self: &Arc<Self>, call: Call) -> Reply {
         if let Some(agent) = &self.agent {
-            let result = agent.current().serve(&call.bytes).await;
+            let result = agent.current().serve(&call.bytes, call.write_within).await;
             if let (Some(entry), Ok(server)) = (call.journal_entry, &result) {
                 self.journal.lock().received[entry].server = Some(server.game_server_name.clone());
             }

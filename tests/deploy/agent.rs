@@ -193,6 +193,70 @@ async fn without_players_it_may_not_delete_and_it_may_do_nothing_elsewhere() {
 
 #[needs(curl, etcd, helm, kubernetes, openssl)]
 #[tokio::test]
+async fn a_namespace_that_it_may_not_watch_costs_the_others_nothing() {
+    let kubernetes = Kubernetes::shared().await;
+    let [home, eu, us] =
+        ["agent-lost", "agent-lost-eu", "agent-lost-us"].map(|name| kubernetes.namespace(name));
+    eu.apply(server("ready", "Ready", json!({})));
+    let agent = install(&home, json!({"namespaces": [eu.name, us.name]})).await;
+    let address = agent.port.address.to_string();
+    let policy =
+        |games: &Namespace| Policy::new("eu", &[&address]).connection("namespace", games.name);
+    let spare = Cluster::start("spare", 1);
+    let policies = [
+        policy(&eu),
+        spare.policy().priority(2),
+        policy(&us).namespace("lost"),
+    ];
+    let gateway = Gateway::start(&policies).await;
+
+    us.kubectl("delete rolebindings --all");
+    agent.process.wait_for_log("calls are refused").await;
+    let refused = call(&agent, &us).grpc().await;
+    refused
+        .assert_status(403, Code::PermissionDenied)
+        .assert_says("grant list and watch");
+    for _ in 0..30 {
+        let lost = gateway
+            .call()
+            .field("namespace", json!("lost"))
+            .grpc()
+            .await;
+        lost.assert_status(503, Code::Unavailable);
+        assert_eq!(agent.probe("readinessProbe").await, 200);
+    }
+    assert_eq!(gateway.call().grpc().await.server(), "ready");
+
+    eu.kubectl("delete rolebindings --all");
+    eventually("readiness to fail", async || {
+        agent.probe("readinessProbe").await == 503
+    })
+    .await;
+}
+
+#[needs(curl, etcd, helm, kubernetes, openssl)]
+#[tokio::test]
+async fn it_takes_over_from_a_reaper_with_that_release_s_values() {
+    let kubernetes = Kubernetes::shared().await;
+    let [old, home, games] =
+        ["agent-old", "agent-new", "agent-moved"].map(|name| kubernetes.namespace(name));
+    let values = json!({"namespaces": [games.name], "players": "counter:players", "grace": "45s"});
+    old.install_chart("allocgate-reaper", values);
+    let values = old.helm(
+        &["get", "values", "allocgate-reaper", "--output", "yaml"],
+        "",
+    );
+    home.install_chart(AGENT, serde_saphyr::from_str(&values.unwrap()).unwrap());
+    old.helm(&["uninstall", "allocgate-reaper"], "").unwrap();
+
+    assert!(rights(&home, &games)[1].ends_with("delete]"));
+    let deployment = home.get("deployment/allocgate-agent").to_string();
+    assert!(deployment.contains("--grace=45s"), "{deployment}");
+    assert_eq!(items(&old.get("deployments")["items"]).len(), 0);
+}
+
+#[needs(curl, etcd, helm, kubernetes, openssl)]
+#[tokio::test]
 async fn only_trusted_callers_get_in_and_changed_secrets_need_no_restart() {
     let home = Kubernetes::shared().await.namespace("agent-certificates");
     home.apply(server("ready", "Ready", json!({})));

@@ -224,6 +224,41 @@ async fn a_key_whose_server_has_ended_gets_a_live_one() {
 
 #[needs(agones, redis)]
 #[tokio::test]
+async fn a_retried_backfill_gets_a_seat_of_its_own_in_the_next_match_on_its_server() {
+    let (eu, redis) = tokio::join!(LiveCluster::start("next-match"), Redis::start());
+    eu.add_fleet(lobby(1)).await;
+    let gateways = eu.replicas(&redis).await;
+    let server = backfill(&gateways[1]).rest().await.server().to_owned();
+    let cat = |gateway| {
+        let call = backfill(gateway).header("idempotency-key", "cat");
+        call.field("lists", json!({"players": {"addValues": ["cat"]}}))
+    };
+
+    // The first replica never reads the answer.
+    eu.allocator.process.signal("STOP");
+    let lost = tokio::spawn(cat(&gateways[0]).grpc());
+    tokio::time::sleep(ms(500)).await;
+    gateways[0].signal("STOP");
+    eu.allocator.process.signal("CONT");
+    let has_cat = |server: &Value| server["status"]["lists"]["players"]["values"] == json!(["cat"]);
+    eu.until_server(&server, "the seat", has_cat).await;
+    gateways[0].signal("KILL");
+    assert!(!lost.await.unwrap().is_allocated());
+
+    let emptied = json!({"state": "Ready", "lists": {"players": {"values": []}}});
+    (eu.patch("gameservers", &server, json!({"status": emptied}))).await;
+    let other = adding(&gateways[1], &["other"]).header("allocgate-wait", "20s");
+    assert_eq!(other.grpc().await.server(), server);
+    let retry = cat(&gateways[2])
+        .header("allocgate-wait", "50s")
+        .grpc()
+        .await;
+    let players = &retry.json["lists"]["players"]["values"];
+    assert_eq!(*players, json!(["other", "cat"]), "{retry:?}");
+}
+
+#[needs(agones, redis)]
+#[tokio::test]
 async fn a_backfill_takes_no_orphan_and_only_a_new_match_changes_the_match_label() {
     let (eu, redis) = tokio::join!(LiveCluster::start("backfill"), Redis::start());
     eu.add_fleet(lobby(2)).await;

@@ -1,6 +1,6 @@
 //! Chooses a call's server, in Agones's order, and queues the call for it.
 
-use std::{cell::Cell, sync::Arc, time::Duration};
+use std::{cell::Cell, sync::Arc};
 
 use allocgate_api::{Failure, pb};
 use allocgate_model::{GameServer, NodeLoad, State, order, selector};
@@ -9,7 +9,8 @@ use tokio::sync::{oneshot, watch};
 
 use super::{
     Entry, Key, Servers, View,
-    queue::{Claim, LONGEST_WAIT, Queue, Verdict},
+    patience::Patience,
+    queue::{Claim, Queue, Verdict},
 };
 use crate::{allocate::Call, lookup::answer, request::Allocation};
 
@@ -49,8 +50,7 @@ struct Search<'s> {
     allocation: &'s Allocation,
     tries: &'s Tries,
     work: Cell<usize>,
-    /// A server with a slower queue is passed over. It doubles until some server is left.
-    longest_wait: Cell<Duration>,
+    patience: Cell<Patience>,
     /// A server that matches was passed over for the length of its queue.
     has_passed_over: Cell<bool>,
 }
@@ -65,7 +65,7 @@ impl View {
             allocation,
             tries,
             work: Cell::new(0),
-            longest_wait: Cell::new(LONGEST_WAIT),
+            patience: Cell::default(),
             has_passed_over: Cell::new(false),
         };
         if let Some(server) = search.applied_before() {
@@ -81,8 +81,7 @@ impl View {
         };
         search.check_work()?;
 
-        let (mut claim, verdict) = Claim::new(call.clone(), position);
-        claim.must_wait = search.longest_wait.get() > LONGEST_WAIT;
+        let (claim, verdict) = Claim::new(call.clone(), position, search.patience.get());
         let needs_writer = servers.edit(&server, |entry| {
             let is_new = entry.queue.is_none();
             let queue = entry.queue.get_or_insert_with(|| Queue::new(&entry.stored));
@@ -128,7 +127,7 @@ impl<'s> Search<'s> {
             if best.is_some() || !self.has_passed_over.take() {
                 return best;
             }
-            self.longest_wait.update(|wait| 2 * wait);
+            self.patience.update(Patience::doubled);
         }
     }
 
@@ -188,7 +187,7 @@ impl<'s> Search<'s> {
 
     fn passes_over(&self, entry: &Entry) -> bool {
         let is_too_long = (entry.queue.as_ref())
-            .is_some_and(|queue| queue.expected_wait() > self.longest_wait.get());
+            .is_some_and(|queue| !self.patience.get().accepts(queue.expected_wait()));
         self.has_passed_over.update(|has| has || is_too_long);
         is_too_long
     }

@@ -6,6 +6,7 @@
 
 mod choose;
 mod index;
+mod patience;
 mod queue;
 mod stamps;
 
@@ -31,10 +32,17 @@ use crate::{Stored, lookup::has_stamp, receipts::Receipt, request::Wanted};
 /// `namespace/name`.
 pub type Key = Arc<str>;
 
+/// Why the copy of a namespace may be out of date.
+#[derive(Clone)]
+pub struct Stale {
+    pub why: String,
+    /// The agent has no right to watch the namespace. No other copy has either.
+    pub is_forbidden: bool,
+}
+
 pub struct View {
     namespaces: BTreeSet<String>,
-    /// For each namespace whose copy may be out of date, the reason.
-    stale: watch::Sender<BTreeMap<String, String>>,
+    stale: watch::Sender<BTreeMap<String, Stale>>,
     servers: Mutex<Servers>,
 }
 
@@ -74,8 +82,7 @@ impl Entry {
 impl View {
     /// Every namespace is stale until [`Self::set_current`].
     pub fn new(namespaces: BTreeSet<String>) -> Arc<Self> {
-        let unlisted =
-            |namespace: &String| (namespace.clone(), "the first list has not come yet".into());
+        let unlisted = |namespace: &String| (namespace.clone(), Stale::until_listed());
         Arc::new(Self {
             stale: watch::Sender::new(namespaces.iter().map(unlisted).collect()),
             namespaces,
@@ -84,7 +91,12 @@ impl View {
     }
 
     pub fn begin_list(&self, namespace: &str) {
-        self.set_stale(namespace, "the GameServers are being listed");
+        // A list that repeats a failed one keeps that failure as the reason.
+        self.stale.send_modify(|stale| {
+            stale
+                .entry(namespace.into())
+                .or_insert_with(Stale::until_listed);
+        });
         let mut servers = self.servers.lock();
         for entry in servers.entries.values_mut() {
             entry.is_unlisted |= entry.stored.server.namespace == namespace;
@@ -120,14 +132,27 @@ impl View {
             .send_if_modified(|stale| stale.remove(namespace).is_some());
     }
 
-    pub fn set_stale(&self, namespace: &str, why: &str) {
+    pub fn set_stale(&self, namespace: &str, why: Stale) {
         self.stale
-            .send_modify(|stale| drop(stale.insert(namespace.into(), why.into())));
+            .send_modify(|stale| drop(stale.insert(namespace.into(), why)));
     }
 
-    /// For each namespace whose copy may be out of date, the reason.
-    pub fn staleness(&self) -> watch::Receiver<BTreeMap<String, String>> {
+    /// It has the namespaces whose copy may be out of date.
+    pub fn staleness(&self) -> watch::Receiver<BTreeMap<String, Stale>> {
         self.stale.subscribe()
+    }
+
+    /// The error says why calls should go to another copy. A forbidden namespace, such as one that
+    /// has been deleted, would take every copy out of service, so it counts only if none is left.
+    pub fn readiness(&self) -> Result<(), String> {
+        let stale = self.stale.borrow();
+        let has_none = stale.len() == self.namespaces.len();
+        match (stale.iter()).find(|(_, stale)| has_none || !stale.is_forbidden) {
+            Some((namespace, Stale { why, .. })) => {
+                Err(format!("the view of {namespace} is stale: {why}"))
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn namespaces(&self) -> impl Iterator<Item = &str> {
@@ -144,8 +169,16 @@ impl View {
                 clip(namespace, 63)
             )));
         }
-        let why = self.stale.borrow().get(namespace).cloned();
-        why.map_or(Ok(()), |why| Err(stale(why)))
+        match self.stale.borrow().get(namespace).cloned() {
+            Some(Stale {
+                why,
+                is_forbidden: true,
+            }) => Err(Failure::Forbidden(format!(
+                "the agent cannot watch this namespace: {why}"
+            ))),
+            Some(Stale { why, .. }) => Err(stale(why)),
+            None => Ok(()),
+        }
     }
 
     /// Takes the answer to a read or a write, which may be ahead of the watch.
@@ -212,6 +245,15 @@ impl View {
 
     pub(crate) fn count(&self, namespace: &str, state: State) -> usize {
         self.servers.lock().index.count(namespace, state)
+    }
+}
+
+impl Stale {
+    fn until_listed() -> Self {
+        Self {
+            why: "the GameServers are being listed".into(),
+            is_forbidden: false,
+        }
     }
 }
 

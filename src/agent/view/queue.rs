@@ -18,7 +18,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Entry, View, choose::Position};
+use super::{
+    Entry, View,
+    choose::Position,
+    patience::{Pace, Patience},
+};
 use crate::{
     Stored,
     allocate::Call,
@@ -29,11 +33,6 @@ use crate::{
 
 /// A batch must leave room among the receipts, by which its own write is recognised.
 const MAX_BATCH: usize = MAX_RECEIPTS / 4;
-/// A call leaves a server whose queue would take longer than this, if another server will do. A
-/// gateway may turn to the next cluster after a second, and could then get a seat in both.
-pub const LONGEST_WAIT: Duration = Duration::from_millis(500);
-/// The least time that a write is expected to take. A new queue has no pace of its own yet.
-const QUICKEST_WRITE: Duration = Duration::from_millis(10);
 const OWN_PREFIX: &str = "allocgate.dev/";
 
 pub struct Queue {
@@ -46,8 +45,7 @@ pub struct Queue {
     claims: VecDeque<Claim>,
     /// How many of the next claims get a write each, to find the one that spoilt their batch.
     to_write_alone: usize,
-    opened_at: Instant,
-    writes_done: u32,
+    pace: Pace,
     /// Changes whenever a write ends.
     pub settled: watch::Sender<()>,
 }
@@ -59,8 +57,7 @@ pub struct Claim {
     position: Position,
     /// Numbers the queue's writes, so that claims which can share a write have the same number.
     write_number: u32,
-    /// Every server that matches had a long queue, so the call gains nothing by leaving this one.
-    pub must_wait: bool,
+    patience: Patience,
     tell: oneshot::Sender<Verdict>,
 }
 
@@ -108,6 +105,19 @@ impl View {
         self.servers.lock().edit(server, next)?
     }
 
+    /// Ends a call that is in the server's queue. One whose batch is being written is not in it.
+    pub(crate) fn withdraw(&self, server: &str, call: &Arc<Call>) {
+        let withdraw = |entry: &mut Entry| {
+            let queue = entry.queue.as_mut()?;
+            let at = (queue.claims.iter()).position(|claim| Arc::ptr_eq(&claim.call, call))?;
+            queue.is_expected_wrong = true;
+            queue.claims.remove(at)
+        };
+        if let Some(claim) = self.servers.lock().edit(server, withdraw).flatten() {
+            claim.end(Verdict::Failed(Failure::Contention));
+        }
+    }
+
     /// Answers the batch's calls, or puts them back. Returns whether the queue has more to write.
     pub(crate) fn settle(&self, server: &str, batch: Batch, written: Written) -> bool {
         let settle = |entry: &mut Entry| {
@@ -127,8 +137,7 @@ impl Queue {
             built_on: stored.version,
             claims: VecDeque::new(),
             to_write_alone: 0,
-            opened_at: Instant::now(),
-            writes_done: 0,
+            pace: Pace::from_now(),
             settled: watch::Sender::new(()),
         })
     }
@@ -145,15 +154,13 @@ impl Queue {
         self.claims.push_back(claim);
     }
 
-    /// How long its last call would wait behind others that it cannot share a write with. The pace
-    /// so far includes the races that were lost to other writers.
+    /// How long its last call would wait behind others that it cannot share a write with.
     pub fn expected_wait(&self) -> Duration {
         let ends = self.claims.front().zip(self.claims.back());
         let writes = ends.map_or(0, |(first, last)| {
             last.write_number.saturating_sub(first.write_number)
         });
-        let pace = self.opened_at.elapsed() / self.writes_done.max(1);
-        writes * pace.max(QUICKEST_WRITE)
+        self.pace.time_for(writes)
     }
 
     fn next_batch(
@@ -161,8 +168,10 @@ impl Queue {
         stored: &Arc<Stored>,
         is_current: Result<(), Failure>,
     ) -> Option<Batch> {
-        while self.expected_wait() > LONGEST_WAIT
-            && let Some(claim) = self.claims.pop_back_if(|claim| !claim.must_wait)
+        while let wait = self.expected_wait()
+            && let Some(claim) = self
+                .claims
+                .pop_back_if(|last| last.patience.leaves_at(wait))
         {
             claim.end(Verdict::Taken);
             self.is_expected_wrong = true;
@@ -213,7 +222,9 @@ impl Queue {
 
     fn settle(&mut self, stored: &Stored, batch: Batch, written: Written) {
         self.settled.send_replace(());
-        self.writes_done += u32::from(matches!(written, Written::Done));
+        if matches!(written, Written::Done) {
+            self.pace.count_write();
+        }
         let is_as_expected = matches!(written, Written::Done) && stored.server == batch.after;
         match is_as_expected {
             true => self.built_on = stored.version,
@@ -288,14 +299,18 @@ impl Batch {
 }
 
 impl Claim {
-    pub fn new(call: Arc<Call>, position: Position) -> (Self, oneshot::Receiver<Verdict>) {
+    pub fn new(
+        call: Arc<Call>,
+        position: Position,
+        patience: Patience,
+    ) -> (Self, oneshot::Receiver<Verdict>) {
         let (tell, verdict) = oneshot::channel();
         (
             Self {
                 call,
                 position,
                 write_number: 0,
-                must_wait: false,
+                patience,
                 tell,
             },
             verdict,

@@ -109,7 +109,7 @@ proptest! {
             selectors = vec![selectors.remove(at.into())];
         }
         let allocated_only = drained && selectors.iter().any(|selector| selector.game_server_state == 1);
-        let frame = ours.forward(Forward { namespace: "games", stamp, allocated_only, selectors: selector.map(usize::from).map(|at| at..at + 1) });
+        let frame = ours.forward(Forward { namespace: "games", stamp, allocated_only, clears_share_labels: false, selectors: selector.map(usize::from).map(|at| at..at + 1) });
         let sent = pb::AllocationRequest::decode(grpc::unframe(frame, false, 0).unwrap()).unwrap();
 
         let mut patch = effective_patch(&decoded);
@@ -163,6 +163,7 @@ fn unknown_fields_survive_and_tell_requests_apart() {
         namespace: "games",
         stamp: Some(Stamp::new()),
         allocated_only: false,
+        clears_share_labels: false,
     };
     let original = with_unknown(1);
     let frame = parse(&original).forward(to);
@@ -205,6 +206,7 @@ fn forwarded(request: &Request) -> Bytes {
         namespace: "games",
         stamp: None,
         allocated_only: false,
+        clears_share_labels: false,
         selectors: None,
     });
     frame.slice(5..)

@@ -17,6 +17,8 @@ pub enum Outcome {
         /// Agones has the same words for a write that timed out and still went through.
         may_have_allocated: bool,
     },
+    /// An agent could not begin the write in the time that it was given, and never will.
+    Withdrawn,
     /// The cluster called the request invalid.
     Invalid(String),
     /// An error that comes before any allocation, such as PermissionDenied.
@@ -76,7 +78,11 @@ impl Outcome {
     pub fn is_healthy(&self) -> bool {
         matches!(
             self,
-            Self::Allocated(_) | Self::Empty | Self::Contention { .. } | Self::Invalid(_)
+            Self::Allocated(_)
+                | Self::Empty
+                | Self::Contention { .. }
+                | Self::Withdrawn
+                | Self::Invalid(_)
         )
     }
 
@@ -86,6 +92,7 @@ impl Outcome {
             Self::Allocated(_) => "",
             Self::Empty => NO_SERVER_MESSAGE,
             Self::Contention { .. } => CONTENTION_MESSAGE,
+            Self::Withdrawn => "the agent could not begin the write in time; nothing was allocated",
             Self::Crowded => "not sent: no place came free under allocgate.dev/max-in-flight",
             Self::TooLate => "the call ended, or was about to, before it could be sent",
             Self::Invalid(message)

@@ -40,10 +40,29 @@ impl Rules {
 /// The cluster gets half of the time that is left, within [`PATIENCE`] and `at_most`. It gets all
 /// of the time if the rest would be too short for another cluster to answer.
 pub fn hedge_time(now: Instant, deadline: Instant, at_most: Duration) -> Instant {
-    let hedge = now + PATIENCE.max((deadline - now) / 2).min(at_most);
-    if hedge + ANSWER / 2 <= deadline {
-        hedge
-    } else {
-        deadline
+    unless_too_late(
+        now + PATIENCE.max((deadline - now) / 2).min(at_most),
+        deadline,
+    )
+}
+
+/// The same for an agent that was told to begin its write by `write_by`, or else to refuse. If it
+/// is silent after that, the write is on its way, and gets half of the time that is left again.
+pub fn hedge_time_after_write(write_by: Instant, deadline: Instant, at_most: Duration) -> Instant {
+    unless_too_late(
+        write_by + ((deadline - write_by) / 2).min(at_most),
+        deadline,
+    )
+}
+
+/// A write that begins after this might take its seats when the caller has gone.
+pub fn last_time_to_write(now: Instant, deadline: Instant) -> Instant {
+    deadline - ANSWER.min((deadline - now) / 2)
+}
+
+fn unless_too_late(hedge: Instant, deadline: Instant) -> Instant {
+    match hedge + ANSWER / 2 <= deadline {
+        true => hedge,
+        false => deadline,
     }
 }

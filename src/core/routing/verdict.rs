@@ -11,9 +11,10 @@ pub enum Verdict {
     DeadlinePassed,
     /// An attempt may have allocated, and `--on-unknown-outcome=fail` forbids another.
     UnknownOutcome,
-    // In the next three, a healthy cluster was not asked, so "no server" might be untrue.
+    // In the next four, a healthy cluster did not look for a server, so "no server" might be untrue.
     EarlierCallInDoubt,
     Crowded,
+    Withdrawn,
     NoTimeToAsk,
     Empty,
     Contention,
@@ -31,6 +32,7 @@ impl Verdict {
         match outcome {
             Outcome::Empty => Self::Empty,
             Outcome::Crowded => Self::Crowded,
+            Outcome::Withdrawn => Self::Withdrawn,
             Outcome::TooLate => Self::NoTimeToAsk,
             Outcome::Contention { .. } => Self::Contention,
             Outcome::Invalid(message) => Self::Invalid(message.clone()),
@@ -63,6 +65,9 @@ impl From<Verdict> for Failure {
             Verdict::Crowded => {
                 Self::busy("a cluster that may have servers is at its allocgate.dev/max-in-flight")
             }
+            Verdict::Withdrawn => Self::busy(
+                "a cluster that may have servers was too busy to allocate before the deadline; nothing was applied there",
+            ),
             Verdict::NoTimeToAsk => Self::busy(
                 "a cluster that may have servers went unasked, because it could not have answered before the deadline",
             ),

@@ -9,8 +9,9 @@ use tokio::{
     runtime::Handle,
     time::{Instant, sleep_until},
 };
+use tonic::Code;
 
-use super::{AddressHistory, Cluster, Method, RawReply, Route, Stream, outcome};
+use super::{AddressHistory, Cluster, Method, Peer, RawReply, Route, Stream, outcome};
 use crate::routing::{Outcome, timing::OVERDUE};
 
 const NO_ANSWER: &str = "a call got no answer in time";
@@ -57,6 +58,11 @@ impl<'r> Sent<'r> {
             }
             _ => true,
         };
+        // The breakers serve every namespace, and this refusal is for one.
+        let is_for_the_namespace = matches!(
+            reply,
+            RawReply::Status { code, from: Peer::Agent, .. } if code == Code::PermissionDenied as u32
+        );
         let outcome = outcome::of_reply(reply, self.route.source(&self.address));
         let (cluster, now) = (&self.route.cluster, Instant::now());
         if outcome.is_healthy() {
@@ -68,6 +74,8 @@ impl<'r> Sent<'r> {
             if outcome.is_healthy() {
                 self.address.breaker.succeeded();
                 cluster.succeeded();
+            } else if is_for_the_namespace {
+                cluster.note_error(outcome.message());
             } else if is_its_fault {
                 blame(&self.address, cluster, outcome.message(), false);
             }

@@ -71,7 +71,10 @@ impl Session {
         let answer = async {
             Ok(match target {
                 Target::List => agent.serve_list(&message).await?.encode_to_vec(),
-                _ => agent.serve(&message).await?.encode_to_vec(),
+                _ => {
+                    let within = headers::write_within(&head.headers);
+                    agent.serve(&message, within).await?.encode_to_vec()
+                }
             })
         };
         tokio::select! {

@@ -208,10 +208,7 @@ impl Edge {
     pub fn readiness(&self) -> Result<(), String> {
         match &self.backend {
             _ if self.is_shutting_down.load(Relaxed) => Err("shutting down".into()),
-            Backend::Agent(agent) => match agent.view.staleness().borrow().first_key_value() {
-                Some((namespace, why)) => Err(format!("the view of {namespace} is stale: {why}")),
-                None => Ok(()),
-            },
+            Backend::Agent(agent) => agent.view.readiness(),
             Backend::Gateway(_) => Ok(()),
         }
     }

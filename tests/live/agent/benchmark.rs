@@ -245,16 +245,28 @@ async fn the_agent_with_ten_thousand_servers() {
         peak_mebibytes(agent)
     );
 
-    let (_, agent, gateway) = sides.remove(1);
+    let (cluster, agent, gateway) = sides.remove(1);
     let (took, agent) = time(agent.restart()).await;
     println!(
         "a restart: ready in {took:.0} ms, with {} MiB",
         peak_mebibytes(&agent)
     );
     tokio::time::sleep(ms(2000)).await;
-    let (took, found) = time(find(gateway.call(), &handle_of(&replies[0]), Via::Tonic)).await;
-    println!(
-        "a match that ended before it: {:?} in {took:.0} ms",
-        found.code
-    );
+    let handle = handle_of(&replies[0]);
+    for changes_a_second in [10, 0] {
+        let games = async {
+            for reply in replies.iter().skip(1).take(10 * changes_a_second) {
+                let label = json!({"metadata": {"labels": {"round": "2"}}});
+                cluster.patch("gameservers", reply.server(), label).await;
+                tokio::time::sleep(ms(1000 / changes_a_second as u64)).await;
+            }
+        };
+        let ((took, found), ()) =
+            tokio::join!(time(find(gateway.call(), &handle, Via::Tonic)), games);
+        println!(
+            "a match that ended before it, with {changes_a_second} changes a second: {:?} in {took:.0} ms",
+            found.code
+        );
+        tokio::time::sleep(ms(3000)).await;
+    }
 }

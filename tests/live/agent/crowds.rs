@@ -143,6 +143,74 @@ async fn a_game_sees_the_metadata_of_every_session() {
 
 #[needs(agones)]
 #[tokio::test]
+async fn past_the_api_servers_rate_a_player_has_the_one_seat_that_was_answered_or_none() {
+    let (eu, cloud, relay) = (
+        LiveCluster::start("agent-rate").await,
+        LiveCluster::start("agent-rate-cloud").await,
+        Relay::start().await,
+    );
+    let (slow, quick) = (eu.agent_behind(&relay, &[]).await, cloud.agent(&[]).await);
+    let policies = [
+        eu.policy_for(&[&slow]),
+        cloud.policy_for(&[&quick]).priority(2),
+    ];
+    let replicas = gateways(3, &policies, &[]).await;
+    // The one lobby can be written some twenty times before a call's deadline.
+    cloud.add_fleet(lobbies("spills", 2, 100)).await;
+    for (name, can_spill) in [("spills", true), ("stays", false)] {
+        eu.add_fleet(lobbies(name, 1, 100)).await;
+        relay.delay(ms(50));
+        let player = async |number: usize| {
+            tokio::time::sleep(ms(20 * number as u64)).await;
+            let metadata = json!({"annotations": {"session": number.to_string()}});
+            let call = seat(&any_seat(replicas[number % 3].call(), name), number);
+            call.field("metadata", metadata)
+                .deadline(ms(3000))
+                .grpc()
+                .await
+        };
+        let replies = join_all((0..60).map(player)).await;
+        tokio::time::sleep(ms(1000)).await;
+        relay.delay(ms(0));
+
+        let mut servers = [
+            eu.servers("Allocated").await,
+            cloud.servers("Allocated").await,
+        ]
+        .concat();
+        servers.retain(|server| name_of(server).starts_with(name));
+        for (number, reply) in replies.iter().enumerate() {
+            let seats = servers
+                .iter()
+                .filter(|it| players(it).contains(&number.to_string()));
+            let answered = reply.is_allocated().then(|| reply.server());
+            assert_eq!(
+                Vec::from_iter(seats.map(name_of)),
+                Vec::from_iter(answered),
+                "{reply:?}"
+            );
+            if !reply.is_allocated() {
+                assert!(!can_spill, "{reply:?}");
+                reply
+                    .assert_status(503, Code::Unavailable)
+                    .assert_says("too busy");
+            }
+        }
+        let in_eu = replies
+            .iter()
+            .filter(|it| it.is_allocated() && it.cluster() == eu.name);
+        let most_attempts = in_eu.clone().map(Reply::attempts).max();
+        assert!((5..55).contains(&in_eu.count()), "fleet {name}");
+        assert_eq!(
+            most_attempts,
+            Some(if can_spill { 1 } else { 3 }),
+            "fleet {name}"
+        );
+    }
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn two_copies_the_allocator_and_the_game_give_no_server_or_seat_twice() {
     let eu = LiveCluster::start_with("agent-writers", &["--allocation-batch-wait-time=5ms"]).await;
     tokio::join!(

@@ -1,6 +1,6 @@
 //! A TCP relay in front of the API server, which can hold up or cut its connections.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -23,6 +23,7 @@ pub struct Relay {
 #[derive(Default, Clone, Copy)]
 struct State {
     accepted: usize,
+    delay: Duration,
     holds_requests: bool,
     holds_answers: bool,
     cut_before: usize,
@@ -47,6 +48,11 @@ impl Relay {
     pub fn stall(&self) {
         self.state
             .send_modify(|state| (state.holds_requests, state.holds_answers) = (true, true));
+    }
+
+    /// Each request and each answer takes this much longer.
+    pub fn delay(&self, delay: Duration) {
+        self.state.send_modify(|state| state.delay = delay);
     }
 
     /// Requests are carried out, but their answers wait.
@@ -137,7 +143,8 @@ async fn pass(
 ) {
     let mut bytes = vec![0; 64 << 10];
     while let Ok(count @ 1..) = from.read(&mut bytes).await
-        && state.wait_for(|state| !is_held(state)).await.is_ok()
+        && let Ok(delay) = (state.wait_for(|state| !is_held(state)).await).map(|it| it.delay)
+        && let () = tokio::time::sleep(delay).await
         && to.write_all(&bytes[..count]).await.is_ok()
     {}
 }

@@ -13,7 +13,9 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{Failure, Forward, Handle, Origin, Request, Server, Stamp, headers, parts};
+use allocgate_api::{
+    Failure, Forward, Handle, Origin, Request, Server, Stamp, grpc, headers, parts,
+};
 use bytes::Bytes;
 use http::HeaderMap;
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -24,7 +26,7 @@ use crate::{
     lookup::{Search, SentAttempt, Tally, schedule, wall_clock},
     routing::{
         Evidence, Outcome, Turn,
-        timing::{ANSWER, OVERDUE, hedge_time},
+        timing::{ANSWER, OVERDUE, hedge_time, last_time_to_write},
     },
     upstream::{Purpose, Sent, Way},
 };
@@ -42,6 +44,9 @@ pub struct Attempt {
     /// If it carries all the parts, this is the stamp of the `ALLOCATED` ones. The fields above are
     /// then those of the `READY` ones.
     shared_stamp: Option<Stamp>,
+    /// Seats on a running match cannot be given back, so such an attempt must not land beside
+    /// another. An agent is told to begin its write by this time, or else to refuse.
+    pub write_by: Option<Instant>,
     is_answered_by_agent: AtomicBool,
     sent_at: OnceLock<Instant>,
     end: OnceLock<AttemptEnd>,
@@ -66,12 +71,20 @@ pub struct Budget {
     pub connect_by: Instant,
     /// After this, the cluster's answer would come too late to be worth a server.
     pub send_by: Instant,
+    /// After this, the call would rather go to another cluster than have an agent begin its write.
+    pub write_by: Instant,
     /// The longest that it may keep the call from other clusters.
     pub patience: Duration,
 }
 
 impl Attempt {
-    pub fn new(call: &Call<'_>, number: usize, target: Target, now: Instant) -> Self {
+    pub fn new(
+        call: &Call<'_>,
+        number: usize,
+        target: Target,
+        budget: Budget,
+        now: Instant,
+    ) -> Self {
         let target = target.for_attempt(call);
         let place = &target.route.place;
         let may_share =
@@ -89,7 +102,10 @@ impl Attempt {
         let for_sharing =
             || Stamp::for_sharing(target.route.cluster.next_share_label(), wall_clock());
         let stamp = new_handle.as_ref().map_or_else(for_sharing, Handle::stamp);
+        let shares_at_agent = target.has_all_parts || may_share && target.route.is_agent();
+        let write_by = || (budget.write_by).min(last_time_to_write(now, call.options.deadline));
         Self {
+            write_by: shares_at_agent.then(write_by),
             shared_stamp: target.has_all_parts.then(for_sharing),
             is_answered_by_agent: AtomicBool::new(false),
             number,
@@ -110,11 +126,14 @@ impl Attempt {
     pub fn frame(&self, call: &Call<'_>, request: &Request) -> Bytes {
         // Even without tracking, a join's stamp is what keeps a release off its players.
         let is_stamped = call.rules.stamped || call.joins.is_some();
+        let route = &self.target.route;
         let forward = |stamp, selectors| {
             request.forward(Forward {
-                namespace: &self.target.route.place.namespace,
+                namespace: &route.place.namespace,
+                // An agent removes them by itself.
+                clears_share_labels: route.cluster.has_share_labels() && !route.is_agent(),
                 stamp: is_stamped.then_some(stamp),
-                allocated_only: self.target.route.drain,
+                allocated_only: route.drain,
                 selectors,
             })
         };
@@ -160,7 +179,7 @@ impl Attempt {
         }
 
         let _ = self.sent_at.set(now);
-        let mut sent = Sent::new(route, stream, self.headers(call), frame, now);
+        let mut sent = Sent::new(route, stream, self.headers(call, now), frame, now);
         let (outcome, at) = match timeout_at(now + usual_time(call), sent.outcome()).await {
             Ok(answered) => answered,
             Err(_) => (
@@ -268,6 +287,9 @@ impl Attempt {
             } if call.joins.is_some() => {
                 Outcome::Unknown(Evidence::Error, outcome.message().into())
             }
+            Outcome::Contention {
+                may_have_allocated: false,
+            } if self.write_by.is_some_and(|time| at >= time) => Outcome::Withdrawn,
             outcome => outcome,
         };
         let cluster = &self.target.route.cluster;
@@ -333,11 +355,14 @@ impl Attempt {
     }
 
     /// There is no `grpc-timeout`, because under a key a late answer is still of use to a retry.
-    fn headers(&self, call: &Call<'_>) -> HeaderMap {
+    fn headers(&self, call: &Call<'_>, now: Instant) -> HeaderMap {
         let mut fields = HeaderMap::with_capacity(6);
         let via = (call.options.via.as_ref()).unwrap_or(call.gateway.upstreams.via());
         fields.insert(&headers::VIA, via.clone());
         fields.insert(&headers::REQUEST_ID, call.envelope.request_id.clone());
+        if let Some(time) = self.write_by {
+            fields.insert(&headers::WRITE_WITHIN, grpc::timeout_value(time - now));
+        }
         if let Some(trace) = &call.envelope.trace {
             trace
                 .lock()

@@ -2,6 +2,8 @@
 //!
 //! - The next attempt starts when the last one has ended, or has had its share of the time.
 //! - A round asks each cluster once, apart from resends and the parts of a split request.
+//! - A busy agent gives a backfill back when its share of the time is over. It is asked once more
+//!   if no other cluster has a server.
 //! - A cluster is not asked while an attempt there is running, or while one of an earlier call with
 //!   the same key is in doubt. After losing an answer itself, a call does not ask that cluster again,
 //!   except that a waiting call may after three seconds.
@@ -26,7 +28,7 @@ use crate::{
     gateway::snapshot::Planned,
     routing::{
         Choice, Order, Outcome, Pace, Turn, Verdict,
-        timing::{ANSWER, PATIENCE, hedge_time},
+        timing::{ANSWER, PATIENCE, hedge_time, hedge_time_after_write},
     },
     upstream::Readiness,
 };
@@ -90,6 +92,8 @@ pub struct Failover<'f, 'c, W> {
     pub asked: HashSet<(usize, Option<u8>)>,
     /// The next part for each cluster that had no server for the part before.
     follow_ups: VecDeque<Target>,
+    /// The agents that have given an attempt back in this round, and can be asked once more.
+    withdrawn: VecDeque<Target>,
     first_attempt_of_round: usize,
 }
 
@@ -109,6 +113,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             refusal: None,
             asked: HashSet::default(),
             follow_ups: VecDeque::new(),
+            withdrawn: VecDeque::new(),
             first_attempt_of_round: 0,
         }
     }
@@ -126,6 +131,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     pub fn plan(&mut self, previous: Option<Planned>) -> Option<Planned> {
         self.race.skipped.clear();
         self.follow_ups.clear();
+        self.withdrawn.clear();
         self.first_attempt_of_round = self.race.made;
         let Call {
             gateway,
@@ -151,10 +157,9 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     pub async fn round(&mut self, planned: &Planned) -> Flow {
         let mut put_off = Vec::new();
         for choice in Order::new(&planned.plan) {
-            let (target, now) = (
-                Target::new(planned.route(&choice).clone(), &choice),
-                Instant::now(),
-            );
+            let mut target = Target::new(planned.route(&choice).clone(), &choice);
+            target.is_last = (planned.plan.choices()).all(|other| other.cluster == choice.cluster);
+            let now = Instant::now();
             if !self.may_ask(&choice, &target, now) {
                 continue;
             }
@@ -284,6 +289,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             let budget = Budget {
                 connect_by,
                 send_by: self.send_by(&target, now),
+                write_by: match target.is_last {
+                    true => self.call.options.deadline,
+                    false => self.hedge_time(now),
+                },
                 patience: self.waiting.patience(),
             };
             let turn = self.waiting.begin_attempt(&target, now);
@@ -314,7 +323,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         // The time counts from the sending, and again from the loss of the answer, for the lookups.
         let hedge_at = || match attempt.ended().map(|end| end.at).or(attempt.sent_at()) {
             Some(_) if rules.fail_on_unknown => options.deadline,
-            Some(since) => hedge_time(since, options.deadline, patience),
+            Some(since) => match attempt.write_by.filter(|_| attempt.ended().is_none()) {
+                Some(time) => hedge_time_after_write(time, options.deadline, patience),
+                None => hedge_time(since, options.deadline, patience),
+            },
             // It is still connecting, and has its own time limit for that.
             None => Instant::now() + PATIENCE,
         };
@@ -342,13 +354,21 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         )
     }
 
-    /// When there is no other cluster to ask, the attempts that were hedged may still answer.
+    /// When there is no other cluster to ask, the attempts that were hedged may still answer, and
+    /// the busy agents get the rest of the time.
     pub async fn await_slow_attempts(&mut self) -> Flow {
-        while self.race.running().next().is_some() {
-            self.await_any_end(self.call.options.deadline).await?;
-            self.send_follow_ups().await?;
+        loop {
+            if self.race.running().next().is_some() {
+                self.await_any_end(self.call.options.deadline).await?;
+                self.send_follow_ups().await?;
+            } else if let Some(mut target) = self.withdrawn.pop_front() {
+                let now = Instant::now();
+                target.is_last = true;
+                self.ask(target, self.hedge_time(now), now).await?;
+            } else {
+                return Continue(());
+            }
         }
-        Continue(())
     }
 
     fn note_attempt_ended(&mut self, attempt: &Attempt) {
@@ -359,6 +379,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             _ if end.has_follow_up && attempt.number < self.first_attempt_of_round => {}
             _ if end.has_follow_up => self.follow_ups.push_back(target.next_part()),
             Outcome::TooLate => self.note_too_late(target, end.at),
+            Outcome::Withdrawn if !target.is_last => {
+                self.asked.insert((target.cluster, None));
+                self.withdrawn.push_back(target.clone());
+            }
             // Another policy's way into the same cluster may do better.
             outcome @ (Outcome::Unreachable(_) | Outcome::Returned(_)) => {
                 self.note(Verdict::of(outcome))
@@ -395,10 +419,9 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
 
     /// A waiting call's "no server" stands even if that cluster has failed since.
     pub fn final_verdict(&self) -> Verdict {
-        match self.waiting.has_seen_empty() {
-            true => self.verdict.clone().min(Verdict::Empty),
-            false => self.verdict.clone(),
-        }
+        let empty = self.waiting.has_seen_empty().then_some(Verdict::Empty);
+        let withdrawn = self.withdrawn.front().map(|_| Verdict::Withdrawn);
+        (empty.into_iter().chain(withdrawn)).fold(self.verdict.clone(), Verdict::min)
     }
 
     /// What the caller is told if the search ends now.

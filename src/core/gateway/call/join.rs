@@ -161,6 +161,7 @@ async fn send(
         let budget = Budget {
             connect_by: hedge_time(now, deadline, Duration::MAX),
             send_by: deadline,
+            write_by: deadline,
             patience: Duration::MAX,
         };
         let attempt = race.start(target.clone(), request, budget, None, now);

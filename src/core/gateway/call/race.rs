@@ -79,7 +79,7 @@ impl<'c> Race<'c> {
         now: Instant,
     ) -> Arc<Attempt> {
         let call = self.call;
-        let attempt = Arc::new(Attempt::new(call, self.made, target, now));
+        let attempt = Arc::new(Attempt::new(call, self.made, target, budget, now));
         let frame = attempt.frame(call, request);
         let future = attempt.clone().run(call, frame, budget, turn);
         self.running.push((attempt.clone(), future.boxed()));

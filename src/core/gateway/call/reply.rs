@@ -342,7 +342,7 @@ fn result(outcome: &Outcome) -> AttemptResult {
     match outcome {
         Outcome::Allocated(_) => AttemptResult::Allocated,
         Outcome::Empty => AttemptResult::Empty,
-        Outcome::Contention { .. } => AttemptResult::Contention,
+        Outcome::Contention { .. } | Outcome::Withdrawn => AttemptResult::Contention,
         Outcome::Invalid(_) | Outcome::Refused(_) => AttemptResult::Rejected,
         Outcome::Crowded | Outcome::TooLate | Outcome::Unreachable(_) | Outcome::Returned(_) => {
             AttemptResult::Unreachable

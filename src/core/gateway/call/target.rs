@@ -32,6 +32,8 @@ pub struct Target {
     pub has_all_parts: bool,
     /// Such a request was answered by Agones's own allocator after all.
     must_go_in_parts: bool,
+    /// The call has no other cluster to save time for.
+    pub is_last: bool,
 }
 
 /// The runs of selectors that ask for the same state, if the request has both states.
@@ -64,6 +66,7 @@ impl Target {
             route,
             cluster: choice.cluster,
             preferred: choice.selector,
+            is_last: false,
             part: 0,
             has_all_parts: false,
             must_go_in_parts: false,
@@ -76,6 +79,7 @@ impl Target {
             cluster: Choice::cluster_named(&route.place.cluster),
             route,
             preferred: None,
+            is_last: true,
             part: 0,
             has_all_parts: false,
             must_go_in_parts: false,

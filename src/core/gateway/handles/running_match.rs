@@ -32,12 +32,11 @@ impl Match {
         if let Some(handle) = &attempt.handle {
             return Self::by_handle(handle, upstreams);
         }
+        let (stamp, lookup) =
+            (attempt.lasting_stamp()).unwrap_or((attempt.stamp, Lookup::FindShared));
         Self {
-            stamp: attempt
-                .backfilled
-                .or(attempt.shared_stamp)
-                .unwrap_or(attempt.stamp),
-            is_match_label: attempt.backfilled.is_some(),
+            stamp,
+            is_match_label: lookup == Lookup::FindMatch,
             handle: None,
             ways: upstreams.ways_to(&attempt.place),
         }

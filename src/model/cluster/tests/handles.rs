@@ -41,6 +41,7 @@ impl Story {
             namespace: "default",
             stamp,
             allocated_only: false,
+            clears_share_labels: false,
             selectors: None,
         };
         self.send(request.forward(to))
