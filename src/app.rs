@@ -18,6 +18,7 @@ use allocgate_config::reload::{self, PolicySource, Publisher, RoutingSources};
 use allocgate_core::{
     gateway::{self, Gateway},
     idempotency::{self, Keys},
+    queues,
     recovery::Recovery,
     store::{self, Store},
     upstream::Upstreams,
@@ -56,6 +57,7 @@ pub struct Settings {
     /// A token will do in place of a certificate, and one of the two is needed.
     pub optional_mtls: bool,
     pub clients_file: Option<PathBuf>,
+    pub queues_file: Option<PathBuf>,
     pub readiness_shutdown: Duration,
     pub access_log: bool,
     pub routing: RoutingSources,
@@ -162,6 +164,11 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
             publish,
         )?));
     }
+    if let Some(file) = &settings.queues_file {
+        let gateway = gateway.clone();
+        let publish = move |rules: &[_]| gateway.publish_queues(rules);
+        background.push(Box::new(queues::reload::start(file, health.clone(), publish)?));
+    }
     let routed = gateway.clone();
     let publish = move |routing| routed.publish_routing(routing);
     let publisher = Publisher::new(&settings.routing, health.clone(), publish);
@@ -258,6 +265,7 @@ async fn wait_for_files(settings: &Settings) {
         &settings.tls_dir,
         &settings.client_ca_dir,
         &settings.clients_file,
+        &settings.queues_file,
     ];
     let paths = optional
         .into_iter()

@@ -21,6 +21,7 @@ pub static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 pub static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 
 pub static CLUSTER: HeaderName = HeaderName::from_static("allocgate-cluster");
+pub static QUEUE: HeaderName = HeaderName::from_static("allocgate-queue");
 pub static ATTEMPTS: HeaderName = HeaderName::from_static("allocgate-attempts");
 pub static REPLAYED: HeaderName = HeaderName::from_static("allocgate-replayed");
 /// On every answer of an agent. It tells a gateway that the answer is exact.

@@ -17,6 +17,7 @@ use super::{
     wire::{self, Malformed},
 };
 
+pub mod labels;
 pub mod parts;
 mod room;
 
@@ -38,7 +39,7 @@ const ADD_VALUES: u32 = 1;
 const ALLOCATED: u64 = pb::game_server_selector::GameServerState::Allocated as u64;
 
 /// An `AllocationRequest` that is known to decode.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Request {
     message: Bytes,
     /// Where the namespace is in `message`.
@@ -305,15 +306,13 @@ impl Request {
 
     /// A hash that is equal for requests that look for the same servers. It is stable only within
     /// this process. A backfill's room is part of it, because a cluster that has no match for a
-    /// party may have one for a single player.
+    /// party may have one for a single player. The selectors' order is not, because it changes
+    /// nothing about whether a cluster has a server.
     pub fn selectors_hash(&self) -> u64 {
         static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
         *self.selectors_hash.get_or_init(|| {
-            let mut canonical = Vec::new();
-            for selector in self.decoded_selectors() {
-                wire::put_message(&mut canonical, SELECTORS, |out| selector.encode(out))
-                    .expect("a vector grows");
-            }
+            let hashes = self.decoded_selectors().map(|it| HASHER.hash_one(it.encode_to_vec()));
+            let canonical = hashes.fold(0, u64::wrapping_add);
             let room = self.room();
             HASHER.hash_one((canonical, room.as_ref().map(Room::for_newcomers)))
         })

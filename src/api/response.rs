@@ -4,7 +4,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{
-    Stamp, Tenancy, grpc, pb, schema,
+    Stamp, Tenancy, grpc, pb, request::labels::map_value, schema,
     stamp::{self, OwnLabels},
     wire::{self, Malformed},
 };
@@ -99,6 +99,10 @@ impl Server {
 
     pub fn frame(&self) -> Bytes {
         self.frame.clone()
+    }
+
+    pub fn label(&self, key: &str) -> Option<&[u8]> {
+        map_value(self.message(), METADATA, stamp::LABELS, key)
     }
 
     pub fn name(&self) -> &str {

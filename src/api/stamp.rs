@@ -16,8 +16,8 @@ use super::{
 };
 
 /// Fields 1 and 2 of both `MetaPatch` and the answer's `GameServerMetadata`.
-const LABELS: u32 = 1;
-const ANNOTATIONS: u32 = 2;
+pub(super) const LABELS: u32 = 1;
+pub(super) const ANNOTATIONS: u32 = 2;
 const ENTRY_KEY: u32 = 1;
 const ENTRY_VALUE: u32 = 2;
 const OWN_ANNOTATIONS: [&str; 4] = [
@@ -158,7 +158,7 @@ pub(super) fn put_annotation(out: &mut Vec<u8>, key: &str, value: &[u8]) {
     put_entry(out, ANNOTATIONS, key.as_bytes(), value);
 }
 
-fn put_entry(out: &mut Vec<u8>, map: u32, key: &[u8], value: &[u8]) {
+pub(super) fn put_entry(out: &mut Vec<u8>, map: u32, key: &[u8], value: &[u8]) {
     wire::put_message(out, map, |entry| {
         wire::put_bytes(entry, ENTRY_KEY, key);
         wire::put_bytes(entry, ENTRY_VALUE, value);

@@ -85,6 +85,9 @@ pub struct ServeArgs {
     /// File of callers' rights and rates. Without it, every trusted caller may do everything.
     #[arg(long, env, help_heading = "Configuration")]
     clients_file: Option<PathBuf>,
+    /// File of queues, which give calls a version by weight, and headers that they did not send.
+    #[arg(long, env, help_heading = "Configuration")]
+    queues_file: Option<PathBuf>,
 
     /// Status when the clusters have no server.
     #[arg(long, env, default_value = "429", value_parser = parse_http_status, help_heading = "Calls")]
@@ -181,6 +184,7 @@ impl ServeArgs {
             client_ca_dir: (!self.disable_tls && !self.disable_mtls).then_some(self.client_ca_dir),
             optional_mtls: self.optional_mtls,
             clients_file: self.clients_file,
+            queues_file: self.queues_file,
             readiness_shutdown: self.readiness_shutdown_duration,
             access_log: self.access_log,
             routing: RoutingSources {

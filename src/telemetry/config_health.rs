@@ -20,6 +20,7 @@ label_enum! {
         ClientCa = "client_ca",
         Secrets = "secrets",
         Clients = "clients",
+        Queues = "queues",
     }
 }
 

@@ -36,6 +36,11 @@ pub struct CallRecord<'a> {
     pub peer: SocketAddr,
     /// Empty if the request could not be read.
     pub namespace: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<&'a str>,
+    /// The version that the call drew in its queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<&'a str>,
     pub ending: Ending,
     pub code: &'static str,
     #[serde(skip_serializing_if = "str::is_empty")]

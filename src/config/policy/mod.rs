@@ -28,7 +28,7 @@ pub use endpoint::Endpoint;
 pub use fields::{Field, Report};
 pub use findings::{Findings, Lines, closest, quote};
 pub use issuers::{IssuerRule, KeyAddress, KeySource, Remote, https_url};
-pub use object::{is_namespace, is_secret_name, server_ca};
+pub use object::{is_namespace, is_secret_name, namespace_name, server_ca};
 pub use public_issuers::GOOGLE;
 pub use reader::{Reading, combine, documents, read_file, read_object};
 pub use set::{DEFAULT_NAMESPACE, Policy, PolicySet};

@@ -20,11 +20,11 @@ pub mod watch;
 mod writers;
 
 pub use access::{Access, Resolver, Routing, server_ca_warnings};
-pub use file_cache::FileCache;
+pub use file_cache::{FileCache, FileVersion};
 pub use holds::held_edits;
 pub use policy_folder::{PolicyFolder, list};
 pub use publisher::Publisher;
-pub use reporter::Invalid;
+pub use reporter::{Invalid, Reporter};
 pub use routing::{PolicySource, RoutingSources};
 pub use secret_folder::SecretFolder;
 pub use secrets::{Secret, SecretContent, SecretFiles, Secrets};

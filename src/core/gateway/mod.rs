@@ -33,11 +33,12 @@ use self::{admission::Admission, handles::Handles, retries::Retries, wait_limit:
 pub use self::{
     handles::Inquiry,
     matches::Matches,
-    options::{check_header_name, request_id},
+    options::{check_header_name, check_header_value, request_id},
     snapshot::Snapshot,
 };
 use crate::{
     idempotency::Keys,
+    queues::{QueueCollector, Queues, Rule},
     recovery::Recovery,
     routing::Rules,
     upstream::{Pool, RouteSpec, Upstreams},
@@ -63,7 +64,7 @@ pub struct Gateway {
     /// `None` without `--scaling-port`.
     pub scaling: Option<Arc<Scaling>>,
     pool: Pool,
-    snapshot: ArcSwap<Snapshot>,
+    snapshot: Arc<ArcSwap<Snapshot>>,
     admission: Admission,
     wait_limit: WaitLimit,
     retries: Retries,
@@ -104,6 +105,8 @@ pub struct Reply<'a> {
     pub result: Result<&'a Success, Status>,
     pub attempts: usize,
     pub request_id: &'a HeaderValue,
+    /// The name of the queue that applied to the call.
+    pub queue: Option<&'a HeaderValue>,
 }
 
 #[derive(Clone)]
@@ -125,12 +128,16 @@ impl Gateway {
         observer: Observer,
         scaling: Option<Arc<Scaling>>,
     ) -> Arc<Self> {
+        let snapshot = Arc::<ArcSwap<Snapshot>>::default();
+        let scraped = snapshot.clone();
+        let queue_series = QueueCollector::new(move || scraped.load().queues.clone());
+        (metrics.registry().register(Box::new(queue_series))).expect("metric names used once");
         Arc::new(Self {
             pool: Pool::new(
                 settings.rules.connect_timeout,
                 metrics.tls_refusals().clone(),
             ),
-            snapshot: ArcSwap::default(),
+            snapshot,
             admission: Admission::new(settings.max_in_flight, metrics.registry()),
             retries: Retries::new(),
             handles: Handles::new(metrics.registry()),
@@ -162,7 +169,12 @@ impl Gateway {
         if let Some(scaling) = &self.scaling {
             scaling.publish(snapshot.policies.all(), &snapshot.routes);
         }
-        self.snapshot.store(Arc::new(snapshot));
+        (self.snapshot).rcu(|old| snapshot.with_queues(old.queues.clone()));
+    }
+
+    pub fn publish_queues(&self, rules: &[Rule]) {
+        let queues = Arc::new(Queues::new(rules, &self.snapshot.load().queues));
+        self.snapshot.rcu(|old| old.with_queues(queues.clone()));
     }
 
     pub fn capacity(&self) -> Capacity {

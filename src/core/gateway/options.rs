@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use allocgate_api::{Failure, Handle, clip, grpc, headers, parse_duration};
+use allocgate_api::{Failure, Handle, StatusTable, clip, grpc, headers, parse_duration};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::time::Instant;
 
 use super::{Gateway, Settings};
-use crate::routing::Placement;
+use crate::{idempotency::check_key, routing::Placement};
 
 /// Gateways may be chained, but replicas cannot tell each other from a loop.
 const MAX_HOPS: usize = 3;
@@ -82,14 +82,11 @@ impl<'h> Options<'h> {
             max_wait,
             ..
         } = gateway.settings;
-        let asked = text(&headers::WAIT, wait)?.map_or(Ok(Duration::ZERO), parse_duration);
-        let asked = asked.map_err(|cause| bad(&headers::WAIT, &cause))?;
+        let asked = parse_wait(wait)?;
         let asked = if can_wait { asked } else { Duration::ZERO };
         let mut limit = total_timeout.max(asked.min(max_wait));
         if let Some(value) = timeout {
-            let expected = "expected up to 8 digits and a unit (H, M, S, m, u or n), such as 3S";
-            let timeout = grpc::parse_timeout(value.as_bytes())
-                .ok_or_else(|| bad(&grpc::TIMEOUT, expected))?;
+            let timeout = parse_timeout(value)?;
             limit = limit.min(timeout - MAX_MARGIN.min(timeout / 20));
         }
         let wait = asked.min(max_wait).min(limit);
@@ -160,6 +157,36 @@ pub fn check_header_name(name: &HeaderName) -> Result<(), Failure> {
     Err(Failure::BadRequest(format!(
         "{name}: there is no such request header; did you mean {nearest}?"
     )))
+}
+
+/// Checks one header as [`Options::parse`] and the keys will. The error begins with its name.
+pub fn check_header_value(name: &HeaderName, value: &HeaderValue) -> Result<(), String> {
+    let given = |wanted: &HeaderName| (name == wanted).then_some(value);
+    let placing = PlacementHeaders {
+        latency: given(&headers::LATENCY),
+        max_latency: given(&headers::MAX_LATENCY),
+        regions: given(&headers::REGIONS),
+        clusters: given(&headers::CLUSTERS),
+        prefer: given(&headers::PREFER),
+    };
+    let checked = match name {
+        _ if placing != PlacementHeaders::default() => placing.parse().map(drop),
+        _ if name == headers::WAIT => parse_wait(Some(value)).map(drop),
+        _ if name == grpc::TIMEOUT => parse_timeout(value).map(drop),
+        _ if name == headers::IDEMPOTENCY_KEY => check_key(value.as_bytes()).map_err(Into::into),
+        _ => Ok(()),
+    };
+    checked.map_err(|failure| StatusTable::default().status(failure).message)
+}
+
+fn parse_wait(value: Option<&HeaderValue>) -> Result<Duration, Failure> {
+    let asked = text(&headers::WAIT, value)?.map_or(Ok(Duration::ZERO), parse_duration);
+    asked.map_err(|cause| bad(&headers::WAIT, &cause))
+}
+
+fn parse_timeout(value: &HeaderValue) -> Result<Duration, Failure> {
+    let expected = "expected up to 8 digits and a unit (H, M, S, m, u or n), such as 3S";
+    grpc::parse_timeout(value.as_bytes()).ok_or_else(|| bad(&grpc::TIMEOUT, expected))
 }
 
 impl PlacementHeaders<'_> {

@@ -1,4 +1,4 @@
-//! One version of the policies with their routes, and the plans made from it so far.
+//! One version of the policies with their routes and of the queues, and the plans made from it so far.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use arc_swap::ArcSwap;
 use smallvec::SmallVec;
 
 use crate::{
+    queues::Queues,
     routing::{Choice, Placement, Plan},
     upstream::Route,
 };
@@ -27,6 +28,7 @@ pub struct Snapshot {
     pub routes: Vec<Arc<Route>>,
     /// `--local-allocator`, and a plan with it as the only choice.
     local: Option<(Arc<Route>, Arc<Plan>)>,
+    pub queues: Arc<Queues>,
     plans: ArcSwap<PlanCache>,
 }
 
@@ -68,6 +70,16 @@ impl Snapshot {
             policies,
             routes,
             local,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn with_queues(&self, queues: Arc<Queues>) -> Self {
+        Self {
+            policies: self.policies.clone(),
+            routes: self.routes.clone(),
+            local: self.local.clone(),
+            queues,
             plans: ArcSwap::default(),
         }
     }

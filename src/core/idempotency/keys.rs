@@ -191,13 +191,17 @@ impl Keys {
 
 /// The id of the key's record.
 pub fn key_id(caller: &str, key: &[u8]) -> Result<String, KeyError> {
+    check_key(key).map(|()| hash(&[caller.as_bytes(), key]))
+}
+
+pub fn check_key(key: &[u8]) -> Result<(), KeyError> {
     if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
         return Err(KeyError::Invalid(format!(
             "idempotency-key must be 1 to {MAX_KEY_BYTES} bytes long, not {}",
             key.len()
         )));
     }
-    Ok(hash(&[caller.as_bytes(), key]))
+    Ok(())
 }
 
 /// A write that is cut short is like one that failed: it may still have happened.

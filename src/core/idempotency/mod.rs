@@ -23,7 +23,7 @@ use allocgate_api::Failure;
 
 pub use self::by_id::Held;
 pub use self::claim::{Claim, Update};
-pub use self::keys::{Begin, Keys, by_deadline, key_id};
+pub use self::keys::{Begin, Keys, by_deadline, check_key, key_id};
 pub use self::record::{Answer, MAX_IN_DOUBT};
 use crate::store::StoreError;
 

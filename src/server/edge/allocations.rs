@@ -62,6 +62,7 @@ impl Session {
                     result: Ok(&found),
                     attempts: 0,
                     request_id,
+                    queue: None,
                 },
             ),
             Ok(None) => replies::accepted(protocol, request_id),

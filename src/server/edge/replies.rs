@@ -17,6 +17,9 @@ pub fn response(protocol: Protocol, reply: Reply<'_>) -> Response<Bytes> {
     fields.insert(header::CONTENT_TYPE, content_type(protocol));
     fields.insert(&headers::ATTEMPTS, count(reply.attempts));
     fields.insert(&headers::REQUEST_ID, reply.request_id.clone());
+    if let Some(queue) = reply.queue {
+        fields.insert(&headers::QUEUE, queue.clone());
+    }
     *response.body_mut() = match reply.result {
         Ok(success) => {
             fields.insert(&headers::CLUSTER, success.cluster.clone());
@@ -97,6 +100,7 @@ pub fn refusal(
             result,
             attempts: 0,
             request_id: &request_id(fields),
+            queue: None,
         },
     )
 }

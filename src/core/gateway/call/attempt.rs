@@ -14,13 +14,13 @@ use std::{
 };
 
 use allocgate_api::{
-    Failure, Forward, Handle, Origin, Request, Server, Stamp, grpc, headers, parts,
+    Failure, Forward, Handle, Origin, Server, Stamp, grpc, headers, parts,
 };
 use bytes::Bytes;
 use http::HeaderMap;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{Call, in_doubt::InDoubt, reply::attempt_record, target::Target};
+use super::{Call, in_doubt::InDoubt, reply::attempt_record, target::{Target, Wanted}};
 use crate::{
     gateway::options::request_id_text,
     lookup::{Search, SentAttempt, Tally, schedule, wall_clock},
@@ -85,10 +85,10 @@ impl Attempt {
         budget: Budget,
         now: Instant,
     ) -> Self {
-        let target = target.for_attempt(call);
+        let target = target.for_attempt();
         let place = &target.route.place;
         let may_share =
-            !target.has_all_parts && call.request.may_share(target.selectors(call).as_ref());
+            !target.has_all_parts && target.wanted.request.may_share(target.selectors().as_ref());
         // A backfill gets no handle, because it may land on another caller's match.
         let new_handle = (call.rules.stamped && !may_share).then(|| {
             Handle::new(Origin {
@@ -122,8 +122,9 @@ impl Attempt {
         }
     }
 
-    /// What the cluster is sent for `request`.
-    pub fn frame(&self, call: &Call<'_>, request: &Request) -> Bytes {
+    /// What the cluster is sent.
+    pub fn frame(&self, call: &Call<'_>) -> Bytes {
+        let Wanted { request, parts } = &*self.target.wanted;
         // Even without tracking, a join's stamp is what keeps a release off its players.
         let is_stamped = call.rules.stamped || call.joins.is_some();
         let route = &self.target.route;
@@ -138,10 +139,10 @@ impl Attempt {
             })
         };
         let Some(shared_stamp) = self.shared_stamp else {
-            return forward(self.stamp, self.target.selectors(call));
+            return forward(self.stamp, self.target.selectors());
         };
         parts::join(
-            call.parts
+            parts
                 .iter()
                 .map(|part| match request.may_share(Some(part)) {
                     true => forward(shared_stamp, Some(part.clone())),
@@ -297,7 +298,7 @@ impl Attempt {
         let has_tried_all = self.target.has_all_parts && self.is_answered_by_agent.load(Relaxed);
         let has_follow_up = is_empty
             && !has_tried_all
-            && (call.joins.is_some() || self.target.has_next_part(call, at));
+            && (call.joins.is_some() || self.target.has_next_part(at));
         let end = self.end.get_or_init(|| AttemptEnd {
             outcome,
             at,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allocgate_api::Failure;
+use allocgate_api::{Failure, Request};
 use allocgate_scaling::{Counted, End, FLEET_LABEL, Kind};
 
 use super::{Call, Served};
@@ -25,12 +25,12 @@ impl<'c> Demand<'c> {
         }
     }
 
-    /// Counts the call for the clusters of this plan. A reload can give a waiting call others.
-    pub fn follow(&mut self, planned: Option<&Planned>) {
+    /// Counts the call for this request and these clusters. A reload can give a waiting call others.
+    pub fn follow(&mut self, routed: Option<(&Request, &Planned)>) {
         let Some(scaling) = &self.call.gateway.scaling else {
             return;
         };
-        match (planned.and_then(|it| self.kind(it)), &mut self.counted) {
+        match (routed.and_then(|(request, planned)| self.kind(request, planned)), &mut self.counted) {
             (None, _) => self.end_as(End::Withdrawn),
             (Some(kind), Some(counted)) => counted.follow(kind),
             (Some(kind), None) => {
@@ -72,7 +72,7 @@ impl<'c> Demand<'c> {
         }
     }
 
-    fn kind(&self, planned: &Planned) -> Option<Kind> {
+    fn kind(&self, request: &Request, planned: &Planned) -> Option<Kind> {
         let policies = planned.snapshot.policies.all();
         // Only a policy without endpoints gives the local allocator a name that fleets report under.
         let local = planned.local.as_ref().map(|route| {
@@ -82,7 +82,6 @@ impl<'c> Demand<'c> {
             Plan::new(policies, home.as_slice(), &Placement::default(), false)
         });
         let Call {
-            request,
             options,
             envelope,
             ..

@@ -22,10 +22,10 @@ use super::{
     attempt::{Attempt, Budget},
     demand::Demand,
     race::{Race, Skipped, resend_pause},
-    target::Target,
+    target::{Target, Wanted},
 };
 use crate::{
-    gateway::snapshot::Planned,
+    gateway::snapshot::{Planned, Snapshot},
     routing::{
         Choice, Order, Outcome, Pace, Turn, Verdict,
         timing::{ANSWER, PATIENCE, hedge_time, hedge_time_after_write},
@@ -74,6 +74,12 @@ pub trait Waiting: Send {
     fn note_attempt_ended(&mut self, _: &Attempt) {}
 }
 
+/// What a round asks for, and where.
+pub struct Routed {
+    wanted: Arc<Wanted>,
+    pub planned: Planned,
+}
+
 pub struct NoWait;
 
 impl Waiting for NoWait {}
@@ -120,50 +126,50 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
 
     /// The whole search of a call that does not wait.
     pub async fn run(&mut self) -> Flow<Failure> {
-        if let Some(planned) = self.plan(None) {
-            self.round(&planned).await?;
+        if let Some(routed) = self.plan(None) {
+            self.round(&routed).await?;
         }
         Box::pin(self.await_slow_attempts()).await?;
         Continue(self.failure())
     }
 
-    /// Begins a round, with the policies as they are now. `previous` is kept if they are unchanged.
-    pub fn plan(&mut self, previous: Option<Planned>) -> Option<Planned> {
+    /// Begins a round, with the configuration as it is now. `previous` is kept if that is unchanged.
+    pub fn plan(&mut self, previous: Option<Routed>) -> Option<Routed> {
         self.race.skipped.clear();
         self.follow_ups.clear();
         self.withdrawn.clear();
         self.first_attempt_of_round = self.race.made;
-        let Call {
-            gateway,
-            request,
-            options,
-            ..
-        } = self.call;
-        let snapshot = gateway.snapshot();
-        if previous
-            .as_ref()
-            .is_some_and(|old| Arc::ptr_eq(&old.snapshot, &snapshot))
-        {
+        let snapshot = self.call.gateway.snapshot();
+        if (previous.as_ref()).is_some_and(|old| Arc::ptr_eq(&old.planned.snapshot, &snapshot)) {
             return previous;
         }
-        let planned = snapshot.plan_for(request, options.placement.as_deref());
-        self.demand.follow(planned.as_ref().ok());
-        self.refusal = planned.as_ref().err().cloned().map(Box::new);
-        planned.ok()
+        let routed = self.route(snapshot);
+        let routed_ok = routed.as_ref().ok();
+        (self.demand).follow(routed_ok.map(|it| (&it.wanted.request, &it.planned)));
+        self.refusal = routed.as_ref().err().cloned().map(Box::new);
+        routed.ok()
+    }
+
+    fn route(&self, snapshot: Arc<Snapshot>) -> Result<Routed, Failure> {
+        let call = self.call;
+        let rewritten = call.envelope.queued.request(&snapshot.queues)?;
+        let wanted = Wanted::new(rewritten.unwrap_or_else(|| call.request.clone()), call.rules)?;
+        let planned = snapshot.plan_for(&wanted.request, call.options.placement.as_deref())?;
+        Ok(Routed { wanted, planned })
     }
 
     /// Goes through the plan once. A cluster that was recently empty, or is failing, crowded or
     /// down, is put off until the end.
-    pub async fn round(&mut self, planned: &Planned) -> Flow {
+    pub async fn round(&mut self, Routed { wanted, planned }: &Routed) -> Flow {
         let mut put_off = Vec::new();
         for choice in Order::new(&planned.plan) {
-            let mut target = Target::new(planned.route(&choice).clone(), &choice);
+            let mut target = Target::new(wanted.clone(), planned.route(&choice).clone(), &choice);
             target.is_last = (planned.plan.choices()).all(|other| other.cluster == choice.cluster);
             let now = Instant::now();
             if !self.may_ask(&choice, &target, now) {
                 continue;
             }
-            let readiness = target.readiness(self.call, now);
+            let readiness = target.readiness(now);
             match readiness {
                 Readiness::Ready => {
                     self.ask(target, self.hedge_time(now), now).await?;
@@ -298,7 +304,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             let turn = self.waiting.begin_attempt(&target, now);
             let attempt = self
                 .race
-                .start(target, self.call.request, budget, turn, now);
+                .start(target, budget, turn, now);
             self.await_end_or_hedge(&attempt, budget.patience).await?;
 
             let Some(pause) = attempt

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     gateway::handles::{Match, ServerLock},
     lookup::{Found, NO_ROUTE, Tally, schedule},
-    routing::{Outcome, Verdict, timing::hedge_time},
+    routing::{Choice, Outcome, Verdict, timing::hedge_time},
     upstream::Way,
 };
 
@@ -69,14 +69,14 @@ async fn send_until_sure<'c>(
     lock: &mut ServerLock,
     race: &mut Race<'c>,
 ) -> Flow<Failure> {
-    let target = Target::direct(way.route.clone());
+    let cluster = Choice::cluster_named(&way.route.place.cluster);
     // An earlier call under the same key may have taken the last seats for these very players, so
     // its attempt must be looked for before the server is called full.
-    if race.in_doubt.bars(target.cluster).is_some() {
+    if race.in_doubt.bars(cluster).is_some() {
         unless_too_late(call, lock.before_asking()).await?;
     }
     race.in_doubt.look_first().await?;
-    if let Some(verdict) = race.in_doubt.bars(target.cluster) {
+    if let Some(verdict) = race.in_doubt.bars(cluster) {
         return Continue(verdict.into());
     }
 
@@ -98,12 +98,12 @@ async fn send_until_sure<'c>(
             lock.share(Ok(found), &call.gateway.keys).await;
             misses_before_a_lookup = MISSES_AFTER_A_LOOKUP;
         }
-        let request = match guarded(call.request, seen.as_ref()) {
-            Ok(request) => request,
+        let target = match guarded(call.request, seen.as_ref()) {
+            Ok(request) => Target::direct(request, way.route.clone()),
             Err(does_not_fit) => return Continue(does_not_fit),
         };
         let began = Instant::now();
-        match send(call, &target, &request, race).await? {
+        match send(call, &target, race).await? {
             Verdict::Empty => tally.count_miss(way, began),
             verdict => return Continue(verdict.into()),
         }
@@ -142,7 +142,6 @@ fn guarded(join: &Request, seen: Option<&Server>) -> Result<Request, Failure> {
 async fn send(
     call: &Call<'_>,
     target: &Target,
-    request: &Request,
     race: &mut Race<'_>,
 ) -> Flow<Verdict> {
     let deadline = call.options.deadline;
@@ -164,7 +163,7 @@ async fn send(
             write_by: deadline,
             patience: Duration::MAX,
         };
-        let attempt = race.start(target.clone(), request, budget, None, now);
+        let attempt = race.start(target.clone(), budget, None, now);
         race.next_end(|| deadline).await?;
         let outcome = attempt.outcome().unwrap_or(&Outcome::TooLate);
         let Some(pause) = resend_pause(outcome, resends) else {

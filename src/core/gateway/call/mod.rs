@@ -1,6 +1,7 @@
 //! One allocation call, from its arrival until every server that it may have allocated has an owner.
 //!
-//! This file admits the call, takes its idempotency [`key`], gets a server, and answers. Then read:
+//! This file lets a queue rewrite the call ([`queued`]), admits it, takes its idempotency [`key`],
+//! gets a server, and answers. Then read:
 //!
 //! 1. [`failover`], which asks one cluster after another.
 //! 2. [`attempt`], which is one request to one cluster, and [`race`], which runs a call's attempts
@@ -20,6 +21,7 @@ mod in_doubt;
 mod join;
 mod journal;
 mod key;
+mod queued;
 mod race;
 mod reply;
 mod target;
@@ -28,7 +30,7 @@ mod waiter;
 
 use std::{
     future::poll_fn,
-    ops::{ControlFlow, Range},
+    ops::ControlFlow,
     sync::Arc,
 };
 
@@ -45,6 +47,7 @@ use self::{
     failover::{Failover, NoWait},
     in_doubt::Recovered,
     journal::Journal,
+    queued::Queued,
     race::Race,
     reply::{Responder, Summary},
 };
@@ -67,7 +70,9 @@ struct Envelope<'c> {
     protocol: Protocol,
     arrived: Instant,
     principal: &'c Principal,
+    /// The caller's, and those that its queue has added.
     headers: &'c HeaderMap,
+    queued: &'c Queued<'c>,
     /// `None` if the request could not be read.
     namespace: Option<&'c str>,
     request_id: HeaderValue,
@@ -80,12 +85,11 @@ struct Call<'c> {
     gateway: &'c Gateway,
     permit: &'c Permit<'c>,
     rules: &'c Rules,
+    /// As the caller sent it. An attempt carries the request of its own [`target::Wanted`].
     request: &'c Request,
     options: &'c Options<'c>,
     /// The server that the call joins, if it is a join.
     joins: Option<&'c Handle>,
-    /// The runs of selectors that go in separate attempts. Empty if the request goes whole.
-    parts: Vec<Range<usize>>,
     journal: &'c Journal<'c>,
     /// Set when the caller has been refused or has gone, for the attempts that run on under its key.
     is_answered: SetOnce<()>,
@@ -108,22 +112,27 @@ impl Gateway {
     /// dropped early, even if the caller hangs up.
     pub async fn serve(&self, incoming: Incoming<'_>, caller: &mut impl Caller) {
         let request = read_request(incoming.message, incoming.headers);
-        let trace = self.observer.trace(incoming.headers, incoming.arrived);
+        let allocation = request.as_ref().ok().filter(|(_, joins)| joins.is_none());
+        let queued = Queued::new(allocation.map(|(request, _)| request), incoming.principal);
+        let completed = queued.headers(&self.snapshot.load().queues, incoming.headers);
+        let headers = completed.as_deref().unwrap_or(incoming.headers);
+        let trace = self.observer.trace(headers, incoming.arrived);
         let envelope = Envelope {
             gateway: self,
             protocol: incoming.protocol,
             arrived: incoming.arrived.into(),
             principal: incoming.principal,
-            headers: incoming.headers,
+            headers,
+            queued: &queued,
             namespace: request
                 .as_ref()
                 .ok()
                 .map(|(request, _)| request.namespace()),
-            request_id: options::request_id(incoming.headers),
+            request_id: options::request_id(headers),
             trace: trace.map(|trace| Box::new(Mutex::new(*trace))),
         };
         let responder = &mut Responder::new(&envelope, caller);
-        let admitted = match &request {
+        let admitted = match completed.as_ref().and(request.as_ref()) {
             Ok((request, joins)) => admit(&envelope, request, joins.as_ref(), responder).await,
             Err(failure) => Err(failure.clone()),
         };
@@ -159,7 +168,7 @@ async fn admit(
     let mut options = Options::parse(envelope.headers, envelope.arrived, gateway, joins.is_none())?;
     let permit = gateway.admission.admit(envelope.principal, request)?;
     request.check_actions()?;
-    let parts = target::parts_of(request, &gateway.settings.rules)?;
+    target::parts_of(request, &gateway.settings.rules)?;
     let wait_permit = options.wait.and_then(|_| gateway.wait_limit.admit(&permit));
     if options.wait.is_some() && wait_permit.is_none() {
         options.deny_wait(envelope.arrived + gateway.settings.total_timeout);
@@ -182,7 +191,6 @@ async fn admit(
         request,
         options: &options,
         joins,
-        parts,
         journal: &journal,
         is_answered: SetOnce::new(),
     };
@@ -286,7 +294,7 @@ impl<'c> Call<'c> {
         };
         // An attempt that carried all the parts has a handle even if it began no match.
         let is_for_this_match = |handle: &Handle| {
-            self.parts.is_empty() || served.server().match_stamp() == Some(handle.stamp())
+            !self.request.is_backfill() || self.joins.is_some() || served.server().match_stamp() == Some(handle.stamp())
         };
         let cluster = &served.route().cluster;
         let success = Success {

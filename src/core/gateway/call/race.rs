@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{Failure, Request};
+use allocgate_api::Failure;
 use foldhash::HashSet;
 use futures_util::{FutureExt, future::BoxFuture};
 use smallvec::SmallVec;
@@ -73,14 +73,13 @@ impl<'c> Race<'c> {
     pub fn start(
         &mut self,
         target: Target,
-        request: &Request,
         budget: Budget,
         turn: Option<Turn>,
         now: Instant,
     ) -> Arc<Attempt> {
         let call = self.call;
         let attempt = Arc::new(Attempt::new(call, self.made, target, budget, now));
-        let frame = attempt.frame(call, request);
+        let frame = attempt.frame(call);
         let future = attempt.clone().run(call, frame, budget, turn);
         self.running.push((attempt.clone(), future.boxed()));
         self.attempts.push(attempt.clone());

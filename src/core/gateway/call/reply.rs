@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use allocgate_api::{CODE_NAMES, ClusterReport, Failure, clip};
+use allocgate_api::{CODE_NAMES, ClusterReport, Failure, Status, clip};
 use allocgate_telemetry::{
     AttemptRecord, AttemptResult, CallRecord, CallTrace, Ending, UnknownResult,
 };
@@ -17,6 +17,7 @@ use tonic::Code;
 use super::{
     Call, Envelope,
     attempt::Attempt,
+    queued::Applied,
     race::{Race, Skipped},
 };
 use crate::{
@@ -235,12 +236,7 @@ impl<'c, C: Caller> Responder<'c, C> {
             self.refuse(failure, summary);
             return false;
         }
-        let reply = Reply {
-            result: Ok(success),
-            attempts: summary.made,
-            request_id: &self.envelope.request_id,
-        };
-        let is_delivered = self.caller.reply(reply) && self.caller.written().await;
+        let is_delivered = self.reply(Ok(success), summary) && self.caller.written().await;
         let end = match is_delivered {
             true => CallEnd::served(success, summary),
             false => CallEnd::CALLER_GONE,
@@ -275,11 +271,7 @@ impl<'c, C: Caller> Responder<'c, C> {
         }
         let message = status.message.clone();
         let end = CallEnd::failed(&failure, status.codes.grpc, &message);
-        let is_delivered = self.caller.reply(Reply {
-            result: Err(status),
-            attempts: summary.made,
-            request_id: &self.envelope.request_id,
-        });
+        let is_delivered = self.reply(Err(status), summary);
         self.record(
             if is_delivered {
                 end
@@ -290,10 +282,22 @@ impl<'c, C: Caller> Responder<'c, C> {
         );
     }
 
+    fn reply(&mut self, result: Result<&Success, Status>, summary: &Summary<'_>) -> bool {
+        let applied = self.envelope.queued.applied();
+        self.caller.reply(Reply {
+            result,
+            attempts: summary.made,
+            request_id: &self.envelope.request_id,
+            queue: applied.as_ref().map(|applied| &applied.queue.header),
+        })
+    }
+
     fn record(&self, end: CallEnd<'_>, summary: &Summary<'_>) {
         let call = self.envelope;
         let took = call.arrived.elapsed();
         call.gateway.metrics.request(call.protocol, end.code, took);
+        call.queued.count(end.ending, end.success, took);
+        let applied = call.queued.applied();
         let trace = call.trace.as_ref().map(|trace| trace.lock());
         let trace = trace.as_deref();
         call.gateway
@@ -304,6 +308,8 @@ impl<'c, C: Caller> Responder<'c, C> {
                 caller: call.principal.name(),
                 peer: call.principal.address,
                 namespace: clip(call.namespace.unwrap_or_default(), MAX_TEXT_BYTES),
+                queue: applied.as_ref().map(|it| it.queue.rule.name.as_str()),
+                version: applied.as_ref().and_then(Applied::version),
                 ending: end.ending,
                 code: CODE_NAMES[end.code as usize],
                 error: end.error,

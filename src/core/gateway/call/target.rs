@@ -2,7 +2,7 @@
 
 use std::{hash::BuildHasher, ops::Range, sync::Arc};
 
-use allocgate_api::{Failure, Request};
+use allocgate_api::{Failure, Request, Selector};
 use foldhash::quality::FixedState;
 use tokio::time::Instant;
 
@@ -19,8 +19,23 @@ const TRIES_IN_A_CROWD: usize = 3;
 /// Each part repeats the metadata and the actions, so a large request goes in parts even to an agent.
 const MAX_BYTES_OF_ALL_PARTS: usize = 256 << 10;
 
+/// What a call asks clusters for. A reload can give a waiting call another.
+pub struct Wanted {
+    pub request: Request,
+    /// The runs of selectors that go in separate attempts. Empty if the request goes whole.
+    pub parts: Vec<Range<usize>>,
+}
+
+impl Wanted {
+    pub fn new(request: Request, rules: &Rules) -> Result<Arc<Self>, Failure> {
+        let parts = parts_of(&request, rules)?;
+        Ok(Arc::new(Self { request, parts }))
+    }
+}
+
 #[derive(Clone)]
 pub struct Target {
+    pub wanted: Arc<Wanted>,
     pub route: Arc<Route>,
     /// Equal for routes that share a `clusterName`.
     pub cluster: usize,
@@ -61,8 +76,9 @@ pub fn parts_of(request: &Request, rules: &Rules) -> Result<Vec<Range<usize>>, F
 }
 
 impl Target {
-    pub fn new(route: Arc<Route>, choice: &Choice) -> Self {
+    pub fn new(wanted: Arc<Wanted>, route: Arc<Route>, choice: &Choice) -> Self {
         Self {
+            wanted,
             route,
             cluster: choice.cluster,
             preferred: choice.selector,
@@ -74,8 +90,10 @@ impl Target {
     }
 
     /// The whole request, on a route that no plan chose.
-    pub fn direct(route: Arc<Route>) -> Self {
+    pub fn direct(request: Request, route: Arc<Route>) -> Self {
+        let parts = Vec::new();
         Self {
+            wanted: Arc::new(Wanted { request, parts }),
             cluster: Choice::cluster_named(&route.place.cluster),
             route,
             preferred: None,
@@ -87,10 +105,10 @@ impl Target {
     }
 
     /// Decides whether the attempt that is about to start carries all the parts.
-    pub fn for_attempt(mut self, call: &Call<'_>) -> Self {
-        self.has_all_parts = self.goes_in_parts(call)
+    pub fn for_attempt(mut self) -> Self {
+        self.has_all_parts = self.goes_in_parts()
             && !self.must_go_in_parts
-            && call.request.size() * call.parts.len() <= MAX_BYTES_OF_ALL_PARTS
+            && self.wanted.request.size() * self.wanted.parts.len() <= MAX_BYTES_OF_ALL_PARTS
             && self.route.is_agent();
         if self.has_all_parts {
             self.part = 0;
@@ -99,29 +117,29 @@ impl Target {
     }
 
     /// The positions of the selectors to send. `None` stands for all of them.
-    pub fn selectors(&self, call: &Call<'_>) -> Option<Range<usize>> {
-        if !self.goes_in_parts(call) {
+    pub fn selectors(&self) -> Option<Range<usize>> {
+        if !self.goes_in_parts() {
             return self.preferred.map(usize::from).map(|at| at..at + 1);
         }
         // After the last part come the further tries of the first `ALLOCATED` one.
         let first_shared = || {
-            call.parts
+            self.wanted.parts
                 .iter()
-                .find(|part| call.request.may_share(Some(part)))
+                .find(|part| self.wanted.request.may_share(Some(part)))
         };
-        call.parts.get(self.part).or_else(first_shared).cloned()
+        self.wanted.parts.get(self.part).or_else(first_shared).cloned()
     }
 
     /// Whether a cluster that had no server for this part is to be asked for another.
-    pub fn has_next_part(&self, call: &Call<'_>, now: Instant) -> bool {
+    pub fn has_next_part(&self, now: Instant) -> bool {
         // While calls like this one are being served, a miss may only mean that one of them hid an
         // open match, or has begun one since.
         let is_in_a_crowd = || {
-            let served_at = self.route.cluster.availability.last_served(self.kind(call));
+            let served_at = self.route.cluster.availability.last_served(self.kind());
             served_at.is_some_and(|at| now < at + PATIENCE)
         };
-        let (next, parts) = (self.part + 1, call.parts.len());
-        self.goes_in_parts(call)
+        let (next, parts) = (self.part + 1, self.wanted.parts.len());
+        self.goes_in_parts()
             && (next < parts || next < parts + TRIES_IN_A_CROWD && is_in_a_crowd())
     }
 
@@ -134,23 +152,25 @@ impl Target {
     }
 
     /// A drained cluster gets only the `ALLOCATED` selectors, so its request has one state already.
-    fn goes_in_parts(&self, call: &Call<'_>) -> bool {
-        !call.parts.is_empty() && self.preferred.is_none() && !self.route.drain
+    fn goes_in_parts(&self) -> bool {
+        !self.wanted.parts.is_empty() && self.preferred.is_none() && !self.route.drain
     }
 
     /// The key of its queue. It includes the endpoints, because one name can stand for two clusters.
-    pub fn kind(&self, call: &Call<'_>) -> Kind {
-        let selectors = (call.request.selectors_hash(), self.preferred);
+    pub fn kind(&self) -> Kind {
+        let request = &self.wanted.request;
+        let preferred = self.preferred.and_then(|at| request.each_selector().nth(at.into()));
+        let selectors = (request.selectors_hash(), preferred.as_ref().map(Selector::encoded));
         FixedState::default().hash_one((selectors, &self.route.place, self.route.drain))
     }
 
-    pub fn readiness(&self, call: &Call<'_>, now: Instant) -> Readiness {
+    pub fn readiness(&self, now: Instant) -> Readiness {
         let availability = &self.route.cluster.availability;
         // A caller that prefers a selector wants it asked for, however recently that was in vain.
         self.route.readiness(now, || {
             self.preferred.is_none()
                 && availability.defers_any()
-                && availability.defers(self.kind(call), now)
+                && availability.defers(self.kind(), now)
         })
     }
 
@@ -160,13 +180,13 @@ impl Target {
         // Hashing the selectors is costly, so a success is noted only if a queue, a backfill or a
         // deferral would use it.
         let is_of_use =
-            || call.options.wait.is_some() || !call.parts.is_empty() || availability.defers_any();
+            || call.options.wait.is_some() || !self.wanted.parts.is_empty() || availability.defers_any();
         match outcome {
             _ if call.joins.is_some() => {}
             Outcome::Empty => {
-                availability.note_empty(self.kind(call), now, call.gateway.settings.remember_empty)
+                availability.note_empty(self.kind(), now, call.gateway.settings.remember_empty)
             }
-            Outcome::Allocated(_) if is_of_use() => availability.note_served(self.kind(call), now),
+            Outcome::Allocated(_) if is_of_use() => availability.note_served(self.kind(), now),
             _ => {}
         }
     }

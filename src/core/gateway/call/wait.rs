@@ -12,13 +12,13 @@ use tokio::time::Instant;
 use super::{
     Call, Flow,
     demand::Demand,
-    failover::Failover,
+    failover::{Failover, Routed},
     or_stop,
     race::Race,
     waiter::{Stage, Waiter},
 };
 use crate::{
-    gateway::{snapshot::Planned, wait_limit::WaitPermit},
+    gateway::wait_limit::WaitPermit,
     routing::Verdict,
 };
 
@@ -39,10 +39,10 @@ pub async fn wait<'c>(
 
 impl<'c> Failover<'_, 'c, Waiter<'c>> {
     async fn wait(&mut self, call: &Call<'_>, mut permit: WaitPermit<'_>) -> Flow<Failure> {
-        let mut planned = None;
+        let mut routed = None;
         loop {
             or_stop(call.check_may_go_on())?;
-            planned = self.next_round(planned).await?;
+            routed = self.next_round(routed).await?;
 
             // Waiting cannot mend a request that every cluster has called invalid.
             if matches!(self.verdict, Verdict::Invalid(_)) && !self.waiting.has_more_to_ask() {
@@ -74,20 +74,21 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
         }
     }
 
-    async fn next_round(&mut self, previous: Option<Planned>) -> Flow<Option<Planned>> {
-        let planned = self.plan(previous);
+    async fn next_round(&mut self, previous: Option<Routed>) -> Flow<Option<Routed>> {
+        let routed = self.plan(previous);
+        let planned = routed.as_ref().map(|routed| &routed.planned);
         // During a rest, `asked` is kept, so that the call does not ask the same cluster again.
-        if !self.waiting.begin_round(planned.as_ref(), Instant::now()) {
+        if !self.waiting.begin_round(planned, Instant::now()) {
             self.asked.clear();
             self.race.forget_outdated();
             if self.waiting.stage < Stage::Ending {
                 self.verdict = Verdict::default();
             }
         }
-        if let Some(planned) = &planned {
-            self.round(planned).await?;
+        if let Some(routed) = &routed {
+            self.round(routed).await?;
         }
-        Continue(planned)
+        Continue(routed)
     }
 
     /// A call whose clusters are all down fails at once. One that has seen a cluster work sits out

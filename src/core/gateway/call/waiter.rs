@@ -172,7 +172,7 @@ impl<'c> Waiter<'c> {
     }
 
     fn ticket(&mut self, target: &Target) -> &mut Ticket {
-        let (kind, position) = (target.kind(self.call), self.position);
+        let (kind, position) = (target.kind(), self.position);
         let availability = &target.route.cluster.availability;
         let new = || Ticket::new(availability, kind, position);
         let ticket = self.tickets.entry(kind).or_insert_with(new);
@@ -246,7 +246,7 @@ impl Waiting for Waiter<'_> {
         };
         let has_turn = needs_no_turn || ticket.turn_at(now).is_some_and(|at| at <= now);
         if !has_turn {
-            self.round.without_turn.insert(target.kind(self.call));
+            self.round.without_turn.insert(target.kind());
         }
         has_turn
     }

@@ -223,6 +223,7 @@ pub fn title(kind: ConfigKind) -> &'static str {
         ConfigKind::ClientCa => "Client CAs",
         ConfigKind::Secrets => "Secrets",
         ConfigKind::Clients => "Clients file",
+        ConfigKind::Queues => "Queues file",
     }
 }
 

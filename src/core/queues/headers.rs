@@ -1,0 +1,91 @@
+//! The request headers that a queue can give a call, and where their values come from.
+
+use std::{borrow::Cow, fmt};
+
+use allocgate_api::{Failure, Request, grpc, headers};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::Queue;
+use crate::gateway::check_header_value;
+
+/// None of these says who the caller is or names a server, so a queue gives no call more rights.
+pub static SETTABLE: [&HeaderName; 9] = [
+    &headers::WAIT,
+    &headers::REGIONS,
+    &headers::LATENCY,
+    &headers::MAX_LATENCY,
+    &headers::CLUSTERS,
+    &headers::PREFER,
+    &headers::IDEMPOTENCY_KEY,
+    &headers::REQUEST_ID,
+    &grpc::TIMEOUT,
+];
+
+/// These hold secrets, and a value that a queue takes can end up in a log or at a cluster.
+pub const SECRET: [&str; 4] = [
+    "authorization",
+    "proxy-authorization",
+    "cookie",
+    "allocgate-allocation",
+];
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Source {
+    Constant(HeaderValue),
+    Header(HeaderName),
+    /// From the request's `metadata`.
+    Label(String),
+    Annotation(String),
+}
+
+impl Queue {
+    /// The caller's headers, and the queue's for the names that the caller did not send. A source
+    /// that the call lacks gives no header.
+    pub fn complete_headers<'h>(
+        &self,
+        sent: &'h HeaderMap,
+        request: &Request,
+    ) -> Result<Cow<'h, HeaderMap>, Failure> {
+        let mut all = Cow::Borrowed(sent);
+        for (name, source) in &self.rule.headers {
+            if headers::find(sent, name).is_some() {
+                continue;
+            }
+            let mut take = |text: &[u8]| -> Result<(), Failure> {
+                let value = checked(name, text).map_err(|cause| {
+                    let queue = &self.rule.name;
+                    Failure::BadRequest(format!("{cause} (queue {queue} takes it from {source})"))
+                })?;
+                all.to_mut().append(name, value);
+                Ok(())
+            };
+            match source {
+                Source::Header(from) => {
+                    (sent.get_all(from).iter()).try_for_each(|value| take(value.as_bytes()))?
+                }
+                Source::Label(key) => request.label(key).map_or(Ok(()), take)?,
+                Source::Annotation(key) => request.annotation(key).map_or(Ok(()), take)?,
+                Source::Constant(value) => drop(all.to_mut().insert(name, value.clone())),
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// The value, if a caller could have sent it in this header. The error begins with the name.
+pub fn checked(name: &HeaderName, text: &[u8]) -> Result<HeaderValue, String> {
+    let value = HeaderValue::from_bytes(text.trim_ascii())
+        .map_err(|_| format!("{name}: a header cannot hold a line break or a control character"))?;
+    check_header_value(name, &value).map(|()| value)
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Constant(value) => out.write_str(&String::from_utf8_lossy(value.as_bytes())),
+            Self::Header(name) => write!(out, "the header {name}"),
+            Self::Label(key) => write!(out, "the label {key}"),
+            Self::Annotation(key) => write!(out, "the annotation {key}"),
+        }
+    }
+}
