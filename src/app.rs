@@ -167,7 +167,11 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
     if let Some(file) = &settings.queues_file {
         let gateway = gateway.clone();
         let publish = move |rules: &[_]| gateway.publish_queues(rules);
-        background.push(Box::new(queues::reload::start(file, health.clone(), publish)?));
+        background.push(Box::new(queues::reload::start(
+            file,
+            health.clone(),
+            publish,
+        )?));
     }
     let routed = gateway.clone();
     let publish = move |routing| routed.publish_routing(routing);

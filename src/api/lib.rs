@@ -26,7 +26,11 @@ pub use details::ClusterReport;
 pub use duration::parse_duration;
 pub use handle::{Handle, Origin};
 pub use operation::Operation;
-pub use request::{Forward, Lookup, Request, labels::{MatchLabels, Selector}, parts};
+pub use request::{
+    Forward, Lookup, Request,
+    labels::{MatchLabels, Selector},
+    parts,
+};
 pub use reserved::{CounterNote, ListNote, PlayerHash, RESERVED_ANNOTATION, Reserved};
 pub use response::Server;
 pub use seats::Seats;

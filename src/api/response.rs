@@ -4,7 +4,9 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{
-    Stamp, Tenancy, grpc, pb, request::labels::map_value, schema,
+    Stamp, Tenancy, grpc, pb,
+    request::labels::map_value,
+    schema,
     stamp::{self, OwnLabels},
     wire::{self, Malformed},
 };

@@ -2,7 +2,7 @@
 //!
 //! It passes only what a running gateway would take on a reload, which is stricter than a start.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -10,13 +10,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use allocgate_config::auth::fetch_keys;
-use allocgate_config::policy::{Endpoint, Findings, KeySource, PolicySet};
+use allocgate_config::policy::{ClientsReading, Endpoint, Findings, KeySource, PolicySet};
 use allocgate_config::reload::clients::ClientsFile;
 use allocgate_config::reload::listener::{CaFiles, PairFiles};
 use allocgate_config::reload::{
     PolicySource, Resolver, Routing, SecretFolder, Secrets, server_ca_warnings,
 };
-use allocgate_core::upstream;
+use allocgate_core::{queues::reload::QueuesFile, upstream};
 use futures_util::{StreamExt, stream};
 
 use super::Error;
@@ -46,6 +46,10 @@ pub struct CheckArgs {
     /// Check this clients file
     #[arg(long, env, value_name = "FILE")]
     clients_file: Option<PathBuf>,
+
+    /// Check this queues file
+    #[arg(long, env, value_name = "FILE")]
+    queues_file: Option<PathBuf>,
 
     /// As for serve: the clients file is checked for a gateway with this flag
     #[arg(long, env, switch = false)]
@@ -86,11 +90,12 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
         &args.tls_dir,
         &args.client_ca_dir,
         &args.clients_file,
+        &args.queues_file,
     ];
     let source = args.source.source();
     let has_policies = args.policy_dir.is_some() || source != PolicySource::Files;
     if !has_policies && named.iter().all(|path| path.is_none()) {
-        return Err("nothing to check; name one or more of --policy-dir, --policy-source=kubernetes, --secrets-dir, --tls-dir, --client-ca-dir and --clients-file".into());
+        return Err("nothing to check; name one or more of --policy-dir, --policy-source=kubernetes, --secrets-dir, --tls-dir, --client-ca-dir, --clients-file and --queues-file".into());
     }
     if args.probe && !has_policies && args.clients_file.is_none() {
         return Err(
@@ -108,8 +113,12 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
         .client_ca_dir
         .as_ref()
         .map(|dir| checker.client_cas(dir));
+    let mut clients = None;
     if let Some(file) = &args.clients_file {
-        checker.clients(file, ca_files.as_deref(), &args).await;
+        clients = checker.clients(file, ca_files.as_deref(), &args).await;
+    }
+    if let Some(file) = &args.queues_file {
+        checker.queues(file, clients.as_deref());
     }
     if let Some(dir) = &args.policy_dir {
         let if_none = format!(
@@ -203,7 +212,13 @@ impl Checker {
         files
     }
 
-    async fn clients(&mut self, file: &Path, ca_files: Option<&[String]>, args: &CheckArgs) {
+    /// Returns what the file holds, if it has no errors.
+    async fn clients(
+        &mut self,
+        file: &Path,
+        ca_files: Option<&[String]>,
+        args: &CheckArgs,
+    ) -> Option<Arc<ClientsReading>> {
         let needs_proof = args.optional_mtls || !(args.disable_mtls || args.disable_tls);
         let mut source = ClientsFile::new(file, needs_proof);
         let version = source.read();
@@ -249,6 +264,25 @@ impl Checker {
             }
             self.report(&format!("keys of {}", issuer.name), &summary, &findings);
         }
+        findings.errors.is_empty().then_some(reading)
+    }
+
+    fn queues(&mut self, file: &Path, clients: Option<&ClientsReading>) {
+        let reading = QueuesFile::new(file).read();
+        let mut findings = reading.findings.clone();
+        let listed = clients.map(|it| BTreeSet::from_iter(it.rules.iter().map(|rule| &rule.name)));
+        for rule in &reading.rules {
+            if let Some((client, listed)) = rule.matcher.client.as_ref().zip(listed.as_ref())
+                && !listed.contains(client)
+            {
+                findings.warnings.push(format!(
+                    "{}: queue {:?}: client {client:?} is not in the clients file, so it matches no call",
+                    file.display(),
+                    rule.name
+                ));
+            }
+        }
+        self.report("queues", &reading.summary(), &findings);
     }
 
     async fn routing(&mut self, loaded: Loaded, if_none: String, args: &CheckArgs) {

@@ -7,6 +7,7 @@ mod clusters;
 mod controls;
 mod guide;
 mod matchmaker;
+mod rollout;
 
 use std::{net::Ipv4Addr, path::Path, process::ExitCode, sync::Arc};
 
@@ -17,7 +18,9 @@ use allocgate_net::{
 use clap::{Args, FromArgMatches};
 use tokio::sync::{Notify, watch};
 
-use self::{clusters::Planned, controls::Controls, guide::Guide, matchmaker::Matchmaker};
+use self::{
+    clusters::Planned, controls::Controls, guide::Guide, matchmaker::Matchmaker, rollout::Rollout,
+};
 use super::{Error, Stop, flags::Switch, serve::ServeArgs};
 use crate::app;
 
@@ -46,6 +49,7 @@ pub async fn run(args: DemoArgs) -> Result<ExitCode, Error> {
     let folder = folder.map_err(|error| format!("cannot make a temporary folder: {error}"))?;
     dev::write_layout(folder.path().join("certs"))?;
     let clusters = Planned::write_policies(folder.path())?;
+    let rollout = Rollout::not_begun(folder.path())?;
     let gateway = start_gateway(folder.path(), &args).await?;
     let ((address, admin), webhook) = gateway
         .http
@@ -70,16 +74,19 @@ pub async fn run(args: DemoArgs) -> Result<ExitCode, Error> {
         answer: &answer,
     })?;
     let (traffic, traffic_wanted) = watch::channel(args.traffic);
+    let (rolls_out, rollout_wanted) = watch::channel(false);
     let rush = Arc::new(Notify::new());
     let controls = Controls {
         clusters,
         traffic,
+        rolls_out,
         rush: rush.clone(),
     };
     tokio::select! {
         () = stop.requested() => {}
         () = matchmaker.keep_calling(traffic_wanted) => {}
         () = matchmaker.rush_whenever(&rush) => {}
+        result = rollout.follow(rollout_wanted) => result?,
         () = serve_pages(control_port, move |method, path| controls.act(method, path)) => {}
     }
     // The gateway is not drained: its clusters, and so all it could leak, end with it.
@@ -101,6 +108,7 @@ async fn start_gateway(folder: &Path, args: &DemoArgs) -> Result<app::Running, E
                 format!("--client-ca-dir={}/certs/client-ca", folder.display()),
                 format!("--secrets-dir={}/certs/secrets", folder.display()),
                 format!("--policy-dir={}/policies", folder.display()),
+                format!("--queues-file={}/queues.yaml", folder.display()),
             ])?;
         Ok(ServeArgs::from_arg_matches(&flags)?.into_settings())
     };

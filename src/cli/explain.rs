@@ -3,18 +3,21 @@
 //! It dials no allocator, so it cannot know which clusters are down or full.
 
 mod explanation;
+mod queue;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allocgate_api::parse_duration;
+use allocgate_api::{headers, parse_duration};
 use allocgate_config::policy::{DEFAULT_NAMESPACE, Endpoint, Policy, PolicySet};
 use allocgate_config::reload::{Invalid, PolicySource, Resolver};
 use allocgate_core::routing::Placement;
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use self::explanation::{Explanation, Request};
+use self::queue::QueueArgs;
 use super::Error;
 use super::flags::{self, Switch};
 use super::source::{Loaded, SERVES_SECRETS_DIR, SourceArgs};
@@ -83,25 +86,65 @@ pub struct ExplainArgs {
 
     #[command(flatten)]
     source: SourceArgs,
+
+    #[command(flatten)]
+    queue: QueueArgs,
+}
+
+impl ExplainArgs {
+    /// The request headers that have flags of their own.
+    fn headers(&self) -> Result<HeaderMap, String> {
+        let wait = self.wait.map(|wait| format!("{}ns", wait.as_nanos()));
+        let flags = [
+            (&headers::LATENCY, &self.latency),
+            (&headers::MAX_LATENCY, &self.max_latency),
+            (&headers::REGIONS, &self.regions),
+            (&headers::CLUSTERS, &self.clusters),
+            (&headers::PREFER, &self.prefer),
+            (&headers::WAIT, &wait),
+        ];
+        let given = flags
+            .into_iter()
+            .filter_map(|(name, text)| Some((name, text.as_ref()?)));
+        given
+            .map(
+                |(name, text)| match HeaderValue::from_bytes(text.as_bytes()) {
+                    Ok(value) => Ok((name.clone(), value)),
+                    Err(_) => Err(format!("{name}: a header cannot hold a line break")),
+                },
+            )
+            .collect()
+    }
 }
 
 pub async fn run(args: ExplainArgs) -> Result<ExitCode, Error> {
-    let wait = args
-        .wait
-        .map(|wait| wait.min(args.max_wait.unwrap_or(wait)));
+    let namespace = match args.namespace.as_str() {
+        "" => DEFAULT_NAMESPACE,
+        namespace => namespace,
+    };
+    let mut fields = args.headers()?;
+    let queue = args.queue.apply(namespace, &mut fields)?;
+    let text = |name: &HeaderName| {
+        fields
+            .get(name)
+            .map(|it| String::from_utf8_lossy(it.as_bytes()))
+    };
+    let wait = text(&headers::WAIT)
+        .map(|wait| parse_duration(&wait))
+        .transpose()?;
+    let wait = wait.map(|wait| wait.min(args.max_wait.unwrap_or(wait)));
     let request = Request {
-        namespace: if args.namespace.is_empty() {
-            DEFAULT_NAMESPACE
-        } else {
-            &args.namespace
-        },
-        labels: labels(&args.selector)?,
+        namespace,
+        labels: labels("--selector", &args.selector)?,
         placement: Placement::parse(
-            args.latency.as_deref(),
-            args.max_latency.as_deref(),
-            args.regions.as_deref(),
+            text(&headers::LATENCY).as_deref(),
+            text(&headers::MAX_LATENCY).as_deref(),
+            text(&headers::REGIONS).as_deref(),
         )?
-        .among(args.clusters.as_deref(), args.prefer.as_deref())?
+        .among(
+            text(&headers::CLUSTERS).as_deref(),
+            text(&headers::PREFER).as_deref(),
+        )?
         .waiting(wait.unwrap_or_default()),
         backfill: args.backfill,
         wait: wait.filter(|wait| !wait.is_zero()),
@@ -121,7 +164,7 @@ pub async fn run(args: ExplainArgs) -> Result<ExitCode, Error> {
     }
     let obstacles = obstacles(&args, &loaded);
     let policies = PolicySet::new(loaded.reading.policies);
-    let explanation = Explanation::new(&policies, &obstacles, &request);
+    let explanation = Explanation::new(&policies, &obstacles, &request, queue);
     let text = if args.json {
         serde_json::to_string_pretty(&explanation)? + "\n"
     } else {
@@ -133,7 +176,7 @@ pub async fn run(args: ExplainArgs) -> Result<ExitCode, Error> {
     }
 }
 
-fn labels(selectors: &[String]) -> Result<Vec<(&str, &str)>, String> {
+fn labels<'s>(flag: &str, selectors: &'s [String]) -> Result<Vec<(&'s str, &'s str)>, String> {
     let pairs = selectors
         .iter()
         .flat_map(|selector| selector.split(','))
@@ -144,7 +187,7 @@ fn labels(selectors: &[String]) -> Result<Vec<(&str, &str)>, String> {
                 Some((key, value)) if !key.trim().is_empty() && !key.ends_with('!') => {
                     Ok((key.trim(), value.trim()))
                 }
-                _ => Err(format!("--selector takes key=value pairs, not {pair:?}")),
+                _ => Err(format!("{flag} takes key=value pairs, not {pair:?}")),
             },
         )
         .collect()

@@ -59,7 +59,7 @@ enum Command {
     Reap(reap::ReapArgs),
     /// Run one simulated Agones cluster from Fleet files.
     Simulate(Box<simulate::SimulateArgs>),
-    /// Validate policies, certificates and the clients file, as the gateway would.
+    /// Validate policies, certificates, clients and queues, as the gateway would.
     Check(check::CheckArgs),
     /// Show which clusters a request would try, and why the others are left out.
     Explain(explain::ExplainArgs),

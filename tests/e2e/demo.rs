@@ -157,7 +157,10 @@ async fn a_rush_starts_the_cloud_cluster_from_zero() {
         .replace("traffic/rush", "us-1/fleets");
     let cloud = async |figure: &str| {
         let fleets: Value = serde_json::from_str(&http_get(&listing).await.1).unwrap();
-        fleets["items"][0]["status"][figure].as_u64().unwrap()
+        let sizes = fleets["items"].as_array().unwrap().iter();
+        sizes
+            .map(|it| it["status"][figure].as_u64().unwrap())
+            .sum::<u64>()
     };
     assert_eq!(cloud("replicas").await, 0);
     demo.paste("traffic/rush").await;
@@ -165,6 +168,35 @@ async fn a_rush_starts_the_cloud_cluster_from_zero() {
         cloud("allocatedReplicas").await > 0
     })
     .await;
+}
+
+#[needs(curl)]
+#[tokio::test]
+async fn one_line_rolls_a_version_out_and_another_takes_it_back() {
+    let demo = Demo::start(&[]).await;
+    let is_served_by = async |fleet: &str| {
+        let answer: Value = serde_json::from_str(&demo.paste("curl --cacert").await).unwrap();
+        answer["metadata"]["labels"]["agones.dev/fleet"] == fleet
+    };
+    assert!(is_served_by("arena").await);
+    demo.paste("version/rollout").await;
+    for weight in ["weight: 5}", "weight: 50}", "arena-next}, weight: 100}"] {
+        let has_weight = async || {
+            fs::read_to_string(demo.line("queues.yaml"))
+                .unwrap()
+                .contains(weight)
+        };
+        eventually(weight, has_weight).await;
+    }
+    eventually("the new version", async || is_served_by("arena-next").await).await;
+    demo.paste("version/rollback").await;
+    eventually("the old version", async || is_served_by("arena").await).await;
+    assert!(
+        demo.admin("metrics")
+            .await
+            .1
+            .contains("allocgate_unallocated_total 0")
+    );
 }
 
 #[needs(curl, grpcurl)]

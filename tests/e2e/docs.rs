@@ -78,10 +78,16 @@ async fn every_metric_is_documented() {
     let gateway = Gateway::with(&[scaled(&eu)])
         .flag(SCALING_PORT)
         .file("keys.json", r#"{"keys": []}"#)
-        .file("clients.yaml", issuer)
+        .file(
+            "clients.yaml",
+            format!("{issuer}\nclients: [{{name: all, match: {{}}}}]"),
+        )
+        .file("queues.yaml", "queues: [{name: all}]")
+        .flag("--queues-file=queues.yaml")
         .flag("--clients-file=clients.yaml");
     let gateway = gateway.start().await;
     replicas(review(&gateway, "eu", "max=1")).await;
+    gateway.call().grpc().await;
     let metrics = gateway.get("/metrics").await.1;
     let types: String = metrics
         .split_inclusive('\n')

@@ -18,6 +18,7 @@ mod placement;
 mod policy_reload;
 mod pressure;
 mod protocols;
+mod queues;
 mod recipes;
 mod replay;
 mod rest_json;

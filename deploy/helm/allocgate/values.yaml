@@ -141,6 +141,12 @@ clients:
   # Your own ConfigMap with the key `clients.yaml`, in place of `clients.rules`.
   existingConfigMap: ""
 
+queues:
+  # The entries of the queues file. Put label values in quotes, or Helm reads 1.10 as 1.1.
+  rules: []
+  # Your own ConfigMap with the key `queues.yaml`, in place of `queues.rules`.
+  existingConfigMap: ""
+
 ## Certificates
 
 tls:

@@ -58,6 +58,8 @@ enum Part {
     Policies,
     /// CPU per call with a bearer token and with mTLS
     Tokens,
+    /// CPU per call with one queue and with 1,000
+    Queues,
     /// CPU, added latency and Redis commands of a call with an idempotency key
     Keys,
     /// Time to reload 10,000 policies
@@ -94,6 +96,7 @@ impl Part {
             Self::Latency => vec![latency::added(bench).await?],
             Self::Policies => vec![cpu::policies(bench).await?],
             Self::Tokens => vec![features::tokens(bench).await?],
+            Self::Queues => vec![features::queues(bench).await?],
             Self::Keys => features::keys(bench).await?,
             Self::Reload => vec![reload::many_policies(bench).await?],
             Self::Waiting => vec![memory::waiting_calls(bench).await?],

@@ -29,6 +29,11 @@ pub enum Feature {
     StaticToken,
     KeyInMemory,
     KeyInRedis,
+    /// This many queues, of which the last matches the call and draws one of two versions.
+    Queues {
+        count: usize,
+        waits: bool,
+    },
 }
 
 impl Feature {
@@ -57,6 +62,11 @@ impl Feature {
                 flags.push(format!("--idempotency-store={}", redis.url()));
                 return Ok(Some(redis));
             }
+            Self::Queues { count, waits } => {
+                let file = write("queues", queues(call, count, waits))?;
+                flags.push(format!("--queues-file={}", file.display()));
+                return Ok(None);
+            }
             Self::IgnoredJwt => (jwt().0, None),
             Self::Jwt => {
                 let (token, keys) = jwt();
@@ -81,6 +91,30 @@ impl Feature {
         call.headers.insert(header::AUTHORIZATION, value);
         Ok(None)
     }
+}
+
+/// The queues that do not match differ from the call in one label's value, or have a further label.
+fn queues(call: &Call, count: usize, waits: bool) -> Value {
+    let queue = |number: usize| {
+        let mut selects = call.selector.clone();
+        match number {
+            0 => {}
+            _ if number.is_multiple_of(2) => selects
+                .values_mut()
+                .for_each(|it| *it = format!("{it}-{number}")),
+            _ => drop(selects.insert(format!("mode-{number}"), "on".into())),
+        }
+        json!({
+            "name": format!("queue-{number}"),
+            "match": {"namespace": call.namespace, "selects": selects},
+            "versions": [
+                {"matchLabels": {"version": "v2"}, "weight": 5},
+                {"matchLabels": {"version": "v1"}, "weight": 95},
+            ],
+            "headers": if waits { json!({"allocgate-wait": "30s"}) } else { json!({}) },
+        })
+    };
+    json!({"queues": Vec::from_iter((0..count).rev().map(queue))})
 }
 
 /// An RS256 token with the claims of a cloud service account's, and its issuer's keys.

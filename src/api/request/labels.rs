@@ -116,7 +116,12 @@ impl Request {
 
 /// The value for `key` in a map that is the field `map` of the message in `field`. Of two entries
 /// with one key, the last counts.
-pub(crate) fn map_value<'m>(message: &'m [u8], field: u32, map: u32, key: &str) -> Option<&'m [u8]> {
+pub(crate) fn map_value<'m>(
+    message: &'m [u8],
+    field: u32,
+    map: u32,
+    key: &str,
+) -> Option<&'m [u8]> {
     let entries = wire::payloads(message, field).flat_map(|inner| wire::payloads(inner, map));
     let with_key = (entries.map(key_and_value)).filter(|(other, _)| *other == key.as_bytes());
     with_key.last().map(|(_, value)| value)

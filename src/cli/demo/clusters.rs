@@ -64,9 +64,17 @@ impl Planned {
                 &fleets,
                 &[("replicas: 200", format!("replicas: {buffer}"))],
             )?;
-            let query = format!("max={max}&buffer={buffer}&startup={STARTUP:?}");
-            let url = format!("https://{name}:{token}@{webhook}/autoscale?{query}");
-            fs::write(fleets.join("autoscaler.yaml"), autoscaler(&url, &ca))?;
+            let next = fs::read_to_string(fleets.join("arena.yaml"))?
+                .replacen("name: arena", "name: arena-next", 1)
+                .replace(&format!("replicas: {buffer}"), "replicas: 0")
+                .replace("1.0", "1.1");
+            fs::write(fleets.join("arena-next.yaml"), next)?;
+            let autoscalers = [("arena", buffer), ("arena-next", 0)].map(|(fleet, buffer)| {
+                let query = format!("max={max}&buffer={buffer}&startup={STARTUP:?}");
+                let url = format!("https://{name}:{token}@{webhook}/autoscale?{query}");
+                autoscaler(fleet, &url, &ca)
+            });
+            fs::write(fleets.join("autoscaler.yaml"), autoscalers.join("---\n"))?;
             let settings = SimulatorSettings {
                 agent: true,
                 cluster: ClusterSettings {
@@ -89,17 +97,17 @@ impl Planned {
     }
 }
 
-fn autoscaler(url: &str, ca: &str) -> String {
+fn autoscaler(fleet: &str, url: &str, ca: &str) -> String {
     format!(
         "\
 # Every second, the cluster asks the gateway how many servers its fleet should have.
 apiVersion: autoscaling.agones.dev/v1
 kind: FleetAutoscaler
 metadata:
-  name: arena
+  name: {fleet}
   namespace: games
 spec:
-  fleetName: arena
+  fleetName: {fleet}
   sync:
     type: FixedInterval
     fixedInterval:

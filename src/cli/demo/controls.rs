@@ -8,12 +8,14 @@ use tokio::sync::{Notify, watch};
 
 use crate::cli::simulate::{Simulation, json_page};
 
-const USAGE: &str = "POST /CLUSTER/{fill,kill,freeze,revive}, POST /traffic/{start,stop,rush} \
+const USAGE: &str = "POST /CLUSTER/{fill,kill,freeze,revive}, POST /traffic/{start,stop,rush}, \
+    POST /version/{rollout,rollback} \
     or GET /CLUSTER/{gameservers,fleets}, where CLUSTER is eu-1, eu-2 or us-1";
 
 pub struct Controls {
     pub clusters: Vec<(&'static str, Simulation)>,
     pub traffic: watch::Sender<bool>,
+    pub rolls_out: watch::Sender<bool>,
     pub rush: Arc<Notify>,
 }
 
@@ -41,6 +43,15 @@ impl Controls {
                 } else {
                     "has stopped"
                 }
+            }
+            (&Method::POST, "rollout") if name == "version" => {
+                self.traffic.send_replace(true);
+                self.rolls_out.send_replace(true);
+                "arena-next starts from zero, and gets 5%, 50% and then all of the calls, 20 s apart"
+            }
+            (&Method::POST, "rollback") if name == "version" => {
+                self.rolls_out.send_replace(false);
+                "arena gets all of the calls again, and arena-next returns to zero"
             }
             (&Method::POST, "fill") => {
                 cluster?.pause();

@@ -62,6 +62,10 @@ Status page: http://{admin}/
 Open it, start a rush of players, and watch us-1 grow from zero and, a minute later, shrink back:
   curl -X POST http://{controls}/traffic/rush
 
+Or roll a new version out under traffic, watch its share grow, and take it back:
+  curl -X POST http://{controls}/version/rollout
+  curl -X POST http://{controls}/version/rollback
+
 Or start steady traffic, and watch a failover:
   curl -X POST http://{controls}/traffic/start
   curl -X POST http://{controls}/eu-1/kill
@@ -71,6 +75,7 @@ Or start steady traffic, and watch a failover:
 
 Edits to these files take effect when saved:
   {folder}/policies/clusters.yaml
+  {folder}/queues.yaml
   {folder}/fleets/eu-1/arena.yaml
   {folder}/fleets/eu-1/autoscaler.yaml
 

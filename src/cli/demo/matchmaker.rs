@@ -11,7 +11,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::cli::Error;
 
-pub const REQUEST: &str = r#"{"multiClusterSetting":{"enabled":true},"gameServerSelectors":[{"matchLabels":{"agones.dev/fleet":"arena"}}]}"#;
+pub const REQUEST: &str = r#"{"multiClusterSetting":{"enabled":true}}"#;
 /// The `allocgate-wait` of each call, which is long enough for a fleet to start from zero.
 pub const WAIT: &str = "20s";
 /// eu-1 and eu-2 together can carry this rate; one alone cannot.

@@ -8,6 +8,8 @@ use allocgate_config::policy::{Policy, PolicySet};
 use allocgate_core::routing::{Placement, Plan};
 use serde::Serialize;
 
+use super::queue::QueueExplanation;
+
 pub struct Request<'a> {
     pub namespace: &'a str,
     pub labels: Vec<(&'a str, &'a str)>,
@@ -21,6 +23,8 @@ pub struct Request<'a> {
 pub struct Explanation<'a> {
     namespace: &'a str,
     selector: BTreeMap<&'a str, &'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queue: Option<QueueExplanation>,
     tiers: Vec<Tier<'a>>,
     left_out: Vec<LeftOut<'a>>,
     /// Why there is no tier.
@@ -86,7 +90,12 @@ impl<'a> Subject<'a> {
 
 impl<'a> Explanation<'a> {
     /// `obstacles` is parallel to the policies: why each cannot be dialled.
-    pub fn new(set: &'a PolicySet, obstacles: &[Option<String>], request: &Request<'a>) -> Self {
+    pub fn new(
+        set: &'a PolicySet,
+        obstacles: &[Option<String>],
+        request: &Request<'a>,
+        queue: Option<QueueExplanation>,
+    ) -> Self {
         let policies = set.all();
         let selected = set.select(request.namespace, &request.labels);
         let usable: Vec<_> = selected
@@ -127,6 +136,7 @@ impl<'a> Explanation<'a> {
         Explanation {
             namespace: request.namespace,
             selector: request.labels.iter().copied().collect(),
+            queue,
             tiers,
             left_out: left_out
                 .into_iter()
@@ -222,6 +232,9 @@ impl fmt::Display for Explanation<'_> {
                 self.namespace,
                 selector.join(",")
             )?,
+        }
+        if let Some(queue) = &self.queue {
+            write!(f, "\n{queue}")?;
         }
         let candidates = self.tiers.iter().flat_map(|tier| &tier.clusters);
         let width = candidates

@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 
 use allocgate_api::headers;
-use allocgate_config::policy::{Field, Findings, Report, closest, documents, namespace_name, quote};
+use allocgate_config::policy::{
+    Field, Findings, Report, closest, documents, namespace_name, quote,
+};
 use allocgate_model::{check_key, check_label};
 use foldhash::HashMap;
 use http::HeaderName;
@@ -58,7 +60,8 @@ pub fn read(file: &str, bytes: &[u8]) -> Reading {
         }
     }
     if !has_list && report.error_count() == 0 {
-        let advice = "no queue is listed, which is taken as an accident; for none, write queues: []";
+        let advice =
+            "no queue is listed, which is taken as an accident; for none, write queues: []";
         report.error(0, advice);
     }
     Reading {
@@ -100,7 +103,8 @@ impl List {
     }
 
     fn first_that_covers(&self, matcher: &Matcher) -> Option<&Rule> {
-        let labels = (matcher.selects.iter()).map(|(key, value)| (key.as_bytes(), value.as_bytes()));
+        let labels =
+            (matcher.selects.iter()).map(|(key, value)| (key.as_bytes(), value.as_bytes()));
         let (namespace, client) = (matcher.namespace.as_deref(), matcher.client.as_deref());
         Some(&self.rules[self.index.first_match(namespace, client, labels)?])
     }
@@ -201,13 +205,16 @@ fn read_versions(list: Field<'_>) -> Option<Vec<Version>> {
 
 fn read_version(item: Field<'_>) -> Option<Version> {
     let map = filled_map(item, VERSION)?;
-    let labels = map.require("matchLabels", "{version: v2}").and_then(|field| {
-        let labels = read_labels(field)?;
-        match labels.is_empty() {
-            true => field.refuse("needs a label, or it would match the servers of every version"),
-            false => Some(labels),
-        }
-    });
+    let labels =
+        map.require("matchLabels", "{version: v2}")
+            .and_then(|field| {
+                let labels = read_labels(field)?;
+                match labels.is_empty() {
+                    true => field
+                        .refuse("needs a label, or it would match the servers of every version"),
+                    false => Some(labels),
+                }
+            });
     let weight = (map.require("weight", "100")).and_then(|it| it.whole_number(0..=MAX_WEIGHT));
     Some(Version::new(labels?, weight?))
 }

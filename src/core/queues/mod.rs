@@ -21,12 +21,12 @@ use allocgate_api::{Failure, MatchLabels, Request, Server};
 use foldhash::HashMap;
 use http::{HeaderName, HeaderValue};
 
+use self::index::Index;
 pub use self::{
     file::{Reading, read},
     headers::Source,
-    series::{Counts, QueueCollector, QueueOutcome},
+    series::{Counts, QueueCollector, QueueOutcome, Series},
 };
-use self::{index::Index, series::Series};
 use crate::upstream::Cluster;
 
 /// One entry of the file.
@@ -71,7 +71,6 @@ pub struct Queue {
     total_weight: u64,
     /// The keys of all the versions' labels.
     label_keys: Vec<String>,
-    /// One for each version, and a last one for the calls that drew none.
     series: Vec<Arc<Series>>,
 }
 
@@ -117,7 +116,8 @@ impl Queue {
         let versions = &rule.versions;
         let mut in_use = Vec::from_iter((0..versions.len()).filter(|at| versions[*at].weight > 0));
         in_use.sort_by_key(|at| Reverse(versions[*at].weight));
-        let mut label_keys = Vec::from_iter(versions.iter().flat_map(|it| it.labels.keys().cloned()));
+        let mut label_keys =
+            Vec::from_iter(versions.iter().flat_map(|it| it.labels.keys().cloned()));
         label_keys.sort();
         label_keys.dedup();
         let names = versions.iter().map(|it| it.name.as_str()).chain([""]);

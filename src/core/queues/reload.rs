@@ -83,7 +83,8 @@ impl Reading {
 
 /// One phrase for each queue that differs. New weights are spelt out, as a rollout's record.
 fn changes(before: &[Rule], now: &[Rule]) -> Lines {
-    let [old, new] = [before, now].map(|all| HashMap::from_iter(all.iter().map(|it| (&it.name, it))));
+    let [old, new] =
+        [before, now].map(|all| HashMap::from_iter(all.iter().map(|it| (&it.name, it))));
     let describe = |rule: &Rule| {
         let Some(old) = old.get(&rule.name) else {
             return Some(format!("added {}", rule.name));

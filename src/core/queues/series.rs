@@ -53,7 +53,7 @@ struct Metrics {
 }
 
 /// What one version's series have counted so far.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy)]
 pub struct Counts {
     /// The calls that drew it, in the order of [`QueueOutcome::ALL`].
     pub calls: [u64; QueueOutcome::ALL.len()],
@@ -82,16 +82,9 @@ impl Queue {
         }
     }
 
-    /// Each version's name and counts. The last has no name, and is for the calls that drew none.
-    pub fn counts(&self) -> impl Iterator<Item = (&str, Counts)> {
-        self.series.iter().map(|series| {
-            let counts = series.metrics.get().map(|metrics| Counts {
-                calls: metrics.calls.each_ref().map(IntCounter::get),
-                matches: metrics.matches.get(),
-                seconds: metrics.wait.get_sample_sum(),
-            });
-            (series.version.as_str(), counts.unwrap_or_default())
-        })
+    /// One for each version, and a last one for the calls that drew none.
+    pub fn series(&self) -> &[Arc<Series>] {
+        &self.series
     }
 
     fn metrics(&self, version: Option<usize>) -> &Metrics {
@@ -100,7 +93,7 @@ impl Queue {
 }
 
 impl Series {
-    pub fn new(queue: &str, version: &str) -> Self {
+    pub(super) fn new(queue: &str, version: &str) -> Self {
         Self {
             queue: queue.into(),
             version: version.into(),
@@ -108,7 +101,16 @@ impl Series {
         }
     }
 
-    pub fn names(&self) -> (&str, &str) {
+    /// `None` until they have begun.
+    pub fn counts(&self) -> Option<Counts> {
+        self.metrics.get().map(|metrics| Counts {
+            calls: metrics.calls.each_ref().map(IntCounter::get),
+            matches: metrics.matches.get(),
+            seconds: metrics.wait.get_sample_sum(),
+        })
+    }
+
+    pub(super) fn names(&self) -> (&str, &str) {
         (&self.queue, &self.version)
     }
 
@@ -173,7 +175,8 @@ impl<F: Fn() -> Arc<Queues> + Send + Sync> Collector for QueueCollector<F> {
 
     fn collect(&self) -> Vec<MetricFamily> {
         let queues = (self.current)();
-        let is_used = |queue: &&Arc<Queue>| queue.series.iter().any(|it| it.metrics.get().is_some());
+        let is_used =
+            |queue: &&Arc<Queue>| queue.series.iter().any(|it| it.metrics.get().is_some());
         let series = queues.all.iter().filter(is_used).flat_map(|it| &it.series);
         let metrics = series.flat_map(|series| series.begun().each());
         metrics.flat_map(Collector::collect).collect()

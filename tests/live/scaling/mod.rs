@@ -3,6 +3,7 @@
 mod at_once;
 mod callers;
 mod fleets;
+mod queues;
 mod recipes;
 mod refusals;
 mod replicas;

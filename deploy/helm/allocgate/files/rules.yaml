@@ -96,6 +96,18 @@ groups:
           summary: Calls keep finding no server, and no fleet that the gateway scales meets their selectors.
           runbook_url: docs/runbook.md#allocgatedemandunmatched
 
+      # A fleet that starts from zero falls back too, but not for this long.
+      - alert: AllocgateVersionNotServing
+        expr: |
+          sum by (namespace, job, queue, version) (rate(allocgate_queue_calls_total{version!="", outcome=~"fell_back|no_server"}[5m]))
+            > sum by (namespace, job, queue, version) (rate(allocgate_queue_calls_total{outcome="allocated"}[5m]))
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Most calls that draw {{ $labels.version }} in queue {{ $labels.queue }} get no server of that version.
+          runbook_url: docs/runbook.md#allocgateversionnotserving
+
       - alert: AllocgateConfigRefused
         expr: min by (namespace, job, kind) (allocgate_config_valid) == 0
         for: 2m

@@ -29,6 +29,9 @@ LOCAL_ALLOCATOR_SECRET: {{ $v.localAllocator.secretName | quote }}
 {{- if or $v.clients.rules $v.clients.existingConfigMap }}
 CLIENTS_FILE: /etc/allocgate/clients/clients.yaml
 {{- end }}
+{{- if include "allocgate.hasQueues" . }}
+QUEUES_FILE: /etc/allocgate/queues/queues.yaml
+{{- end }}
 LOG_LEVEL: {{ $v.logLevel | quote }}
 ACCESS_LOG: "{{ $v.accessLog }}"
 CONNECT_TIMEOUT: "{{ $v.connectTimeout }}"

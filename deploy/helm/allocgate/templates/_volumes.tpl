@@ -42,6 +42,11 @@ clients:
   configMap:
     name: {{ $v.clients.existingConfigMap | default (print $name "-clients") | quote }}
 {{- end }}
+{{- if include "allocgate.hasQueues" . }}
+queues:
+  configMap:
+    name: {{ $v.queues.existingConfigMap | default (print $name "-queues") | quote }}
+{{- end }}
 secrets:
 {{- with $secretNames | compact | uniq }}
   projected:
@@ -60,4 +65,9 @@ secrets:
 {{- else }}
   emptyDir: {}
 {{- end }}
+{{- end }}
+
+{{/* Values that are reused from an earlier release have no `queues`. */}}
+{{- define "allocgate.hasQueues" -}}
+{{- if or (.Values.queues).rules (.Values.queues).existingConfigMap }}true{{ end }}
 {{- end }}

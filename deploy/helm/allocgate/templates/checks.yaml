@@ -96,6 +96,9 @@
 {{- if and $v.clients.existingConfigMap $v.clients.rules }}
   {{- fail "set only one of clients.existingConfigMap and clients.rules" }}
 {{- end }}
+{{- if and ($v.queues).existingConfigMap ($v.queues).rules }}
+  {{- fail "set only one of queues.existingConfigMap and queues.rules" }}
+{{- end }}
 {{- if and (or $v.clients.issuers $v.clients.files) (not $v.clients.rules) }}
   {{- fail "clients.issuers and clients.files need clients.rules" }}
 {{- end }}

@@ -11,6 +11,15 @@ data:
   {{- end }}
 {{- end }}
 {{- end }}
+{{- with (.Values.queues).rules }}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "allocgate.metadata" (dict "root" $ "suffix" "-queues") }}
+data:
+  queues.yaml: |
+    {{- dict "queues" . | toYaml | nindent 4 }}
+{{- end }}
 {{- with .Values.clients.rules }}
 ---
 apiVersion: v1

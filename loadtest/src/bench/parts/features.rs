@@ -1,4 +1,4 @@
-//! What a token and an idempotency key add to a plain mTLS call.
+//! What a token, a queue and an idempotency key add to a plain mTLS call.
 
 use std::num::NonZeroU32;
 
@@ -44,6 +44,19 @@ pub async fn tokens(bench: &Bench) -> Result<Section> {
     ];
     let note = "The main gRPC load. The generator sends the whole token with every call, as HPACK lets it; the last row is the cost of receiving it.";
     let (section, _) = cpu::table(bench, "Tokens", note, "× mTLS", &subjects).await?;
+    Ok(section)
+}
+
+pub async fn queues(bench: &Bench) -> Result<Section> {
+    let with = |name, count, waits| subject(bench, name, Some(Feature::Queues { count, waits }));
+    let subjects = [
+        subject(bench, "no queue", None),
+        with("one queue", 1, false),
+        with("the last of 1,000 queues", 1000, false),
+        with("one queue that also sets allocgate-wait", 1, true),
+    ];
+    let note = "The main gRPC load. The queue draws one of two versions.";
+    let (section, _) = cpu::table(bench, "Queues", note, "× no queue", &subjects).await?;
     Ok(section)
 }
 

@@ -13,14 +13,17 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{
-    Failure, Forward, Handle, Origin, Server, Stamp, grpc, headers, parts,
-};
+use allocgate_api::{Failure, Forward, Handle, Origin, Server, Stamp, grpc, headers, parts};
 use bytes::Bytes;
 use http::HeaderMap;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{Call, in_doubt::InDoubt, reply::attempt_record, target::{Target, Wanted}};
+use super::{
+    Call,
+    in_doubt::InDoubt,
+    reply::attempt_record,
+    target::{Target, Wanted},
+};
 use crate::{
     gateway::options::request_id_text,
     lookup::{Search, SentAttempt, Tally, schedule, wall_clock},
@@ -296,9 +299,8 @@ impl Attempt {
         let cluster = &self.target.route.cluster;
         let is_empty = matches!(outcome, Outcome::Empty);
         let has_tried_all = self.target.has_all_parts && self.is_answered_by_agent.load(Relaxed);
-        let has_follow_up = is_empty
-            && !has_tried_all
-            && (call.joins.is_some() || self.target.has_next_part(at));
+        let has_follow_up =
+            is_empty && !has_tried_all && (call.joins.is_some() || self.target.has_next_part(at));
         let end = self.end.get_or_init(|| AttemptEnd {
             outcome,
             at,

@@ -30,7 +30,10 @@ impl<'c> Demand<'c> {
         let Some(scaling) = &self.call.gateway.scaling else {
             return;
         };
-        match (routed.and_then(|(request, planned)| self.kind(request, planned)), &mut self.counted) {
+        match (
+            routed.and_then(|(request, planned)| self.kind(request, planned)),
+            &mut self.counted,
+        ) {
             (None, _) => self.end_as(End::Withdrawn),
             (Some(kind), Some(counted)) => counted.follow(kind),
             (Some(kind), None) => {
@@ -82,9 +85,7 @@ impl<'c> Demand<'c> {
             Plan::new(policies, home.as_slice(), &Placement::default(), false)
         });
         let Call {
-            options,
-            envelope,
-            ..
+            options, envelope, ..
         } = self.call;
         let patience = options
             .wait

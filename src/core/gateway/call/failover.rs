@@ -153,7 +153,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     fn route(&self, snapshot: Arc<Snapshot>) -> Result<Routed, Failure> {
         let call = self.call;
         let rewritten = call.envelope.queued.request(&snapshot.queues)?;
-        let wanted = Wanted::new(rewritten.unwrap_or_else(|| call.request.clone()), call.rules)?;
+        let wanted = Wanted::new(
+            rewritten.unwrap_or_else(|| call.request.clone()),
+            call.rules,
+        )?;
         let planned = snapshot.plan_for(&wanted.request, call.options.placement.as_deref())?;
         Ok(Routed { wanted, planned })
     }
@@ -302,9 +305,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
                 patience: self.waiting.patience(),
             };
             let turn = self.waiting.begin_attempt(&target, now);
-            let attempt = self
-                .race
-                .start(target, budget, turn, now);
+            let attempt = self.race.start(target, budget, turn, now);
             self.await_end_or_hedge(&attempt, budget.patience).await?;
 
             let Some(pause) = attempt

@@ -139,11 +139,7 @@ fn guarded(join: &Request, seen: Option<&Server>) -> Result<Request, Failure> {
 }
 
 /// One attempt and its resends. There is no other cluster to hedge with, so each runs to its end.
-async fn send(
-    call: &Call<'_>,
-    target: &Target,
-    race: &mut Race<'_>,
-) -> Flow<Verdict> {
+async fn send(call: &Call<'_>, target: &Target, race: &mut Race<'_>) -> Flow<Verdict> {
     let deadline = call.options.deadline;
     let mut resends = 0;
     loop {

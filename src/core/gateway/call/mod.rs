@@ -28,11 +28,7 @@ mod target;
 mod wait;
 mod waiter;
 
-use std::{
-    future::poll_fn,
-    ops::ControlFlow,
-    sync::Arc,
-};
+use std::{future::poll_fn, ops::ControlFlow, sync::Arc};
 
 use allocgate_api::{Failure, Handle, Request, Seats, Server, Tenancy};
 use allocgate_config::auth::Principal;
@@ -294,7 +290,9 @@ impl<'c> Call<'c> {
         };
         // An attempt that carried all the parts has a handle even if it began no match.
         let is_for_this_match = |handle: &Handle| {
-            !self.request.is_backfill() || self.joins.is_some() || served.server().match_stamp() == Some(handle.stamp())
+            !self.request.is_backfill()
+                || self.joins.is_some()
+                || served.server().match_stamp() == Some(handle.stamp())
         };
         let cluster = &served.route().cluster;
         let success = Success {

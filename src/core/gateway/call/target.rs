@@ -123,11 +123,16 @@ impl Target {
         }
         // After the last part come the further tries of the first `ALLOCATED` one.
         let first_shared = || {
-            self.wanted.parts
+            self.wanted
+                .parts
                 .iter()
                 .find(|part| self.wanted.request.may_share(Some(part)))
         };
-        self.wanted.parts.get(self.part).or_else(first_shared).cloned()
+        self.wanted
+            .parts
+            .get(self.part)
+            .or_else(first_shared)
+            .cloned()
     }
 
     /// Whether a cluster that had no server for this part is to be asked for another.
@@ -139,8 +144,7 @@ impl Target {
             served_at.is_some_and(|at| now < at + PATIENCE)
         };
         let (next, parts) = (self.part + 1, self.wanted.parts.len());
-        self.goes_in_parts()
-            && (next < parts || next < parts + TRIES_IN_A_CROWD && is_in_a_crowd())
+        self.goes_in_parts() && (next < parts || next < parts + TRIES_IN_A_CROWD && is_in_a_crowd())
     }
 
     pub fn next_part(&self) -> Self {
@@ -159,8 +163,13 @@ impl Target {
     /// The key of its queue. It includes the endpoints, because one name can stand for two clusters.
     pub fn kind(&self) -> Kind {
         let request = &self.wanted.request;
-        let preferred = self.preferred.and_then(|at| request.each_selector().nth(at.into()));
-        let selectors = (request.selectors_hash(), preferred.as_ref().map(Selector::encoded));
+        let preferred = self
+            .preferred
+            .and_then(|at| request.each_selector().nth(at.into()));
+        let selectors = (
+            request.selectors_hash(),
+            preferred.as_ref().map(Selector::encoded),
+        );
         FixedState::default().hash_one((selectors, &self.route.place, self.route.drain))
     }
 
@@ -179,8 +188,11 @@ impl Target {
         let availability = &self.route.cluster.availability;
         // Hashing the selectors is costly, so a success is noted only if a queue, a backfill or a
         // deferral would use it.
-        let is_of_use =
-            || call.options.wait.is_some() || !self.wanted.parts.is_empty() || availability.defers_any();
+        let is_of_use = || {
+            call.options.wait.is_some()
+                || !self.wanted.parts.is_empty()
+                || availability.defers_any()
+        };
         match outcome {
             _ if call.joins.is_some() => {}
             Outcome::Empty => {

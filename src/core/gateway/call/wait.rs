@@ -17,10 +17,7 @@ use super::{
     race::Race,
     waiter::{Stage, Waiter},
 };
-use crate::{
-    gateway::wait_limit::WaitPermit,
-    routing::Verdict,
-};
+use crate::{gateway::wait_limit::WaitPermit, routing::Verdict};
 
 pub async fn wait<'c>(
     call: &'c Call<'c>,

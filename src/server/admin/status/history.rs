@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use allocgate_core::queues::{self, QueueOutcome, Queues};
 use allocgate_telemetry::{AttemptResult, ClusterMetrics, Ending};
 use serde::{Serialize, Serializer};
 
@@ -19,6 +20,7 @@ const RECENT_STEPS: usize = 12;
 
 pub const ENDINGS: usize = Ending::ALL.len();
 pub const OUTCOMES: usize = AttemptResult::ALL.len();
+pub const QUEUE_OUTCOMES: usize = QueueOutcome::ALL.len();
 
 /// Counts by kind, and the time that all of them took.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -136,6 +138,20 @@ struct Named {
     mean_seconds: Option<f64>,
 }
 
+impl Named {
+    fn new<const KINDS: usize>(
+        seconds_ago: Option<u64>,
+        kinds: [&'static str; KINDS],
+        tally: &Tally<KINDS>,
+    ) -> Self {
+        Self {
+            seconds_ago,
+            counts: kinds.into_iter().zip(tally.counts).collect(),
+            mean_seconds: tally.mean_seconds(),
+        }
+    }
+}
+
 impl<const KINDS: usize> Window<KINDS> {
     fn serialize_as<S: Serializer>(
         &self,
@@ -147,11 +163,7 @@ impl<const KINDS: usize> Window<KINDS> {
             last_minute: Named,
             steps: Vec<Named>,
         }
-        let named = |seconds_ago, tally: &Tally<KINDS>| Named {
-            seconds_ago,
-            counts: kinds.into_iter().zip(tally.counts).collect(),
-            mean_seconds: tally.mean_seconds(),
-        };
+        let named = |seconds_ago, tally: &Tally<KINDS>| Named::new(seconds_ago, kinds, tally);
         let ago = |position: usize| (STEPS - 1 - position) as u64 * STEP.as_secs();
         let activity = Activity {
             last_minute: named(None, &self.last_minute()),
@@ -184,6 +196,21 @@ pub struct History {
     /// The key is the address of a cluster's metrics, which the entry keeps alive. A name would not
     /// do: a cluster that leaves and comes back has new metrics, which start from zero.
     clusters: HashMap<usize, (Arc<ClusterMetrics>, Series<OUTCOMES>)>,
+    /// The versions of the queues, by address for the same reason.
+    versions: HashMap<usize, VersionHistory>,
+}
+
+struct VersionHistory {
+    _source: Arc<queues::Series>,
+    calls: Series<QUEUE_OUTCOMES>,
+    matches: Series<1>,
+}
+
+impl Serialize for Tally<QUEUE_OUTCOMES> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let names = QueueOutcome::ALL.map(QueueOutcome::as_str);
+        Named::new(None, names, self).serialize(serializer)
+    }
 }
 
 impl History {
@@ -209,6 +236,46 @@ impl History {
             series.sample(self.step, Tally { counts, seconds });
             self.clusters.insert(key, (metrics.clone(), series));
         }
+    }
+
+    /// As [`Self::sample`], for the versions of these queues.
+    pub fn sample_queues(&mut self, queues: &Queues) {
+        let mut before = std::mem::take(&mut self.versions);
+        for source in queues.all().iter().flat_map(|queue| queue.series()) {
+            let Some(queues::Counts {
+                calls,
+                matches,
+                seconds,
+            }) = source.counts()
+            else {
+                continue;
+            };
+            let key = Arc::as_ptr(source).addr();
+            let mut history = before.remove(&key).unwrap_or_else(|| VersionHistory {
+                _source: source.clone(),
+                calls: Series::default(),
+                matches: Series::default(),
+            });
+            let tally = |counts| Tally { counts, seconds };
+            history.calls.sample(self.step, tally(calls));
+            history.matches.sample(
+                self.step,
+                Tally {
+                    counts: [matches],
+                    seconds: 0.0,
+                },
+            );
+            self.versions.insert(key, history);
+        }
+    }
+
+    /// The calls that drew this version in the last minute, and the matches that began on it.
+    pub fn version(&self, source: &Arc<queues::Series>) -> (Tally<QUEUE_OUTCOMES>, u64) {
+        let known = self.versions.get(&Arc::as_ptr(source).addr());
+        known.map_or_else(Default::default, |history| {
+            let matches = history.matches.window(self.step).last_minute().total();
+            (history.calls.window(self.step).last_minute(), matches)
+        })
     }
 
     /// Starts the next step. A sample must follow before anything is read.

@@ -11,6 +11,7 @@ mod issuers;
 mod key_store;
 mod namespaces;
 mod page;
+mod queues;
 mod replicas;
 mod summary;
 mod view;
@@ -148,6 +149,7 @@ impl Board {
                 now,
             ),
             fleets: fleets::rows(self.gateway.capacity()),
+            queues: queues::rows(&snapshot.queues, &history),
             stranded: namespaces.stranded,
             config,
             held_edits: reload::held_edits(),
@@ -185,5 +187,6 @@ impl Board {
         };
         let routes = snapshot.routes.iter().chain(snapshot.local_route());
         history.sample(calls, routes.map(|route| &route.cluster.metrics));
+        history.sample_queues(&snapshot.queues);
     }
 }

@@ -15,12 +15,14 @@ use super::{
     issuers::Issuer,
     key_store::Problem,
     namespaces::Stranded,
+    queues::Queue,
     replicas::{Replicas, Report},
     summary::{Summary, of_calls, of_clusters, of_configuration},
     words::{Moment, Tone},
 };
 
 const MAX_CLUSTERS: usize = 200;
+const MAX_QUEUES: usize = 50;
 const MAX_CERTIFICATES: usize = 12;
 const MAX_MESSAGES: usize = 20;
 const MAX_MESSAGE_BYTES: usize = 2000;
@@ -42,6 +44,7 @@ pub struct Status {
     pub waiting: u64,
     pub clusters: Shown<Cluster>,
     pub fleets: Shown<FleetCapacity>,
+    pub queues: Shown<Queue>,
     pub namespaces_without_cluster: Shown<Stranded>,
     pub configuration: Vec<Configuration>,
     /// Files that are not yet complete, each with what it waits for.
@@ -118,6 +121,7 @@ pub struct Facts {
     pub calls: Window<ENDINGS>,
     pub clusters: Vec<Cluster>,
     pub fleets: Vec<FleetCapacity>,
+    pub queues: Vec<Queue>,
     pub stranded: Vec<Stranded>,
     pub config: ConfigReport,
     pub held_edits: Vec<String>,
@@ -159,6 +163,7 @@ impl Status {
             waiting: facts.own.calls.waiting,
             clusters: Shown::first(MAX_CLUSTERS, facts.clusters),
             fleets: Shown::first(MAX_CLUSTERS, facts.fleets),
+            queues: Shown::first(MAX_QUEUES, facts.queues),
             namespaces_without_cluster: Shown::first(MAX_MESSAGES, facts.stranded),
             configuration,
             held_edits: Shown::first(MAX_MESSAGES, facts.held_edits),
