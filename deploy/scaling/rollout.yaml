@@ -1,5 +1,6 @@
 # For the cluster "cloud": a fleet for each version, and calls that select by the label `version`.
-# As players update, the new fleet starts and the old one empties. Then set the old one's `max`
+# A queue can add that label by weight, as in ../queues/rollout.yaml.
+# As the calls move, the new fleet starts and the old one empties. Then set the old one's `max`
 # to 0, so that no alert misses it, and delete it. The first calls for a version wait for one
 # start-up, so send them with `allocgate-wait: 2m`.
 apiVersion: autoscaling.agones.dev/v1

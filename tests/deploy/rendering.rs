@@ -90,6 +90,7 @@ fn a_change_of_policies_or_certificates_restarts_nothing() {
         render(json!({
             "policies": {"files": {format!("{text}.yaml"): text}, "secretNames": ["eu"]},
             "clients": {"rules": [{"name": text, "match": {}}]},
+            "queues": {"rules": [{"name": text}]},
             "clientCAs": {"ca.crt": text},
             "tls": {"dnsNames": [text]},
         }))
@@ -106,6 +107,7 @@ fn existing_objects_are_used_and_not_created() {
     let objects = render(json!({
         "policies": {"existingConfigMap": "our-policies"},
         "clients": {"existingConfigMap": "our-clients"},
+        "queues": {"existingConfigMap": "our-queues"},
         "tls": {"existingSecret": "our-tls"},
         "clientCA": {"existingSecret": "our-callers"},
         "idempotency": {"redis": {"existingSecret": "our-redis"}},
@@ -116,6 +118,7 @@ fn existing_objects_are_used_and_not_created() {
     let volume = |name| named(&objects.pod()["volumes"], name);
     assert_eq!(volume("policies")["configMap"]["name"], "our-policies");
     assert_eq!(volume("clients")["configMap"]["name"], "our-clients");
+    assert_eq!(volume("queues")["configMap"]["name"], "our-queues");
     assert_eq!(volume("tls")["secret"]["secretName"], "our-tls");
     assert_eq!(volume("client-ca")["secret"]["secretName"], "our-callers");
     let store = named(&objects.container()["env"], "IDEMPOTENCY_STORE");

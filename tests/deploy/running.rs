@@ -49,6 +49,13 @@ async fn values_reach_the_process() {
             "name": "ours",
             "match": {"commonName": "matchmaker"},
             "namespaces": [namespace.name, "default"],
+            "operations": ["allocate"],
+        }]},
+        "queues": {"rules": [{
+            "name": "arena",
+            "match": {"namespace": namespace.name},
+            "versions": [{"matchLabels": {"agones.dev/fleet": "eu"}, "weight": 1_000_000}],
+            "headers": {"allocgate-regions": {"header": "region"}},
         }]},
         "idempotency": {"redis": {"existingSecret": "store"}},
         "maxInFlight": 2_000_000,
@@ -62,7 +69,11 @@ async fn values_reach_the_process() {
 
     let call = pod.call(&namespace);
     for client in Via::BOTH {
-        assert_eq!(call.clone().via(client).await.cluster(), "eu");
+        let reply = call.clone().via(client).await;
+        assert_eq!(
+            (reply.cluster(), reply.header("allocgate-queue")),
+            ("eu", Some("arena"))
+        );
     }
     for client in Via::BOTH {
         let reply = call.clone().via(client).await;
@@ -100,6 +111,7 @@ fn every_variable_of_the_chart_is_a_flag() {
     let common = json!({
         "localAllocator": {"address": "local:443", "secretName": "local"},
         "clients": {"existingConfigMap": "clients"},
+        "queues": {"existingConfigMap": "queues"},
         "idempotency": {"redis": {"existingSecret": "redis", "caFile": "/ca.crt"}},
     });
     let watching = json!({

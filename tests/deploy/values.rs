@@ -126,6 +126,10 @@ fn a_wrong_value_is_refused_by_name() {
         ),
         ("idempotency.ttl", json!("169h")),
         (
+            "queues.rules",
+            json!([{"name": "a", "versions": [{"matchLabels": {"version": 1.1}, "weight": 1}]}]),
+        ),
+        (
             "clients.rules",
             json!([{"name": "a", "match": {}, "namespace": "x"}]),
         ),
