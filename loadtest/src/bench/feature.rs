@@ -9,7 +9,7 @@ use aws_lc_rs::{
     signature::{KeyPair as _, RSA_PKCS1_SHA256},
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use http::header;
+use http::{HeaderValue, header};
 use serde_json::{Value, json};
 
 use super::{redis::Redis, rig::Rig};
@@ -19,6 +19,7 @@ use crate::{
 };
 
 const ISSUER: &str = "https://accounts.example.com";
+const WAIT: (&str, &str) = ("allocgate-wait", "30s");
 const STATIC_TOKEN: &str = "a-token-as-long-as-those-that-the-gateway-makes";
 
 #[derive(Clone, Copy)]
@@ -29,6 +30,8 @@ pub enum Feature {
     StaticToken,
     KeyInMemory,
     KeyInRedis,
+    /// The caller sends `allocgate-wait`.
+    Wait,
     /// This many queues, of which the last matches the call and draws one of two versions.
     Queues {
         count: usize,
@@ -65,6 +68,11 @@ impl Feature {
             Self::Queues { count, waits } => {
                 let file = write("queues", queues(call, count, waits))?;
                 flags.push(format!("--queues-file={}", file.display()));
+                return Ok(None);
+            }
+            Self::Wait => {
+                call.headers
+                    .insert(WAIT.0, HeaderValue::from_static(WAIT.1));
                 return Ok(None);
             }
             Self::IgnoredJwt => (jwt().0, None),
@@ -111,7 +119,7 @@ fn queues(call: &Call, count: usize, waits: bool) -> Value {
                 {"matchLabels": {"version": "v2"}, "weight": 5},
                 {"matchLabels": {"version": "v1"}, "weight": 95},
             ],
-            "headers": if waits { json!({"allocgate-wait": "30s"}) } else { json!({}) },
+            "headers": if waits { json!({WAIT.0: WAIT.1}) } else { json!({}) },
         })
     };
     json!({"queues": Vec::from_iter((0..count).rev().map(queue))})

@@ -49,13 +49,14 @@ pub async fn tokens(bench: &Bench) -> Result<Section> {
 
 pub async fn queues(bench: &Bench) -> Result<Section> {
     let with = |name, count, waits| subject(bench, name, Some(Feature::Queues { count, waits }));
+    let note = "The main gRPC load. The queue draws one of two versions.";
     let subjects = [
         subject(bench, "no queue", None),
         with("one queue", 1, false),
         with("the last of 1,000 queues", 1000, false),
+        subject(bench, "allocgate-wait from the caller", Some(Feature::Wait)),
         with("one queue that also sets allocgate-wait", 1, true),
     ];
-    let note = "The main gRPC load. The queue draws one of two versions.";
     let (section, _) = cpu::table(bench, "Queues", note, "× no queue", &subjects).await?;
     Ok(section)
 }
