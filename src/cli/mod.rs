@@ -60,9 +60,9 @@ enum Command {
     /// Run one simulated Agones cluster from Fleet files.
     Simulate(Box<simulate::SimulateArgs>),
     /// Validate policies, certificates, clients and queues, as the gateway would.
-    Check(check::CheckArgs),
+    Check(Box<check::CheckArgs>),
     /// Show which clusters a request would try, and why the others are left out.
-    Explain(explain::ExplainArgs),
+    Explain(Box<explain::ExplainArgs>),
     /// Show what the scaling webhook would have done with past calls.
     Replay(Box<replay::ReplayArgs>),
     /// Make certificates for development.
@@ -111,8 +111,8 @@ fn execute(command: Command) -> Result<ExitCode, Error> {
             #[cfg(feature = "production")]
             Command::Reap(args) => reap::run(args).await,
             Command::Simulate(args) => simulate::run(*args).await,
-            Command::Check(args) => check::run(args).await,
-            Command::Explain(args) => explain::run(args).await,
+            Command::Check(args) => check::run(*args).await,
+            Command::Explain(args) => explain::run(*args).await,
             Command::Replay(args) => replay::run(*args),
             Command::Certs(args) => certs::run(args).await,
             Command::Token(args) => token::run(args),

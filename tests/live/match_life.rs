@@ -225,10 +225,24 @@ async fn a_key_whose_server_has_ended_gets_a_live_one() {
 #[needs(agones, redis)]
 #[tokio::test]
 async fn a_retried_backfill_gets_a_seat_of_its_own_in_the_next_match_on_its_server() {
-    let (eu, redis) = tokio::join!(LiveCluster::start("next-match"), Redis::start());
+    tokio::join!(
+        retry_in_next_match("next-shared", true),
+        retry_in_next_match("next-sole", false)
+    );
+}
+
+/// If it `is_shared`, the replica that begins the next match sends backfills too. Otherwise it has
+/// never seen one.
+async fn retry_in_next_match(name: &'static str, is_shared: bool) {
+    let (eu, redis) = tokio::join!(LiveCluster::start(name), Redis::start());
     eu.add_fleet(lobby(1)).await;
     let gateways = eu.replicas(&redis).await;
-    let server = backfill(&gateways[1]).rest().await.server().to_owned();
+    let matchmaker = if is_shared {
+        backfill(&gateways[1])
+    } else {
+        gateways[1].call()
+    };
+    let server = matchmaker.clone().rest().await.server().to_owned();
     let cat = |gateway| {
         let call = backfill(gateway).header("idempotency-key", "cat");
         call.field("lists", json!({"players": {"addValues": ["cat"]}}))
@@ -249,6 +263,9 @@ async fn a_retried_backfill_gets_a_seat_of_its_own_in_the_next_match_on_its_serv
     (eu.patch("gameservers", &server, json!({"status": emptied}))).await;
     let other = adding(&gateways[1], &["other"]).header("allocgate-wait", "20s");
     assert_eq!(other.grpc().await.server(), server);
+    if is_shared {
+        assert_eq!(matchmaker.rest().await.server(), server);
+    }
     let retry = cat(&gateways[2])
         .header("allocgate-wait", "50s")
         .grpc()

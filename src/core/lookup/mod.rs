@@ -21,7 +21,7 @@ mod tally;
 
 use std::{sync::Arc, time::Duration};
 
-use allocgate_api::{Lookup, Server, Stamp};
+use allocgate_api::{Lookup, Server, Stamp, Tenancy};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
@@ -97,7 +97,7 @@ impl Search {
         for Way { route, is_certain } in ways {
             let looked = route.look_up(self.lookup, self.stamp, self.purpose, self.time_limit);
             let Looked { outcome, is_exact } = looked.await;
-            match outcome {
+            match self.unless_a_later_match(outcome) {
                 Outcome::Allocated(server) => {
                     let route = route.clone();
                     return Some(Found { server, route });
@@ -116,5 +116,18 @@ impl Search {
         let sighting = answer.or(failure.map(Sighting::Failed));
         (self.tally.lock()).end(sighting.unwrap_or(Sighting::MissElsewhere), Instant::now());
         None
+    }
+
+    /// A share label can outlast its match. If nobody has shared the server's present match, the
+    /// attempt that we look for is not in it.
+    fn unless_a_later_match(&self, outcome: Outcome) -> Outcome {
+        match (&outcome, self.lookup) {
+            (Outcome::Allocated(server), Lookup::FindShared)
+                if server.tenancy == Tenancy::Sole && server.match_stamp() != Some(self.stamp) =>
+            {
+                Outcome::Empty
+            }
+            _ => outcome,
+        }
     }
 }
