@@ -3,7 +3,9 @@
 # own timeout, so that no server goes to a caller who has gone.
 queues:
   - name: unity
-    match: {namespace: default}
+    # Its name in the clients file, or else its certificate's. Without this, the calls of every other
+    # matchmaker would be narrowed to this fleet too.
+    match: {client: matchmaker}
     versions:
       - {matchLabels: {agones.dev/fleet: arena}, weight: 100}
     headers:

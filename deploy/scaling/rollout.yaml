@@ -17,7 +17,7 @@ spec:
   policy:
     type: Webhook
     webhook:
-      url: https://cloud:${CLOUD_TOKEN}@${GATEWAY}/autoscale?max=1000&startup=60s&labels=version:1.4
+      url: https://cloud:${CLOUD_TOKEN}@${GATEWAY}/autoscale?max=1000&startup=60s&labels=game:arena,version:1.4
       caBundle: ${CA_BUNDLE}
 ---
 apiVersion: autoscaling.agones.dev/v1
@@ -34,5 +34,5 @@ spec:
   policy:
     type: Webhook
     webhook:
-      url: https://cloud:${CLOUD_TOKEN}@${GATEWAY}/autoscale?max=1000&startup=60s&labels=version:1.5
+      url: https://cloud:${CLOUD_TOKEN}@${GATEWAY}/autoscale?max=1000&startup=60s&labels=game:arena,version:1.5
       caBundle: ${CA_BUNDLE}

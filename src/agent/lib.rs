@@ -51,7 +51,7 @@ use self::{
 const MAX_WRITES: usize = 64;
 const MAX_READS: usize = 32;
 /// No write begins for a call that has been here this long.
-const CALL_TIME: Duration = Duration::from_secs(5);
+const CALL_TIME: Duration = allocgate_api::headers::LONGEST_WRITE_WITHIN;
 /// The time limit for each request to the API server.
 pub const REQUEST_TIME: Duration = Duration::from_secs(4);
 /// The longest that a call can take, if its last write goes unanswered.

@@ -29,6 +29,8 @@ pub static AGENT: HeaderName = HeaderName::from_static("allocgate-agent");
 /// To an agent: if no write for this request has begun after this long, answer Aborted. It is
 /// written as `grpc-timeout` is.
 pub static WRITE_WITHIN: HeaderName = HeaderName::from_static("allocgate-write-within");
+/// An agent gives no request longer than this.
+pub const LONGEST_WRITE_WITHIN: Duration = Duration::from_secs(5);
 
 pub fn write_within(fields: &HeaderMap) -> Option<Duration> {
     crate::grpc::parse_timeout(find(fields, &WRITE_WITHIN)?.as_bytes())

@@ -9,14 +9,17 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use allocgate_api::headers::{CLUSTERS, REGIONS};
 use allocgate_config::auth::fetch_keys;
-use allocgate_config::policy::{ClientsReading, Endpoint, Findings, KeySource, PolicySet};
+use allocgate_config::policy::{ClientsReading, Endpoint, Findings, KeySource, Policy, PolicySet};
 use allocgate_config::reload::clients::ClientsFile;
 use allocgate_config::reload::listener::{CaFiles, PairFiles};
 use allocgate_config::reload::{
     PolicySource, Resolver, Routing, SecretFolder, Secrets, server_ca_warnings,
 };
-use allocgate_core::{queues::reload::QueuesFile, upstream};
+use allocgate_core::queues::{Rule, reload::QueuesFile};
+use allocgate_core::routing::{Placement, Plan};
+use allocgate_core::upstream;
 use futures_util::{StreamExt, stream};
 
 use super::Error;
@@ -104,6 +107,7 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
     }
     let mut checker = Checker {
         failed: false,
+        policies: Vec::new(),
         now: SystemTime::now(),
     };
     if let Some(dir) = &args.tls_dir {
@@ -116,9 +120,6 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
     let mut clients = None;
     if let Some(file) = &args.clients_file {
         clients = checker.clients(file, ca_files.as_deref(), &args).await;
-    }
-    if let Some(file) = &args.queues_file {
-        checker.queues(file, clients.as_deref());
     }
     if let Some(dir) = &args.policy_dir {
         let if_none = format!(
@@ -137,6 +138,9 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
     if let (Some(dir), false) = (&args.secrets_dir, has_policies) {
         checker.every_secret(dir);
     }
+    if let Some(file) = &args.queues_file {
+        checker.queues(file, clients.as_deref());
+    }
     Ok(if checker.failed {
         ExitCode::FAILURE
     } else {
@@ -146,6 +150,8 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode, Error> {
 
 struct Checker {
     failed: bool,
+    /// Those that have been checked so far.
+    policies: Vec<Policy>,
     now: SystemTime,
 }
 
@@ -282,7 +288,28 @@ impl Checker {
                 ));
             }
         }
+        for rule in &reading.rules {
+            let said = |why| format!("{}: queue {:?}: {why}", file.display(), rule.name);
+            findings
+                .warnings
+                .extend(self.why_no_cluster(rule).map(said));
+        }
         self.report("queues", &reading.summary(), &findings);
+    }
+
+    /// For a queue whose constant regions or clusters rule out all the policies of its namespace.
+    fn why_no_cluster(&self, rule: &Rule) -> Option<String> {
+        let (regions, clusters) = (rule.constant(&REGIONS), rule.constant(&CLUSTERS));
+        regions.or(clusters)?;
+        let placement = Placement::parse(None, None, regions)
+            .ok()?
+            .among(clusters, None)
+            .ok()?;
+        let (policies, namespace) = (&self.policies, rule.matcher.namespace.as_ref());
+        let is_selected = |at: &usize| namespace.is_none_or(|it| *it == policies[*at].namespace);
+        let selected = Vec::from_iter((0..policies.len()).filter(is_selected));
+        let plan = Plan::new(policies, &selected, &placement, true);
+        (!selected.is_empty() && plan.tiers.is_empty()).then(|| plan.why_no_cluster(policies))
     }
 
     async fn routing(&mut self, loaded: Loaded, if_none: String, args: &CheckArgs) {
@@ -304,6 +331,7 @@ impl Checker {
             .secrets_dir
             .as_deref()
             .or(needs_secrets.then_some(Path::new(SERVES_SECRETS_DIR)));
+        self.policies.extend_from_slice(&reading.policies);
         let set = PolicySet::new(reading.policies);
         if secrets_dir.is_none() {
             reading

@@ -41,12 +41,16 @@ impl Selector<'_> {
         wire::payloads(&self.0, MATCH_LABELS).map(key_and_value)
     }
 
-    /// Whether it has a label or an expression with one of these keys.
-    fn selects_by(&self, keys: &[String]) -> bool {
-        wire::valid_fields(&self.0)
-            .filter(|field| matches!(field.number, MATCH_LABELS | MATCH_EXPRESSIONS))
-            .map(|field| key_and_value(field.bytes()).0)
-            .any(|key| keys.iter().any(|wanted| wanted.as_bytes() == key))
+    /// The key of each of its labels and expressions. A label also has its value.
+    pub fn conditions(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+        wire::valid_fields(&self.0).filter_map(|field| match field.number {
+            MATCH_LABELS => {
+                let (key, value) = key_and_value(field.bytes());
+                Some((key, Some(value)))
+            }
+            MATCH_EXPRESSIONS => Some((key_and_value(field.bytes()).0, None)),
+            _ => None,
+        })
     }
 }
 
@@ -66,11 +70,11 @@ impl Request {
     }
 
     /// Replaces each `READY` selector by one copy for each of `choices`, with that choice's labels
-    /// added. A selector that selects by one of `keys` stays as it is. `None` if they all do.
+    /// added. A selector that `has_chosen` stays as it is. `None` if they all do.
     pub fn narrowed<'l>(
         &self,
         choices: impl Iterator<Item = &'l MatchLabels> + Clone,
-        keys: &[String],
+        has_chosen: impl Fn(&Selector<'_>) -> bool,
     ) -> Result<Option<Self>, Failure> {
         const USUAL_GROWTH: usize = 192;
         let mut message = Vec::with_capacity(self.size() + USUAL_GROWTH);
@@ -86,7 +90,7 @@ impl Request {
         }
         let mut is_narrowed = false;
         for selector in self.each_selector() {
-            if is_allocated(&selector.0) || selector.selects_by(keys) {
+            if is_allocated(&selector.0) || has_chosen(&selector) {
                 wire::put_bytes(&mut message, SELECTORS, &selector.0);
                 continue;
             }

@@ -3,9 +3,9 @@
 //! A slip must not send calls to other servers in silence. So an unknown key is an error, and so is
 //! a key with no value, which is what a file that was cut short ends with.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use allocgate_api::headers;
+use allocgate_api::{grpc, headers, parse_duration};
 use allocgate_config::policy::{
     Field, Findings, Report, closest, documents, namespace_name, quote,
 };
@@ -23,6 +23,8 @@ const MAX_QUEUES: usize = 10_000;
 const MAX_VERSIONS: usize = 16;
 const MAX_LABELS: usize = 16;
 const MAX_WEIGHT: u32 = 1_000_000;
+/// A shorter `grpc-timeout` was probably meant in minutes.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(100);
 
 const QUEUE: &[&str] = &["name", "match", "versions", "headers"];
 const MATCH: &[&str] = &["namespace", "client", "selects"];
@@ -97,6 +99,7 @@ impl List {
                     earlier.name, rule.name
                 ));
             }
+            warn_of_conflicts(&item, &rule);
             self.index.add(&rule.matcher, self.rules.len());
             self.rules.push(rule);
         }
@@ -107,6 +110,31 @@ impl List {
             (matcher.selects.iter()).map(|(key, value)| (key.as_bytes(), value.as_bytes()));
         let (namespace, client) = (matcher.namespace.as_deref(), matcher.client.as_deref());
         Some(&self.rules[self.index.first_match(namespace, client, labels)?])
+    }
+}
+
+/// Settings that are each right, and together do not do what they seem to.
+fn warn_of_conflicts(item: &Field<'_>, rule: &Rule) {
+    let mut selects = rule.matcher.selects.iter();
+    if let Some((key, _)) =
+        selects.find(|(key, value)| rule.is_a_choice(key.as_bytes(), Some(value.as_bytes())))
+    {
+        item.warn(format_args!(
+            "selects and versions both have the label {key}, so the selectors that it matches keep their own choice, and no weight applies"
+        ));
+    }
+    let sets = |name: &HeaderName| rule.headers.iter().any(|(own, _)| own == name);
+    if sets(&headers::MAX_LATENCY) && !sets(&headers::LATENCY) {
+        item.warn("it sets allocgate-max-latency, so calls without allocgate-latency get 400");
+    }
+    let wait = rule
+        .constant(&headers::WAIT)
+        .and_then(|it| parse_duration(it).ok());
+    let timeout = (rule.constant(&grpc::TIMEOUT)).and_then(|it| grpc::parse_timeout(it.as_bytes()));
+    if let Some((wait, timeout)) = wait.zip(timeout).filter(|(wait, timeout)| timeout < wait) {
+        item.warn(format_args!(
+            "its grpc-timeout of {timeout:?} cuts its wait of {wait:?} short"
+        ));
     }
 }
 
@@ -171,6 +199,9 @@ fn read_labels(field: Field<'_>) -> Option<BTreeMap<String, String>> {
         return map.refuse(format_args!("too many labels; the limit is {MAX_LABELS}"));
     }
     all(map.members().map(|label| {
+        if label.node.is_null() && label.key().contains([':', '=']) {
+            return label.refuse("write a colon and a space between the key and the value");
+        }
         if label.node.is_null() {
             return label.refuse("has no value; for an empty one, write \"\"");
         }
@@ -204,6 +235,12 @@ fn read_versions(list: Field<'_>) -> Option<Vec<Version>> {
 }
 
 fn read_version(item: Field<'_>) -> Option<Version> {
+    let is_label = |it: Field<'_>| it.node.text().is_some() && closest(it.key(), VERSION).is_none();
+    if item.get("matchLabels").is_none() && item.members().any(is_label) {
+        return item.refuse(
+            "put its labels under matchLabels, as in {matchLabels: {version: v2}, weight: 5}",
+        );
+    }
     let map = filled_map(item, VERSION)?;
     let labels =
         map.require("matchLabels", "{version: v2}")
@@ -255,6 +292,12 @@ fn read_constant(name: &HeaderName, header: &Field<'_>) -> Option<Source> {
         );
     }
     match checked(name, header.text()?.as_bytes()) {
+        Ok(value)
+            if name == grpc::TIMEOUT
+                && grpc::parse_timeout(value.as_bytes()) < Some(SHORTEST_TIMEOUT) =>
+        {
+            header.refuse("is under 100 ms; here m means milliseconds, S seconds and M minutes")
+        }
         Ok(value) => Some(Source::Constant(value)),
         Err(fault) => header.refuse(fault.strip_prefix(&format!("{name}: ")).unwrap_or(&fault)),
     }
@@ -263,7 +306,7 @@ fn read_constant(name: &HeaderName, header: &Field<'_>) -> Option<Source> {
 fn read_source(header: Field<'_>) -> Option<Source> {
     if header.node.entries().len() != 1 {
         return header.refuse(
-            "must be a value in quotes, or one of {header: NAME}, {label: KEY} and {annotation: KEY}",
+            "must be one text, such as \"eu,us\", or exactly one of {header: NAME}, {label: KEY} and {annotation: KEY}",
         );
     }
     let map = filled_map(header, SOURCE)?;

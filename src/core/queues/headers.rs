@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt};
 use allocgate_api::{Failure, Request, grpc, headers};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::Queue;
+use super::{Queue, Rule};
 use crate::gateway::check_header_value;
 
 /// None of these says who the caller is or names a server, so a queue gives no call more rights.
@@ -38,6 +38,16 @@ pub enum Source {
     Annotation(String),
 }
 
+impl Rule {
+    /// The value that the file itself gives this header.
+    pub fn constant(&self, name: &HeaderName) -> Option<&str> {
+        self.headers.iter().find_map(|header| match header {
+            (own, Source::Constant(value)) if own == name => str::from_utf8(value.as_bytes()).ok(),
+            _ => None,
+        })
+    }
+}
+
 impl Queue {
     /// The caller's headers, and the queue's for the names that the caller did not send. A source
     /// that the call lacks gives no header.
@@ -53,8 +63,7 @@ impl Queue {
             }
             let mut take = |text: &[u8]| -> Result<(), Failure> {
                 let value = checked(name, text).map_err(|cause| {
-                    let queue = &self.rule.name;
-                    Failure::BadRequest(format!("{cause} (queue {queue} takes it from {source})"))
+                    Failure::BadRequest(format!("{cause} (taken from {source})"))
                 })?;
                 all.to_mut().append(name, value);
                 Ok(())

@@ -69,8 +69,6 @@ pub struct Queue {
     /// The positions of the versions that have a weight, the heaviest first.
     in_use: Vec<usize>,
     total_weight: u64,
-    /// The keys of all the versions' labels.
-    label_keys: Vec<String>,
     series: Vec<Arc<Series>>,
 }
 
@@ -111,21 +109,28 @@ impl Queues {
     }
 }
 
+impl Rule {
+    /// Whether a selector with this condition chooses its own version. A label that every version
+    /// has, such as the game's name, chooses none.
+    fn is_a_choice(&self, key: &[u8], value: Option<&[u8]>) -> bool {
+        let mut values = self.versions.iter().map(|version| {
+            let label = version.labels.iter().find(|(own, _)| own.as_bytes() == key);
+            label.map(|(_, own)| own.as_bytes())
+        });
+        values.clone().any(|own| own.is_some()) && values.any(|own| own.is_none() || own != value)
+    }
+}
+
 impl Queue {
     fn new(rule: Rule, series_for: impl Fn(&str, &str) -> Arc<Series>) -> Self {
         let versions = &rule.versions;
         let mut in_use = Vec::from_iter((0..versions.len()).filter(|at| versions[*at].weight > 0));
         in_use.sort_by_key(|at| Reverse(versions[*at].weight));
-        let mut label_keys =
-            Vec::from_iter(versions.iter().flat_map(|it| it.labels.keys().cloned()));
-        label_keys.sort();
-        label_keys.dedup();
         let names = versions.iter().map(|it| it.name.as_str()).chain([""]);
         Self {
             header: Cluster::header_for(&rule.name),
             in_use,
             total_weight: versions.iter().map(|it| u64::from(it.weight)).sum(),
-            label_keys,
             series: names.map(|name| series_for(&rule.name, name)).collect(),
             rule,
         }
@@ -139,7 +144,9 @@ impl Queue {
         };
         let fallbacks = self.in_use.iter().copied().filter(|at| *at != drawn);
         let choices = (once(drawn).chain(fallbacks)).map(|at| &self.rule.versions[at].encoded);
-        let narrowed = request.narrowed(choices, &self.label_keys)?;
+        let narrowed = request.narrowed(choices, |selector| {
+            (selector.conditions()).any(|(key, value)| self.rule.is_a_choice(key, value))
+        })?;
         Ok(narrowed.map(|request| (request, drawn)))
     }
 

@@ -83,6 +83,57 @@ fn each_ready_selector_gets_the_drawn_version_and_then_the_others_by_weight() {
 }
 
 #[test]
+fn a_label_that_every_version_has_is_no_choice_of_version() {
+    let all = queues(
+        "queues: [{name: a, versions: [
+           {matchLabels: {game: x, v: '1'}, weight: 1}, {matchLabels: {game: x, v: '2'}, weight: 0}]}]",
+    );
+    let narrowed = |game: &str| {
+        let call = request(json!({"gameServerSelectors": [{"matchLabels": {"game": game}}]}));
+        all.all()[0]
+            .narrow(&call, Lot(0))
+            .unwrap()
+            .map(|(it, _)| selectors(&it).join(" "))
+    };
+    assert_eq!(
+        (narrowed("x").as_deref(), narrowed("y")),
+        (Some("game=x,v=1"), None)
+    );
+}
+
+#[test]
+fn settings_that_undo_each_other_are_a_warning() {
+    for (entry, expected) in [
+        (
+            "match: {selects: {v: a}}, versions: [{matchLabels: {v: b}, weight: 1}]",
+            "no weight applies",
+        ),
+        (
+            "headers: {allocgate-max-latency: 80}",
+            "without allocgate-latency get 400",
+        ),
+        (
+            "headers: {allocgate-wait: 2m, grpc-timeout: 5S}",
+            "cuts its wait of 120s short",
+        ),
+        (
+            "headers: {allocgate-max-latency: 80, allocgate-latency: {header: pings}}",
+            "none",
+        ),
+    ] {
+        let reading = read(
+            "q.yaml",
+            format!("queues: [{{name: a, {entry}}}]").as_bytes(),
+        );
+        let warnings = reading.findings.warnings.join("; ");
+        assert!(
+            reading.rules.len() == 1 && warnings.contains(expected),
+            "{entry}: {warnings}"
+        );
+    }
+}
+
+#[test]
 fn narrowing_changes_nothing_but_the_selectors() {
     let sent = request(json!({
         "namespace": "games",
@@ -197,7 +248,7 @@ fn a_header_is_added_only_where_the_caller_sent_none_and_its_source_has_a_value(
     ] {
         let refusal = complete(&[], json!({"annotations": {"id": id}}));
         assert!(
-            refusal.contains(cause) && refusal.contains("arena takes it from the annotation id"),
+            refusal.contains(cause) && refusal.contains("taken from the annotation id"),
             "{refusal}"
         );
     }
@@ -252,6 +303,16 @@ fn each_mistake_is_one_error_with_its_line_and_field() {
             "headers: {allocgate-latency: eu}",
             "expected region=milliseconds",
         ),
+        ("headers: {grpc-timeout: 1m}", "m means milliseconds"),
+        (
+            "headers: {allocgate-regions: [eu, us]}",
+            "such as \"eu,us\"",
+        ),
+        (
+            "versions: [{version: v2, weight: 5}]",
+            "put its labels under matchLabels",
+        ),
+        ("match: {selects: {game:arena}}", "a colon and a space"),
         ("headers: {wait: 30s}", "did you mean allocgate-wait?"),
         ("headers: {authorization: Bearer x}", "a queue can set only"),
         ("headers: {allocgate-allocation: {label: a}}", "a queue can"),

@@ -34,6 +34,19 @@ async fn check_names_a_mistake_and_a_client_that_does_not_exist() {
 }
 
 #[tokio::test]
+async fn check_warns_of_a_region_that_no_policy_has() {
+    for (region, warns) in [("europe", true), ("EU", false)] {
+        let file = weights(1, 1, &format!("headers: {{allocgate-regions: {region}}},"));
+        let setup = with_queues(&[Policy::new("eu", &["127.0.0.1:1"])], file);
+        let ended = run(&setup, &["check", "--policy-dir=policies"]).await;
+        assert_eq!(
+            (ended.code, ended.stderr.contains("their regions are: eu")),
+            (Some(0), warns)
+        );
+    }
+}
+
+#[tokio::test]
 async fn explain_shows_the_queue_and_routes_by_its_headers() {
     let policies = ["eu", "us"].map(|name| Policy::new(name, &["127.0.0.1:1"]));
     let more = "match: {client: lobby, selects: {game: arena}}, headers: {allocgate-wait: 9s, allocgate-regions: {header: region}, idempotency-key: {label: id}},";

@@ -59,7 +59,12 @@ async fn a_taken_value_is_refused_as_the_header_itself_would_be() {
         assert!(!direct.is_allocated());
         taken
             .assert_status(direct.http.unwrap(), direct.code)
-            .assert_says(&direct.message);
+            .assert_says(
+                direct
+                    .message
+                    .trim_end_matches("; the queue arena applied to this call"),
+            )
+            .assert_says("the queue arena applied");
     }
     let injected = for_match(gateway.call(), "a\r\nallocgate-cluster: x")
         .rest()

@@ -157,7 +157,14 @@ async fn past_the_api_servers_rate_a_player_has_the_one_seat_that_was_answered_o
     let replicas = gateways(3, &policies, &[]).await;
     // The one lobby can be written some twenty times before a call's deadline.
     cloud.add_fleet(lobbies("spills", 2, 100)).await;
-    for (name, can_spill) in [("spills", true), ("stays", false)] {
+    // Each case has its fleet, and its calls' deadline and wait.
+    for (name, deadline, wait) in [
+        ("spills", 3000, "0"),
+        ("stays", 3000, "0"),
+        ("cut", 3000, "20s"),
+        ("waits", 30_000, "1s"),
+    ] {
+        let can_spill = name == "spills";
         eu.add_fleet(lobbies(name, 1, 100)).await;
         relay.delay(ms(50));
         let player = async |number: usize| {
@@ -165,7 +172,8 @@ async fn past_the_api_servers_rate_a_player_has_the_one_seat_that_was_answered_o
             let metadata = json!({"annotations": {"session": number.to_string()}});
             let call = seat(&any_seat(replicas[number % 3].call(), name), number);
             call.field("metadata", metadata)
-                .deadline(ms(3000))
+                .header("allocgate-wait", wait)
+                .deadline(ms(deadline))
                 .grpc()
                 .await
         };
@@ -190,7 +198,7 @@ async fn past_the_api_servers_rate_a_player_has_the_one_seat_that_was_answered_o
                 "{reply:?}"
             );
             if !reply.is_allocated() {
-                assert!(!can_spill, "{reply:?}");
+                assert!(!can_spill && deadline == 3000, "{reply:?}");
                 reply
                     .assert_status(503, Code::Unavailable)
                     .assert_says("too busy");
@@ -199,13 +207,11 @@ async fn past_the_api_servers_rate_a_player_has_the_one_seat_that_was_answered_o
         let in_eu = replies
             .iter()
             .filter(|it| it.is_allocated() && it.cluster() == eu.name);
-        let most_attempts = in_eu.clone().map(Reply::attempts).max();
-        assert!((5..55).contains(&in_eu.count()), "fleet {name}");
-        assert_eq!(
-            most_attempts,
-            Some(if can_spill { 1 } else { 3 }),
-            "fleet {name}"
-        );
+        // A call that has nowhere else to go comes back, which is its third attempt.
+        let has_come_back = in_eu.clone().any(|reply| reply.attempts() >= 3);
+        assert!(wait != "0" || has_come_back != can_spill, "fleet {name}");
+        let expected = if name == "waits" { 60..61 } else { 5..55 };
+        assert!(expected.contains(&in_eu.count()), "fleet {name}");
     }
 }
 

@@ -27,9 +27,12 @@ fn with_recipe(policies: &[Policy], file: &str) -> GatewayBuilder {
 async fn add_scaled(cluster: &LiveCluster, gateway: &Gateway, name: &str, version: &str) {
     let mut fleet = slow_fleet(name, STARTUP);
     annotate(&mut fleet, MATCH_SECONDS, 3);
-    fleet["spec"]["template"]["metadata"]["labels"] = json!({"version": version});
+    fleet["spec"]["template"]["metadata"]["labels"] = json!({"game": "arena", "version": version});
     cluster.create(fleet).await;
-    let url = cluster.scaling_url(gateway, &format!("{QUERY}&labels=version:{version}"));
+    let url = cluster.scaling_url(
+        gateway,
+        &format!("{QUERY}&labels=game:arena,version:{version}"),
+    );
     cluster.create(autoscaler(name, webhook(&url))).await;
 }
 
@@ -62,6 +65,12 @@ async fn a_version_goes_from_zero_to_5_percent_to_half_to_all_and_back() {
     add_scaled(&eu, &gateways[1], "new", "1.5").await;
     until_fleets_report(&gateways[2], 2).await;
 
+    let arena = |number: usize| {
+        let selectors = json!([{"matchLabels": {"game": "arena"}}]);
+        gateways[number % 3]
+            .call()
+            .field("gameServerSelectors", selectors)
+    };
     let size = async |fleet| eu.get("fleets", fleet).await.unwrap()["spec"]["replicas"].as_u64();
     // Each step has the new version's weight, its calls, and how many of them it must get.
     for (step, (weight, calls, expected)) in (2..).zip([
@@ -80,10 +89,7 @@ async fn a_version_goes_from_zero_to_5_percent_to_half_to_all_and_back() {
             ))
             .await;
         }
-        let replies = traffic(calls, async |number| {
-            gateways[number % 3].call().grpc().await
-        })
-        .await;
+        let replies = traffic(calls, async |number| arena(number).grpc().await).await;
         let on_new = replies
             .iter()
             .filter(|it| it.server().starts_with("new"))
@@ -99,7 +105,7 @@ async fn a_version_goes_from_zero_to_5_percent_to_half_to_all_and_back() {
             "the new fleet is still at {:?}",
             size("new").await
         );
-        traffic(6, async |number| gateways[number % 3].call().grpc().await).await;
+        traffic(6, async |number| arena(number).grpc().await).await;
     }
     println!(
         "the new fleet was at zero {:.0?} after the last step",

@@ -2,7 +2,7 @@
 //!
 //! - The next attempt starts when the last one has ended, or has had its share of the time.
 //! - A round asks each cluster once, apart from resends and the parts of a split request.
-//! - A busy agent gives a backfill back when its share of the time is over. It is asked once more
+//! - A busy agent gives a backfill back when its share of the time is over. It is asked again
 //!   if no other cluster has a server.
 //! - A cluster is not asked while an attempt there is running, or while one of an earlier call with
 //!   the same key is in doubt. After losing an answer itself, a call does not ask that cluster again,
@@ -13,7 +13,7 @@
 
 use std::{collections::VecDeque, ops::ControlFlow::Continue, sync::Arc, time::Duration};
 
-use allocgate_api::Failure;
+use allocgate_api::{Failure, headers::LONGEST_WRITE_WITHIN};
 use foldhash::HashSet;
 use tokio::time::Instant;
 
@@ -98,7 +98,8 @@ pub struct Failover<'f, 'c, W> {
     pub asked: HashSet<(usize, Option<u8>)>,
     /// The next part for each cluster that had no server for the part before.
     follow_ups: VecDeque<Target>,
-    /// The agents that have given an attempt back in this round, and can be asked once more.
+    /// The agents that have given an attempt back, and have not been asked since. They may have a
+    /// server, so this outlasts a round.
     withdrawn: VecDeque<Target>,
     first_attempt_of_round: usize,
 }
@@ -137,12 +138,12 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     pub fn plan(&mut self, previous: Option<Routed>) -> Option<Routed> {
         self.race.skipped.clear();
         self.follow_ups.clear();
-        self.withdrawn.clear();
         self.first_attempt_of_round = self.race.made;
         let snapshot = self.call.gateway.snapshot();
         if (previous.as_ref()).is_some_and(|old| Arc::ptr_eq(&old.planned.snapshot, &snapshot)) {
             return previous;
         }
+        self.withdrawn.clear();
         let routed = self.route(snapshot);
         let routed_ok = routed.as_ref().ok();
         (self.demand).follow(routed_ok.map(|it| (&it.wanted.request, &it.planned)));
@@ -152,7 +153,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
 
     fn route(&self, snapshot: Arc<Snapshot>) -> Result<Routed, Failure> {
         let call = self.call;
-        let rewritten = call.envelope.queued.request(&snapshot.queues)?;
+        let rewritten = call.envelope.rewrite.draw_version(&snapshot.queues)?;
         let wanted = Wanted::new(
             rewritten.unwrap_or_else(|| call.request.clone()),
             call.rules,
@@ -294,13 +295,15 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         mut connect_by: Instant,
         mut now: Instant,
     ) -> Flow {
+        self.withdrawn
+            .retain(|other| other.cluster != target.cluster);
         for resends in 0.. {
             let budget = Budget {
                 connect_by,
                 send_by: self.send_by(&target, now),
                 write_by: match target.is_last {
-                    true => self.call.options.deadline,
-                    false => self.hedge_time(now),
+                    true => now + LONGEST_WRITE_WITHIN,
+                    false => self.hedge_time(now).min(now + LONGEST_WRITE_WITHIN),
                 },
                 patience: self.waiting.patience(),
             };
@@ -365,11 +368,12 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     /// the busy agents get the rest of the time.
     pub async fn await_slow_attempts(&mut self) -> Flow {
         loop {
+            let now = Instant::now();
+            let has_time = now < self.deadline_less(ANSWER, now);
             if self.race.running().next().is_some() {
                 self.await_any_end(self.call.options.deadline).await?;
                 self.send_follow_ups().await?;
-            } else if let Some(mut target) = self.withdrawn.pop_front() {
-                let now = Instant::now();
+            } else if let Some(mut target) = self.withdrawn.pop_front_if(|_| has_time) {
                 target.is_last = true;
                 self.ask(target, self.hedge_time(now), now).await?;
             } else {
@@ -386,7 +390,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             _ if end.has_follow_up && attempt.number < self.first_attempt_of_round => {}
             _ if end.has_follow_up => self.follow_ups.push_back(target.next_part()),
             Outcome::TooLate => self.note_too_late(target, end.at),
-            Outcome::Withdrawn if !target.is_last => {
+            Outcome::Withdrawn => {
                 self.asked.insert((target.cluster, None));
                 self.withdrawn.push_back(target.clone());
             }
@@ -424,10 +428,14 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         self.race.skipped.push((target.route.clone(), why));
     }
 
+    pub fn was_given_back(&self) -> bool {
+        !self.withdrawn.is_empty()
+    }
+
     /// A waiting call's "no server" stands even if that cluster has failed since.
     pub fn final_verdict(&self) -> Verdict {
         let empty = self.waiting.has_seen_empty().then_some(Verdict::Empty);
-        let withdrawn = self.withdrawn.front().map(|_| Verdict::Withdrawn);
+        let withdrawn = self.was_given_back().then_some(Verdict::Withdrawn);
         (empty.into_iter().chain(withdrawn)).fold(self.verdict.clone(), Verdict::min)
     }
 

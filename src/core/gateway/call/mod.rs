@@ -1,6 +1,6 @@
 //! One allocation call, from its arrival until every server that it may have allocated has an owner.
 //!
-//! This file lets a queue rewrite the call ([`queued`]), admits it, takes its idempotency [`key`],
+//! This file lets a queue rewrite the call ([`rewrite`]), admits it, takes its idempotency [`key`],
 //! gets a server, and answers. Then read:
 //!
 //! 1. [`failover`], which asks one cluster after another.
@@ -21,9 +21,9 @@ mod in_doubt;
 mod join;
 mod journal;
 mod key;
-mod queued;
 mod race;
 mod reply;
+mod rewrite;
 mod target;
 mod wait;
 mod waiter;
@@ -43,9 +43,9 @@ use self::{
     failover::{Failover, NoWait},
     in_doubt::Recovered,
     journal::Journal,
-    queued::Queued,
     race::Race,
     reply::{Responder, Summary},
+    rewrite::Rewrite,
 };
 use super::{
     Caller, Gateway, Incoming, Success,
@@ -68,7 +68,7 @@ struct Envelope<'c> {
     principal: &'c Principal,
     /// The caller's, and those that its queue has added.
     headers: &'c HeaderMap,
-    queued: &'c Queued<'c>,
+    rewrite: &'c Rewrite<'c>,
     /// `None` if the request could not be read.
     namespace: Option<&'c str>,
     request_id: HeaderValue,
@@ -109,8 +109,8 @@ impl Gateway {
     pub async fn serve(&self, incoming: Incoming<'_>, caller: &mut impl Caller) {
         let request = read_request(incoming.message, incoming.headers);
         let allocation = request.as_ref().ok().filter(|(_, joins)| joins.is_none());
-        let queued = Queued::new(allocation.map(|(request, _)| request), incoming.principal);
-        let completed = queued.headers(&self.snapshot.load().queues, incoming.headers);
+        let rewrite = Rewrite::new(allocation.map(|(request, _)| request), incoming.principal);
+        let completed = rewrite.complete_headers(&self.snapshot.load().queues, incoming.headers);
         let headers = completed.as_deref().unwrap_or(incoming.headers);
         let trace = self.observer.trace(headers, incoming.arrived);
         let envelope = Envelope {
@@ -119,7 +119,7 @@ impl Gateway {
             arrived: incoming.arrived.into(),
             principal: incoming.principal,
             headers,
-            queued: &queued,
+            rewrite: &rewrite,
             namespace: request
                 .as_ref()
                 .ok()
@@ -164,6 +164,7 @@ async fn admit(
     let mut options = Options::parse(envelope.headers, envelope.arrived, gateway, joins.is_none())?;
     let permit = gateway.admission.admit(envelope.principal, request)?;
     request.check_actions()?;
+    // A request with too many parts is refused before it takes a key. No queue changes their number.
     target::parts_of(request, &gateway.settings.rules)?;
     let wait_permit = options.wait.and_then(|_| gateway.wait_limit.admit(&permit));
     if options.wait.is_some() && wait_permit.is_none() {

@@ -17,8 +17,8 @@ use tonic::Code;
 use super::{
     Call, Envelope,
     attempt::Attempt,
-    queued::Applied,
     race::{Race, Skipped},
+    rewrite::Applied,
 };
 use crate::{
     gateway::{
@@ -269,6 +269,12 @@ impl<'c, C: Caller> Responder<'c, C> {
         if more_time_could_help {
             status.message.extend(summary.wait_cut);
         }
+        // The cause may be a header or a selector that the caller never sent.
+        if matches!(failure, Failure::NoCluster(_) | Failure::BadRequest(_))
+            && let Some(Applied { queue, .. }) = self.envelope.rewrite.applied()
+        {
+            status.message += &format!("; the queue {} applied to this call", queue.rule.name);
+        }
         let message = status.message.clone();
         let end = CallEnd::failed(&failure, status.codes.grpc, &message);
         let is_delivered = self.reply(Err(status), summary);
@@ -283,7 +289,7 @@ impl<'c, C: Caller> Responder<'c, C> {
     }
 
     fn reply(&mut self, result: Result<&Success, Status>, summary: &Summary<'_>) -> bool {
-        let applied = self.envelope.queued.applied();
+        let applied = self.envelope.rewrite.applied();
         self.caller.reply(Reply {
             result,
             attempts: summary.made,
@@ -296,8 +302,8 @@ impl<'c, C: Caller> Responder<'c, C> {
         let call = self.envelope;
         let took = call.arrived.elapsed();
         call.gateway.metrics.request(call.protocol, end.code, took);
-        call.queued.count(end.ending, end.success, took);
-        let applied = call.queued.applied();
+        call.rewrite.count(end.ending, end.success, took);
+        let applied = call.rewrite.applied();
         let trace = call.trace.as_ref().map(|trace| trace.lock());
         let trace = trace.as_deref();
         call.gateway

@@ -49,7 +49,7 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
             }
             let now = Instant::now();
             let is_over = self.waiting.stage >= Stage::LastRound && now >= self.waiting.until;
-            if is_over && self.waiting.has_seen_empty {
+            if is_over && self.waiting.has_seen_empty && !self.was_given_back() {
                 return Continue(self.failure());
             }
             if is_over || !self.has_hope(now) {
@@ -107,6 +107,9 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
         let is_excused = has_seen_empty && !call.rules.fail_on_unknown;
         if !(has_seen_empty || has_queued) || may_have_allocated && !is_excused {
             return Continue(Verdict::DeadlinePassed);
+        }
+        if self.was_given_back() {
+            return Continue(Verdict::Withdrawn);
         }
         // There is no time to send anything, so this round only collects what the queues know.
         self.next_round(None).await?;

@@ -17,10 +17,11 @@ use crate::{
     queues::{Lot, Queue, QueueOutcome, Queues},
 };
 
-pub struct Queued<'c> {
+pub struct Rewrite<'c> {
     /// `None` for a call that no queue may apply to.
     call: Option<(&'c Request, &'c Principal)>,
     lot: Lot,
+    /// For the answer, the metrics and the log.
     latest: Mutex<Option<Applied>>,
 }
 
@@ -31,7 +32,7 @@ pub struct Applied {
     drawn: Option<usize>,
 }
 
-impl<'c> Queued<'c> {
+impl<'c> Rewrite<'c> {
     /// `request` is `None` if it could not be read, and for a join, which has its server already.
     pub fn new(request: Option<&'c Request>, principal: &'c Principal) -> Self {
         // A caller with no right to the namespace learns no queue's name, and is counted in none.
@@ -43,7 +44,8 @@ impl<'c> Queued<'c> {
         }
     }
 
-    pub fn headers<'h>(
+    /// Gives the call its queue, and returns its headers with those that the queue adds.
+    pub fn complete_headers<'h>(
         &self,
         queues: &Queues,
         sent: &'h HeaderMap,
@@ -55,8 +57,9 @@ impl<'c> Queued<'c> {
         queue.complete_headers(sent, request)
     }
 
-    /// The request to route under these queues, unless that is the one which the caller sent.
-    pub fn request(&self, queues: &Queues) -> Result<Option<Request>, Failure> {
+    /// Gives the call its queue and version as these queues have them. Returns the request to route,
+    /// unless that is the one which the caller sent.
+    pub fn draw_version(&self, queues: &Queues) -> Result<Option<Request>, Failure> {
         let Some((queue, request)) = self.find(queues) else {
             *self.latest.lock() = None;
             return Ok(None);
