@@ -4,7 +4,11 @@
 //! planned anew, so a waiting call follows a rollback. The call's key is checked against the request
 //! as it was sent, and so holds whatever the weights do.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use allocgate_api::{Failure, Request, Tenancy};
 use allocgate_config::auth::Principal;
@@ -20,7 +24,8 @@ use crate::{
 pub struct Rewrite<'c> {
     /// `None` for a call that no queue may apply to.
     call: Option<(&'c Request, &'c Principal)>,
-    lot: Lot,
+    /// It is drawn when a queue first applies.
+    lot: OnceLock<Lot>,
     /// For the answer, the metrics and the log.
     latest: Mutex<Option<Applied>>,
 }
@@ -39,7 +44,7 @@ impl<'c> Rewrite<'c> {
         let request = request.filter(|request| principal.allows(request.namespace()));
         Self {
             call: request.map(|request| (request, principal)),
-            lot: Lot(fastrand::u32(..)),
+            lot: OnceLock::new(),
             latest: Mutex::new(None),
         }
     }
@@ -64,7 +69,8 @@ impl<'c> Rewrite<'c> {
             *self.latest.lock() = None;
             return Ok(None);
         };
-        let (narrowed, drawn) = queue.narrow(request, self.lot)?.unzip();
+        let lot = *self.lot.get_or_init(|| Lot(fastrand::u32(..)));
+        let (narrowed, drawn) = queue.narrow(request, lot)?.unzip();
         *self.latest.lock() = Some(Applied::new(queue, drawn));
         Ok(narrowed)
     }
