@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use allocgate_api::{Failure, RECEIPTS_ANNOTATION, SHARE_LABEL, Stamp, pb};
+use allocgate_api::{
+    BEGAN_ANNOTATION, Failure, RECEIPTS_ANNOTATION, began_at, is_from_earlier_match, pb,
+};
 use allocgate_model::{GameServer, State};
 use futures_util::future::try_join_all;
 use tokio::time::timeout;
@@ -19,13 +21,13 @@ impl Agent {
         Lookup { namespace, wanted }: Lookup,
     ) -> Result<pb::AllocationResponse, Failure> {
         self.view.check_current(&namespace)?;
-        if let Some(found) = self.locate(&namespace, &wanted).await? {
+        let found = timeout(CALL_TIME, self.locate_surely(&namespace, &wanted)).await;
+        if let Some(found) = found.unwrap_or_else(|_| Err(cannot_read(NO_ANSWER.into())))? {
             return Ok(answer(&found.server));
         }
-        // Only the stamp of a backfill or a join tells its time, and only those land on busy servers.
-        let shared = wanted.iter().filter(|it| it.label.starts_with(SHARE_LABEL));
-        let mut made_at = shared.filter_map(|it| it.stamp.parse().ok().map(Stamp::made_at));
-        if made_at.any(|time| self.view.may_lack_receipts_from(&namespace, time)) {
+        // Only backfills and joins land on busy servers.
+        let mut shared = wanted.iter().filter(|each| each.is_shared());
+        if shared.any(|each| self.view.may_lack_receipt(&namespace, each)) {
             return Err(Failure::busy(
                 "a busy server no longer has its receipts from the time of this attempt, so it may have happened",
             ));
@@ -33,17 +35,26 @@ impl Agent {
         Err(Failure::NoServer)
     }
 
-    /// The server of the first stamp that has one, as the API server has it now.
-    pub(crate) async fn locate(
+    /// A caller who is told that a match has ended will not ask again, so that answer must not rest
+    /// on the silence of a watch. The search for an attempt needs no such proof: its write could
+    /// still land, so the gateway repeats that lookup anyway.
+    async fn locate_surely(
         self: &Arc<Self>,
         namespace: &str,
         wanted: &[Wanted],
     ) -> Result<Option<Arc<Stored>>, Failure> {
-        let located = timeout(CALL_TIME, self.search(namespace, wanted)).await;
-        located.unwrap_or_else(|_| Err(cannot_read(NO_ANSWER.into())))
+        if let Some(found) = self.locate(namespace, wanted).await? {
+            return Ok(Some(found));
+        }
+        let unproven = (wanted.iter())
+            .filter(|each| each.is_match() && self.view.may_have_missed(namespace, each));
+        let reads = unproven.map(|each| self.read_match(namespace, &each.stamp));
+        try_join_all(reads).await.map_err(cannot_read)?;
+        self.prove_first(namespace, wanted).await
     }
 
-    async fn search(
+    /// The server of the first stamp that has one in the view, as the API server has it now.
+    pub(crate) async fn locate(
         self: &Arc<Self>,
         namespace: &str,
         wanted: &[Wanted],
@@ -58,15 +69,14 @@ impl Agent {
             return Ok(None);
         }
         self.catch_up(namespace).await?;
-        // A caller who is told that a match has ended will not ask again, so a match that the view
-        // has never had is also looked for in the API server. The search for an attempt needs no
-        // such proof: its write could still land, so the gateway repeats that lookup anyway.
-        let is_unknown = |each: &&Wanted| {
-            each.is_match() && !self.view.saw_end(each) && self.view.find(namespace, each).is_none()
-        };
-        let reads = wanted.iter().filter(is_unknown);
-        let reads = reads.map(|each| self.read_match(namespace, &each.stamp));
-        try_join_all(reads).await.map_err(cannot_read)?;
+        self.prove_first(namespace, wanted).await
+    }
+
+    async fn prove_first(
+        &self,
+        namespace: &str,
+        wanted: &[Wanted],
+    ) -> Result<Option<Arc<Stored>>, Failure> {
         for each in wanted {
             if let Some(found) = self.prove(namespace, each).await? {
                 return Ok(Some(found));
@@ -93,8 +103,13 @@ impl Agent {
 pub fn has_stamp(server: &GameServer, wanted: &Wanted) -> bool {
     let has_receipt =
         || !wanted.is_match() && Receipts::on(server).contains(Receipt::of(&wanted.stamp));
-    server.state == State::Allocated
-        && (server.label(&wanted.label) == Some(&wanted.stamp) || has_receipt())
+    let is_outdated = || {
+        let began = server.annotations.get(BEGAN_ANNOTATION);
+        let began = began.and_then(|text| began_at(text.as_bytes()));
+        wanted.is_shared() && is_from_earlier_match(wanted.sent_at, began)
+    };
+    let has_label = server.label(&wanted.label) == Some(&wanted.stamp) && !is_outdated();
+    server.state == State::Allocated && (has_label || has_receipt())
 }
 
 /// The server as a caller sees it.

@@ -1,5 +1,7 @@
 //! Reads a request, and tells a gateway's lookups from allocations.
 
+use std::time::SystemTime;
+
 use allocgate_api::{
     ATTEMPT_LABEL, Failure, MATCH_LABEL, ORPHANED, SHARE_LABEL, Stamp, parts,
     pb::{self, game_server_selector::GameServerState},
@@ -44,6 +46,8 @@ pub struct Lookup {
 pub struct Wanted {
     pub label: String,
     pub stamp: String,
+    /// When the attempt with that stamp was sent, at the latest. Only a lookup says.
+    pub sent_at: Option<SystemTime>,
 }
 
 impl Request {
@@ -76,7 +80,11 @@ impl Request {
         }
         let is_read_only = parts.len() == 1 && metadata_patch(first).is_none();
         Ok(match only_stamps(first).filter(|_| is_read_only) {
-            Some(wanted) => Self::Lookup(Lookup { namespace, wanted }),
+            Some(mut wanted) => {
+                let sent_at = allocgate_api::Lookup::sent_at(message);
+                wanted.iter_mut().for_each(|each| each.sent_at = sent_at);
+                Self::Lookup(Lookup { namespace, wanted })
+            }
             None => Self::Allocation(Allocation { namespace, parts }),
         })
     }
@@ -133,12 +141,17 @@ impl Wanted {
             Self {
                 label: label.clone(),
                 stamp: stamp.clone(),
+                sent_at: None,
             }
         })
     }
 
     pub fn is_match(&self) -> bool {
         self.label == MATCH_LABEL
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.label.starts_with(SHARE_LABEL)
     }
 
     pub fn selector(&self) -> pb::GameServerSelector {

@@ -5,9 +5,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     future::pending,
     ops::Range,
+    time::SystemTime,
 };
 
-use allocgate_api::{ATTEMPT_LABEL, MATCH_LABEL, NO_SERVER_MESSAGE, RECEIPTS_ANNOTATION};
+use allocgate_api::{
+    ATTEMPT_LABEL, BEGAN_ANNOTATION, DatedStamp, Lookup, MATCH_LABEL, NO_SERVER_MESSAGE,
+    RECEIPTS_ANNOTATION, Stamp, grpc,
+};
 use allocgate_model::{Counter, GameServer, List, State};
 use futures_util::{
     FutureExt,
@@ -33,6 +37,9 @@ struct Etcd {
     travel: Range<u64>,
     /// Writes to this server are forbidden.
     protected: String,
+    /// A watch that is asked to catch up gives nothing, and seems to be up to date.
+    has_silent_watches: bool,
+    lists_by_label: usize,
 }
 
 #[derive(Clone)]
@@ -51,6 +58,8 @@ impl Etcd {
             faults: 0,
             travel: 1..6,
             protected: String::new(),
+            has_silent_watches: false,
+            lists_by_label: 0,
         };
         for number in 0..servers {
             let (values, capacity) = (Vec::new(), seats);
@@ -115,6 +124,7 @@ impl Api {
             view: View::new([NAMESPACE.into()].into()),
             watched: Arc::default(),
         };
+        api.view.begin_list(NAMESPACE);
         api.watch();
         api.view.set_current(NAMESPACE);
         let agent = Agent::new(api.view.clone(), api.clone(), 10_000, &Registry::new());
@@ -196,13 +206,20 @@ impl ApiServer for Api {
         _: &'a str,
         matches: &'a [&'a str],
     ) -> BoxFuture<'a, Result<Vec<Stored>, String>> {
+        self.etcd.lock().lists_by_label += 1;
         let is_in_one =
             |it: &Stored| matches.contains(&it.server.label(MATCH_LABEL).unwrap_or_default());
         (self.ask(move |etcd| Ok(etcd.latest().into_values().filter(is_in_one).collect()))).boxed()
     }
 
     fn catch_up<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<(), String>> {
-        self.travel().map(|()| self.watch()).map(Ok).boxed()
+        Box::pin(async {
+            self.travel().await;
+            if !self.etcd.lock().has_silent_watches {
+                self.watch();
+            }
+            Ok(())
+        })
     }
 
     fn record(&self, _: Event) -> BoxFuture<'_, Result<(), String>> {
@@ -241,6 +258,16 @@ fn seat(player: &str, can_share: bool) -> Value {
 
 fn lookup(label: &str, stamp: &str) -> Value {
     json!({"gameServerSelectors": [{"gameServerState": "ALLOCATED", "matchLabels": {label: stamp}}]})
+}
+
+async fn look_up(
+    agent: &Arc<Agent>,
+    lookup: Lookup,
+    stamp: Stamp,
+    sent_at: Option<SystemTime>,
+) -> Result<pb::AllocationResponse, Refusal> {
+    let frame = lookup.frame(NAMESPACE, DatedStamp { stamp, sent_at });
+    agent.serve(&frame[grpc::PREFIX_LEN..], None).await
 }
 
 fn is_no_server<T>(result: &Result<T, Refusal>) -> bool {
@@ -445,6 +472,76 @@ async fn a_lagging_view_finds_a_new_match_and_not_an_ended_one() {
         assert!(is_no_server(&send(&lagging, lookup(label, "m")).await));
     }
     assert_eq!(etcd.lock().log.len() as u64, version);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_match_that_a_silent_watch_could_hide_costs_a_list() {
+    let etcd = Etcd::new(1, 3, 4);
+    let [first, silent] = [1, 60_000].map(|lag| Api::agent(&etcd, ms(lag)));
+    etcd.lock().has_silent_watches = true;
+    let now = SystemTime::now();
+    let long_ago = Some(now - ms(11_000));
+    assert!(is_no_server(
+        &look_up(&silent, Lookup::FindMatch, Stamp::new(), long_ago).await
+    ));
+    assert_eq!(etcd.lock().lists_by_label, 0);
+
+    // The second is from a gateway whose clock is behind, and the third from an older handle.
+    for sent_at in [Some(now), Some(now - ms(5000)), None] {
+        let stamp = Stamp::new();
+        let begin = json!({"metadata": {"labels": {MATCH_LABEL: stamp}}});
+        let begun = send(&first, begin).await.unwrap();
+        let found = look_up(&silent, Lookup::FindMatch, stamp, sent_at).await;
+        assert_eq!(found.unwrap().game_server_name, begun.game_server_name);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_share_label_counts_in_its_own_match_and_a_receipt_whenever_that_began() {
+    let etcd = Etcd::new(1, 1, 4);
+    let (by_label, by_receipt) = (Stamp::for_sharing(0), Stamp::for_sharing(1));
+    let mut server = etcd.lock().log[0].server.clone();
+    server.state = State::Allocated;
+    (server.labels).insert("allocgate.dev/share-0".into(), by_label.into());
+    (server.annotations).insert(BEGAN_ANNOTATION.into(), "2000".into());
+    etcd.lock().put(server);
+    let agent = Api::agent(&etcd, ms(1));
+    for player in [by_receipt.into(), "later".to_owned()] {
+        send(&agent, seat(&player, true)).await.unwrap();
+    }
+    let find = |stamp, at| {
+        look_up(
+            &agent,
+            Lookup::FindShared,
+            stamp,
+            Some(SystemTime::UNIX_EPOCH + ms(at)),
+        )
+    };
+    assert!(find(by_label, 2000).await.is_ok());
+    assert!(is_no_server(&find(by_label, 1999).await));
+    assert!(find(by_receipt, 1999).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_has_dropped_receipts_casts_doubt_only_on_attempts_of_that_time() {
+    let etcd = Etcd::new(1, 1, 4);
+    let mut server = etcd.lock().log[0].server.clone();
+    let (mut receipts, now) = (Receipts::default(), SystemTime::now());
+    (0..2000).for_each(|number| receipts.add(Receipt::of(&number.to_string()), now));
+    server.state = State::Allocated;
+    receipts.put_on(&mut server);
+    etcd.lock().put(server);
+    let agent = Api::agent(&etcd, ms(1));
+    let find = |at| look_up(&agent, Lookup::FindShared, Stamp::for_sharing(0), Some(at));
+    assert!(
+        find(now)
+            .await
+            .unwrap_err()
+            .status
+            .message
+            .contains("may have happened")
+    );
+    assert!(is_no_server(&find(now + ms(6000)).await));
 }
 
 #[tokio::test(start_paused = true)]

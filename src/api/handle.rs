@@ -7,6 +7,7 @@
 use std::{
     fmt,
     sync::{Arc, OnceLock},
+    time::SystemTime,
 };
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -14,7 +15,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use prost::Message;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Failure, Stamp, stamp, wire};
+use super::{DatedStamp, Failure, Stamp, stamp, wire};
 
 /// The length of a handle's checksum, which tells a damaged handle from one whose match has ended.
 const CHECK_BYTES: usize = 4;
@@ -46,6 +47,9 @@ struct Contents {
     endpoints: Vec<u32>,
     #[prost(bytes = "vec", tag = "6")]
     key: Vec<u8>,
+    /// In milliseconds. Version 1 does not have it.
+    #[prost(uint64, optional, tag = "7")]
+    made_at: Option<u64>,
 }
 
 /// What a new handle is for.
@@ -57,6 +61,7 @@ pub struct Origin<'a> {
     pub endpoints: &'a [String],
     /// The id of the idempotency key's record, in hexadecimal.
     pub key: Option<&'a str>,
+    pub now: SystemTime,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -83,6 +88,7 @@ impl Handle {
         if let Some(key) = origin.key {
             wire::put_bytes(&mut bytes, 6, &hex::decode(key).unwrap_or_default());
         }
+        wire::put_varint(&mut bytes, 7, stamp::milliseconds(origin.now));
         let (stamp, check) = seal(&bytes);
         bytes.extend(check);
         Self(Arc::new(Parsed {
@@ -115,6 +121,13 @@ impl Handle {
 
     pub fn stamp(&self) -> Stamp {
         self.0.stamp
+    }
+
+    pub fn dated_stamp(&self) -> DatedStamp {
+        DatedStamp {
+            stamp: self.stamp(),
+            sent_at: self.contents().made_at.and_then(stamp::time_of),
+        }
     }
 
     pub fn namespace(&self) -> &str {
@@ -210,6 +223,7 @@ mod tests {
             cluster_namespace: "games",
             endpoints: &["a.example.com:443".into(), "b.example.com:443".into()],
             key: Some(&"0f".repeat(32)),
+            now: stamp::time_of(1_800_000_000_123).unwrap(),
         })
     }
 
@@ -223,6 +237,10 @@ mod tests {
         let names = (read.namespace(), read.cluster(), read.cluster_namespace());
         assert_eq!(names, ("shooter", "eu 1/é", "games"));
         assert!(read.came_through(&["b.example.com:443".into()]));
+        assert_eq!(
+            read.dated_stamp().sent_at,
+            stamp::time_of(1_800_000_000_123)
+        );
         assert_eq!((read.key(), read), (Some("0f".repeat(32)), one));
     }
 
@@ -245,6 +263,7 @@ mod tests {
         assert!(handle.came_through(&["other:443".into(), "eu-1.example.com:443".into()]));
         assert!(!handle.came_through(&["other:443".into()]));
         assert_eq!(handle.key().unwrap(), "abcd");
+        assert_eq!(handle.dated_stamp().sent_at, None);
     }
 
     #[test]

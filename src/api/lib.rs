@@ -27,14 +27,15 @@ pub use duration::parse_duration;
 pub use handle::{Handle, Origin};
 pub use operation::Operation;
 pub use request::{
-    Forward, Lookup, Request,
+    Forward, Request,
     labels::{MatchLabels, Selector},
+    lookup::{DatedStamp, Lookup},
     parts,
 };
 pub use reserved::{CounterNote, ListNote, PlayerHash, RESERVED_ANNOTATION, Reserved};
 pub use response::Server;
 pub use seats::Seats;
-pub use stamp::{Stamp, Tenancy};
+pub use stamp::{Stamp, Tenancy, began_at, is_from_earlier_match};
 pub use status::{CODE_NAMES, Failure, Status, StatusTable, agones_code, parse_http_status};
 
 /// The messages, client and server generated from `proto/allocation.proto`.
@@ -73,6 +74,8 @@ pub const MATCH_LABEL: &str = "allocgate.dev/match";
 /// server also stamps one of them, because a later call overwrites the attempt label. A new label
 /// for each attempt could never be removed.
 pub const SHARE_LABEL: &str = "allocgate.dev/share-";
+/// When the attempt that began a match was sent, in milliseconds since 1970.
+pub const BEGAN_ANNOTATION: &str = "allocgate.dev/began";
 /// An agent's record of the attempts that it has applied to a server.
 pub const RECEIPTS_ANNOTATION: &str = "allocgate.dev/receipts";
 /// The stamp that an orphan had before its labels were replaced.

@@ -5,6 +5,7 @@ use std::{
     hash::BuildHasher,
     ops::Range,
     sync::{LazyLock, OnceLock},
+    time::SystemTime,
 };
 
 use bytes::Bytes;
@@ -12,12 +13,13 @@ use prost::Message;
 
 use self::room::Room;
 use super::{
-    ATTEMPT_LABEL, DEFAULT_NAMESPACE, Failure, Handle, ORPHANED, ORPHANED_STAMP_ANNOTATION,
-    RESERVED_ANNOTATION, Reserved, Seats, Stamp, grpc, pb, schema, stamp,
+    ATTEMPT_LABEL, DEFAULT_NAMESPACE, Failure, Handle, ORPHANED, RESERVED_ANNOTATION, Reserved,
+    Seats, Stamp, grpc, pb, schema, stamp,
     wire::{self, Malformed},
 };
 
 pub mod labels;
+pub mod lookup;
 pub mod parts;
 mod room;
 
@@ -61,26 +63,12 @@ pub struct Request {
 pub struct Forward<'a> {
     pub namespace: &'a str,
     pub stamp: Option<Stamp>,
-    /// A new match empties the share labels, so that no lookup for a call of the last match finds it.
-    pub clears_share_labels: bool,
+    /// A new match is marked with this time.
+    pub now: SystemTime,
     /// For a drained cluster: keep only the selectors for running matches.
     pub allocated_only: bool,
     /// Keep only the selectors at these positions.
     pub selectors: Option<Range<usize>>,
-}
-
-/// What a request for a stamped server does to the server it finds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lookup {
-    Find,
-    /// Finds the server of a request with an ALLOCATED selector, by its label in the ring too.
-    FindShared,
-    /// Finds the server by the match label, which later calls leave as it is.
-    FindMatch,
-    /// Finds the server of an attempt that carried all its [`parts`]. This is the stamp of those
-    /// that were for running matches.
-    FindEither(Stamp),
-    MarkOrphaned,
 }
 
 impl Request {
@@ -364,7 +352,7 @@ impl Request {
 
     /// The gRPC frame to send to a cluster.
     pub fn forward(&self, to: Forward<'_>) -> Bytes {
-        const STAMP_ROOM: usize = 144;
+        const STAMP_ROOM: usize = 192;
         let size = self.message.len() + to.namespace.len() + STAMP_ROOM;
         let rewrites_selectors = self.backfill || to.allocated_only || to.selectors.is_some();
         let shares = self.may_share(to.selectors.as_ref());
@@ -426,9 +414,7 @@ impl Request {
             return stamp::put_share_label(out, stamp);
         }
         stamp::put_match_label(out, &stamp.digits());
-        if to.clears_share_labels {
-            stamp::put_empty_share_labels(out);
-        }
+        stamp::put_began(out, to.now);
         if self.has_actions
             && let Some(reserved) = Reserved::annotation_for(&self.decoded(), stamp)
         {
@@ -485,49 +471,6 @@ fn put_selector(out: &mut Vec<u8>, put_labels: impl FnOnce(&mut Vec<u8>)) {
         put_labels(selector);
         wire::put_varint(selector, SELECTOR_STATE, ALLOCATED);
     });
-}
-
-impl Lookup {
-    /// One frame with a selector for each of these lookups. It changes no label.
-    pub fn shared_frame(namespace: &str, all: impl Iterator<Item = (Self, Stamp)>) -> Bytes {
-        grpc::frame_with(160, |out| {
-            wire::put_bytes(out, NAMESPACE, namespace.as_bytes());
-            all.for_each(|(lookup, stamp)| lookup.put_selector(out, stamp));
-        })
-    }
-
-    /// The gRPC frame that asks for the server with this stamp. It carries no counter or
-    /// list actions: they would run a second time.
-    pub fn frame(self, namespace: &str, stamp: Stamp) -> Bytes {
-        grpc::frame_with(160, |out| {
-            wire::put_bytes(out, NAMESPACE, namespace.as_bytes());
-            self.put_selector(out, stamp);
-            match self {
-                Self::Find | Self::FindMatch => {}
-                Self::FindShared => {
-                    put_selector(out, |labels| stamp::put_share_label(labels, stamp))
-                }
-                Self::FindEither(shared) => {
-                    Self::Find.put_selector(out, shared);
-                    put_selector(out, |labels| stamp::put_share_label(labels, shared))
-                }
-                Self::MarkOrphaned => wire::put_message(out, METADATA, |out| {
-                    stamp::put_label(out, ORPHANED.as_bytes());
-                    // The match label is replaced too, or the handle would work again once a
-                    // backfill had taken the server.
-                    stamp::put_match_label(out, ORPHANED.as_bytes());
-                    stamp::put_annotation(out, ORPHANED_STAMP_ANNOTATION, &stamp.digits());
-                }),
-            }
-        })
-    }
-
-    fn put_selector(self, out: &mut Vec<u8>, stamp: Stamp) {
-        put_selector(out, |labels| match self {
-            Self::FindMatch => stamp::put_match_label(labels, &stamp.digits()),
-            _ => stamp::put_label(labels, &stamp.digits()),
-        });
-    }
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! A cluster's answer, made ready for the caller without decoding it.
 
+use std::time::SystemTime;
+
 use bytes::Bytes;
 use prost::Message;
 
@@ -23,6 +25,8 @@ pub struct Server {
     /// Few calls need these two labels, so they are parsed only on demand.
     attempt_label: Option<[u8; 32]>,
     match_label: Option<[u8; 32]>,
+    /// When its match began, if a gateway began it.
+    pub began: Option<SystemTime>,
     /// `false` if it came through another gateway, which puts its own labels in place of ours.
     pub is_findable: bool,
 }
@@ -65,6 +69,7 @@ impl Server {
             tenancy: labels.tenancy(),
             attempt_label: labels.attempt.and_then(|label| label.try_into().ok()),
             match_label: labels.began_by.and_then(|label| label.try_into().ok()),
+            began: labels.began.and_then(stamp::began_at),
             is_findable: true,
         }))
     }
@@ -77,6 +82,7 @@ impl Server {
             tenancy: Tenancy::default(),
             attempt_label: None,
             match_label: None,
+            began: None,
             is_findable: true,
         }
     }

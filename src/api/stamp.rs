@@ -11,8 +11,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ATTEMPT_LABEL, MATCH_LABEL, ORPHANED, ORPHANED_STAMP_ANNOTATION, RECEIPTS_ANNOTATION,
-    RESERVED_ANNOTATION, SHARE_LABEL, UNJOINED_ANNOTATION, wire,
+    ATTEMPT_LABEL, BEGAN_ANNOTATION, MATCH_LABEL, ORPHANED, ORPHANED_STAMP_ANNOTATION,
+    RECEIPTS_ANNOTATION, RESERVED_ANNOTATION, SHARE_LABEL, UNJOINED_ANNOTATION, wire,
 };
 
 /// Fields 1 and 2 of both `MetaPatch` and the answer's `GameServerMetadata`.
@@ -64,21 +64,11 @@ impl Stamp {
     }
 
     /// A stamp for a request that may share a server. Its last digit is that of `label`, and names
-    /// the `allocgate.dev/share-N` label that it takes. Its first eight digits are the time, by
-    /// which an agent knows whether its receipts reach back that far.
-    pub fn for_sharing(label: u8, now: SystemTime) -> Self {
+    /// the `allocgate.dev/share-N` label that it takes.
+    pub fn for_sharing(label: u8) -> Self {
         let mut stamp = Self::new();
-        let seconds = now.duration_since(SystemTime::UNIX_EPOCH);
-        let seconds = seconds.unwrap_or_default().as_secs() as u32;
-        stamp.0[..4].copy_from_slice(&seconds.to_be_bytes());
         stamp.0[15] = stamp.0[15] << 4 | label & 0xf;
         stamp
-    }
-
-    /// When a stamp from [`Self::for_sharing`] was made, to the second.
-    pub fn made_at(self) -> SystemTime {
-        let [a, b, c, d, ..] = self.0;
-        SystemTime::UNIX_EPOCH + Duration::from_secs(u32::from_be_bytes([a, b, c, d]).into())
     }
 
     /// The label's value: 32 hexadecimal digits.
@@ -142,16 +132,33 @@ pub(super) fn put_share_label(out: &mut Vec<u8>, stamp: Stamp) {
     );
 }
 
-/// Agones's allocator cannot remove a label.
-pub(super) fn put_empty_share_labels(out: &mut Vec<u8>) {
-    for digit in b"0123456789abcdef" {
-        put_entry(
-            out,
-            LABELS,
-            &[SHARE_LABEL.as_bytes(), &[*digit]].concat(),
-            b"",
-        );
-    }
+pub(super) fn put_began(out: &mut Vec<u8>, now: SystemTime) {
+    let mut digits = itoa::Buffer::new();
+    let digits = digits.format(milliseconds(now));
+    put_annotation(out, BEGAN_ANNOTATION, digits.as_bytes());
+}
+
+/// Reads the value of [`BEGAN_ANNOTATION`].
+pub fn began_at(annotation: &[u8]) -> Option<SystemTime> {
+    time_of(str::from_utf8(annotation).ok()?.parse().ok()?)
+}
+
+/// Whether a share label from this time was left by an earlier match than the one that `began`.
+///
+/// Agones's allocator cannot remove a label, so share labels outlast their match. An attempt that
+/// was held up can also land on a match that began after it. To overlook that one costs a second
+/// seat, whereas to believe an old label sends a player to a match that has no seat for them.
+pub fn is_from_earlier_match(sent_at: Option<SystemTime>, began: Option<SystemTime>) -> bool {
+    sent_at.is_some_and(|sent_at| began.is_some_and(|began| sent_at < began))
+}
+
+pub(super) fn milliseconds(time: SystemTime) -> u64 {
+    let since_1970 = time.duration_since(SystemTime::UNIX_EPOCH);
+    since_1970.unwrap_or_default().as_millis() as u64
+}
+
+pub(super) fn time_of(milliseconds: u64) -> Option<SystemTime> {
+    SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(milliseconds))
 }
 
 pub(super) fn put_annotation(out: &mut Vec<u8>, key: &str, value: &[u8]) {
@@ -165,11 +172,12 @@ pub(super) fn put_entry(out: &mut Vec<u8>, map: u32, key: &[u8], value: &[u8]) {
     });
 }
 
-/// The values of the attempt label and the match label.
+/// The values of the attempt label and the match label, and the time at which the match began.
 #[derive(Clone, Copy, Default)]
 pub(super) struct OwnLabels<'m> {
     pub attempt: Option<&'m [u8]>,
     pub began_by: Option<&'m [u8]>,
+    pub began: Option<&'m [u8]>,
 }
 
 impl OwnLabels<'_> {
@@ -185,15 +193,18 @@ impl OwnLabels<'_> {
 /// Copies a metadata message, leaving out what the gateway put there.
 pub(super) fn copy_without_own_entries<'m>(out: &mut Vec<u8>, metadata: &'m [u8]) -> OwnLabels<'m> {
     let (mut kept_from, mut read) = (0, 0);
-    let (mut attempt, mut began_by) = (None, None);
+    let mut own = OwnLabels::default();
     for field in wire::valid_fields(metadata) {
         let part = |number| wire::payloads(field.bytes(), number).last();
         let start = read;
         read += field.raw.len();
         match (field.number, part(ENTRY_KEY).unwrap_or_default()) {
-            (LABELS, key) if key == ATTEMPT_LABEL.as_bytes() => attempt = part(ENTRY_VALUE),
-            (LABELS, key) if key == MATCH_LABEL.as_bytes() => began_by = part(ENTRY_VALUE),
+            (LABELS, key) if key == ATTEMPT_LABEL.as_bytes() => own.attempt = part(ENTRY_VALUE),
+            (LABELS, key) if key == MATCH_LABEL.as_bytes() => own.began_by = part(ENTRY_VALUE),
             (LABELS, key) if key.starts_with(SHARE_LABEL.as_bytes()) => {}
+            (ANNOTATIONS, key) if key == BEGAN_ANNOTATION.as_bytes() => {
+                own.began = part(ENTRY_VALUE)
+            }
             (ANNOTATIONS, key) if OWN_ANNOTATIONS.map(str::as_bytes).contains(&key) => {}
             _ => continue,
         }
@@ -201,5 +212,5 @@ pub(super) fn copy_without_own_entries<'m>(out: &mut Vec<u8>, metadata: &'m [u8]
         kept_from = read;
     }
     out.extend_from_slice(&metadata[kept_from..]);
-    OwnLabels { attempt, began_by }
+    own
 }

@@ -224,25 +224,19 @@ async fn a_key_whose_server_has_ended_gets_a_live_one() {
 
 #[needs(agones, redis)]
 #[tokio::test]
-async fn a_retried_backfill_gets_a_seat_of_its_own_in_the_next_match_on_its_server() {
+async fn a_retried_backfill_keeps_its_seat_in_its_match_and_gets_a_new_one_in_the_next() {
     tokio::join!(
-        retry_in_next_match("next-shared", true),
-        retry_in_next_match("next-sole", false)
+        retry_after_another_backfill("next-match", true),
+        retry_after_another_backfill("same-match", false)
     );
 }
 
-/// If it `is_shared`, the replica that begins the next match sends backfills too. Otherwise it has
-/// never seen one.
-async fn retry_in_next_match(name: &'static str, is_shared: bool) {
+/// The replica that begins the matches sends no backfill.
+async fn retry_after_another_backfill(name: &'static str, has_match_ended: bool) {
     let (eu, redis) = tokio::join!(LiveCluster::start(name), Redis::start());
     eu.add_fleet(lobby(1)).await;
     let gateways = eu.replicas(&redis).await;
-    let matchmaker = if is_shared {
-        backfill(&gateways[1])
-    } else {
-        gateways[1].call()
-    };
-    let server = matchmaker.clone().rest().await.server().to_owned();
+    let server = gateways[1].call().rest().await.server().to_owned();
     let cat = |gateway| {
         let call = backfill(gateway).header("idempotency-key", "cat");
         call.field("lists", json!({"players": {"addValues": ["cat"]}}))
@@ -259,19 +253,24 @@ async fn retry_in_next_match(name: &'static str, is_shared: bool) {
     gateways[0].signal("KILL");
     assert!(!lost.await.unwrap().is_allocated());
 
-    let emptied = json!({"state": "Ready", "lists": {"players": {"values": []}}});
-    (eu.patch("gameservers", &server, json!({"status": emptied}))).await;
-    let other = adding(&gateways[1], &["other"]).header("allocgate-wait", "20s");
-    assert_eq!(other.grpc().await.server(), server);
-    if is_shared {
-        assert_eq!(matchmaker.rest().await.server(), server);
+    if has_match_ended {
+        let emptied = json!({"state": "Ready", "lists": {"players": {"values": []}}});
+        (eu.patch("gameservers", &server, json!({"status": emptied}))).await;
+        let next = gateways[1].call().header("allocgate-wait", "20s");
+        assert_eq!(next.grpc().await.server(), server);
     }
-    let retry = cat(&gateways[2])
-        .header("allocgate-wait", "50s")
-        .grpc()
-        .await;
-    let players = &retry.json["lists"]["players"]["values"];
-    assert_eq!(*players, json!(["other", "cat"]), "{retry:?}");
+    // A backfill by another route overwrites the stamp, and is sure to leave the share label alone.
+    let overwritten = json!({"metadata": {"labels": {"allocgate.dev/attempt": "another"}}});
+    eu.patch("gameservers", &server, overwritten).await;
+    let retry = cat(&gateways[2]).header("allocgate-wait", "50s");
+    let retry = retry.grpc().await;
+    assert_eq!(
+        retry.json["lists"]["players"]["values"],
+        json!(["cat"]),
+        "{retry:?}"
+    );
+    let was_replayed = retry.header("allocgate-replayed").is_some();
+    assert_eq!(was_replayed, !has_match_ended);
 }
 
 #[needs(agones, redis)]

@@ -13,7 +13,7 @@ mod stamps;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use allocgate_api::{Failure, clip, pb};
@@ -28,6 +28,10 @@ pub use self::{
 };
 use self::{index::Index, queue::Queue, stamps::Stamps};
 use crate::{Stored, lookup::has_stamp, receipts::Receipt, request::Wanted};
+
+/// A list that begins this long after an attempt was sent has that attempt's match. It allows for
+/// the write, and for a difference between the gateway's clock and ours.
+const WRITTEN_WITHIN: Duration = Duration::from_secs(10);
 
 /// `namespace/name`.
 pub type Key = Arc<str>;
@@ -57,6 +61,8 @@ struct Servers {
     queued: HashSet<Key>,
     /// By namespace: the version up to which the watch has shown every change.
     watched_up_to: HashMap<String, u64>,
+    /// By namespace: when the latest list began. The view is stale until that list has ended.
+    listed_at: HashMap<String, SystemTime>,
 }
 
 #[derive(Default)]
@@ -98,6 +104,7 @@ impl View {
                 .or_insert_with(Stale::until_listed);
         });
         let mut servers = self.servers.lock();
+        (servers.listed_at).insert(namespace.into(), SystemTime::now());
         for entry in servers.entries.values_mut() {
             entry.is_unlisted |= entry.stored.server.namespace == namespace;
         }
@@ -224,7 +231,17 @@ impl View {
         wanted.is_match() && self.servers.lock().stamps.saw_end(&wanted.stamp)
     }
 
-    pub(crate) fn may_lack_receipts_from(&self, namespace: &str, time: SystemTime) -> bool {
+    /// Whether this match could be running, if the watch had silently stopped.
+    pub(crate) fn may_have_missed(&self, namespace: &str, wanted: &Wanted) -> bool {
+        let listed_at = self.servers.lock().listed_at.get(namespace).copied();
+        let age_at_list = || listed_at?.duration_since(wanted.sent_at?).ok();
+        let was_listed =
+            age_at_list() > Some(WRITTEN_WITHIN) && self.check_current(namespace).is_ok();
+        !was_listed && !self.saw_end(wanted)
+    }
+
+    pub(crate) fn may_lack_receipt(&self, namespace: &str, wanted: &Wanted) -> bool {
+        let time = wanted.sent_at.unwrap_or(SystemTime::UNIX_EPOCH);
         let servers = self.servers.lock();
         let mut busy = servers.stamps.lacking_receipts_from(time);
         busy.any(|key| servers.entries[key].stored.server.namespace == namespace)

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use allocgate_api::{Failure, MATCH_LABEL, RECEIPTS_ANNOTATION, SHARE_LABEL, pb};
+use allocgate_api::{Failure, MATCH_LABEL, RECEIPTS_ANNOTATION, pb};
 use allocgate_model::{GameServer, IgnoredAction, Labels, State, metadata_patch, selector};
 use jiff::Timestamp;
 use tokio::{
@@ -348,10 +348,6 @@ impl Claim {
     }
 
     fn apply(&self, server: &mut GameServer) -> Vec<IgnoredAction> {
-        // Otherwise a lookup for a backfill of the last match would find this one.
-        if server.state == State::Ready {
-            server.labels.retain(|key, _| !key.starts_with(SHARE_LABEL));
-        }
         match self.patch().filter(|_| self.part().only_labels) {
             Some(patch) => {
                 server.patch(&patch.labels, &patch.annotations);

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use proptest::{collection, option, prelude::*, test_runner::RngSeed};
 
@@ -109,7 +109,7 @@ proptest! {
             selectors = vec![selectors.remove(at.into())];
         }
         let allocated_only = drained && selectors.iter().any(|selector| selector.game_server_state == 1);
-        let frame = ours.forward(Forward { namespace: "games", stamp, allocated_only, clears_share_labels: false, selectors: selector.map(usize::from).map(|at| at..at + 1) });
+        let frame = ours.forward(Forward { namespace: "games", stamp, allocated_only, now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000), selectors: selector.map(usize::from).map(|at| at..at + 1) });
         let sent = pb::AllocationRequest::decode(grpc::unframe(frame, false, 0).unwrap()).unwrap();
 
         let mut patch = effective_patch(&decoded);
@@ -120,6 +120,9 @@ proptest! {
             false => "allocgate.dev/match".into(),
         };
         patch.labels.extend(stamp.map(String::from).map(|stamp| (second_label(&stamp), stamp)));
+        if stamped && patch.labels.contains_key("allocgate.dev/match") {
+            patch.annotations.insert("allocgate.dev/began".into(), "1800000000000".into());
+        }
         selectors.retain(|selector| !allocated_only || selector.game_server_state == 1);
         for selector in selectors.iter_mut().filter(|selector| selector.game_server_state == 1) {
             let (key, values) = (ATTEMPT_LABEL.into(), vec!["orphaned".into()]);
@@ -163,7 +166,7 @@ fn unknown_fields_survive_and_tell_requests_apart() {
         namespace: "games",
         stamp: Some(Stamp::new()),
         allocated_only: false,
-        clears_share_labels: false,
+        now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
     };
     let original = with_unknown(1);
     let frame = parse(&original).forward(to);
@@ -206,7 +209,7 @@ fn forwarded(request: &Request) -> Bytes {
         namespace: "games",
         stamp: None,
         allocated_only: false,
-        clears_share_labels: false,
+        now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
         selectors: None,
     });
     frame.slice(5..)

@@ -83,7 +83,11 @@ impl Ledger {
         let Some((began_by, _)) = attempt.and_then(|attempt| attempt.lasting_stamp()) else {
             return Ok(false);
         };
-        match self.store.read(Table::Keys, &marker_id(began_by)).await {
+        match self
+            .store
+            .read(Table::Keys, &marker_id(began_by.stamp))
+            .await
+        {
             // The marker may have been evicted, but refusing the replay would leak a live server.
             Err(StoreError::MayEvict | StoreError::PolicyUnseen) => Ok(false),
             marker => Ok(marker?.is_some()),

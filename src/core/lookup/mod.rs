@@ -21,7 +21,7 @@ mod tally;
 
 use std::{sync::Arc, time::Duration};
 
-use allocgate_api::{Lookup, Server, Stamp, Tenancy};
+use allocgate_api::{DatedStamp, Lookup, Server, is_from_earlier_match};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
@@ -38,7 +38,7 @@ pub const NO_ROUTE: &str = "no policy leads to the endpoints that this server ca
 
 /// The lookups for one server.
 pub struct Search {
-    stamp: Stamp,
+    wanted: DatedStamp,
     lookup: Lookup,
     purpose: Purpose,
     /// The time limit for each lookup.
@@ -54,9 +54,9 @@ pub struct Found {
 }
 
 impl Search {
-    pub fn new(stamp: Stamp, lookup: Lookup, purpose: Purpose) -> Self {
+    pub fn new(wanted: DatedStamp, lookup: Lookup, purpose: Purpose) -> Self {
         Self {
-            stamp,
+            wanted,
             lookup,
             purpose,
             time_limit: OVERDUE,
@@ -95,15 +95,15 @@ impl Search {
         let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
         for Way { route, is_certain } in ways {
-            let looked = route.look_up(self.lookup, self.stamp, self.purpose, self.time_limit);
+            let looked = route.look_up(self.lookup, self.wanted, self.purpose, self.time_limit);
             let Looked { outcome, is_exact } = looked.await;
-            match self.unless_a_later_match(outcome) {
-                Outcome::Allocated(server) => {
+            match outcome {
+                Outcome::Allocated(server) if is_exact || !self.runs_a_later_match(&server) => {
                     let route = route.clone();
                     return Some(Found { server, route });
                 }
                 Outcome::Contention { .. } => answer = Some(Sighting::Contention),
-                Outcome::Empty => {
+                Outcome::Allocated(_) | Outcome::Empty => {
                     answer = is_certain.then_some(Sighting::Miss);
                     self.tally.lock().is_surely_absent = *is_certain && is_exact;
                 }
@@ -118,16 +118,16 @@ impl Search {
         None
     }
 
-    /// A share label can outlast its match. If nobody has shared the server's present match, the
-    /// attempt that we look for is not in it.
-    fn unless_a_later_match(&self, outcome: Outcome) -> Outcome {
-        match (&outcome, self.lookup) {
-            (Outcome::Allocated(server), Lookup::FindShared)
-                if server.tenancy == Tenancy::Sole && server.match_stamp() != Some(self.stamp) =>
-            {
-                Outcome::Empty
-            }
-            _ => outcome,
-        }
+    /// Whether the server that Agones's allocator gave has only an outdated share label to show.
+    /// An agent checks that by itself.
+    fn runs_a_later_match(&self, server: &Server) -> bool {
+        let shared = match self.lookup {
+            Lookup::FindShared => self.wanted.stamp,
+            Lookup::FindEither(shared) => shared,
+            _ => return false,
+        };
+        server.latest_stamp() != Some(shared)
+            && server.match_stamp() != Some(self.wanted.stamp)
+            && is_from_earlier_match(self.wanted.sent_at, server.began)
     }
 }

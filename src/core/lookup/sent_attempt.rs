@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use allocgate_api::{Handle, Lookup, Server, Stamp};
+use allocgate_api::{DatedStamp, Handle, Lookup, Server, Stamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{routing::Evidence, upstream::Place};
@@ -68,6 +68,15 @@ impl SentAttempt {
         }
     }
 
+    pub fn dated_stamp(&self) -> DatedStamp {
+        self.with_date(self.stamp)
+    }
+
+    fn with_date(&self, stamp: Stamp) -> DatedStamp {
+        let sent_at = Some(self.sent_at);
+        DatedStamp { stamp, sent_at }
+    }
+
     pub fn age(&self) -> Duration {
         wall_clock()
             .duration_since(self.sent_at)
@@ -85,10 +94,11 @@ impl SentAttempt {
 
     /// The stamp that its server has until the match ends, and the lookup for it. A match that began
     /// without a gateway has no stamp, but an agent keeps a receipt of each backfill's.
-    pub fn lasting_stamp(&self) -> Option<(Stamp, Lookup)> {
+    pub fn lasting_stamp(&self) -> Option<(DatedStamp, Lookup)> {
         let own = (self.shared_stamp.unwrap_or(self.stamp), Lookup::FindShared);
         let of_match = self.match_stamp().map(|stamp| (stamp, Lookup::FindMatch));
-        of_match.or(self.backfill.then_some(own))
+        let (stamp, lookup) = of_match.or(self.backfill.then_some(own))?;
+        Some((self.with_date(stamp), lookup))
     }
 
     /// Whether the attempt carried all the parts, and one for a running match got this server.

@@ -26,7 +26,7 @@ fn selectors(request: &Request) -> Vec<String> {
     let frame = request.forward(Forward {
         namespace: "games",
         stamp: None,
-        clears_share_labels: false,
+        now: std::time::SystemTime::now(),
         allocated_only: false,
         selectors: None,
     });

@@ -41,7 +41,7 @@ pub async fn run(
     } else {
         Purpose::EndedAttempt
     };
-    let mut search = Search::new(attempt.stamp, Lookup::MarkOrphaned, purpose);
+    let mut search = Search::new(attempt.dated_stamp(), Lookup::MarkOrphaned, purpose);
     search.time_limit = LOOKUP_TIMEOUT;
     let usual = schedule::in_recovery(attempt, started);
     let mut last_effort = None;

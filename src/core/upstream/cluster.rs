@@ -31,7 +31,6 @@ pub struct Cluster {
     pub availability: Arc<Availability>,
     pub pace: Pace,
     share_label: AtomicU8,
-    has_share_labels: AtomicBool,
     pub(super) breaker: Breaker,
     /// Whether its last failure was a timeout. Asking such a cluster again costs a call seconds,
     /// while a quick error costs it little.
@@ -53,7 +52,6 @@ impl Cluster {
             availability: Arc::new(Availability::new(Instant::now())),
             pace: Pace::new(Instant::now()),
             share_label: AtomicU8::new(fastrand::u8(..)),
-            has_share_labels: AtomicBool::new(false),
             breaker: Breaker::new(FAILURES_TO_OPEN),
             hanging: AtomicBool::new(false),
             last_error: Mutex::default(),
@@ -69,13 +67,7 @@ impl Cluster {
 
     /// Which of the `allocgate.dev/share-N` labels the next backfill or join takes.
     pub fn next_share_label(&self) -> u8 {
-        self.has_share_labels.store(true, Relaxed);
         self.share_label.fetch_add(1, Relaxed)
-    }
-
-    /// Whether this replica has sent it a backfill or a join.
-    pub fn has_share_labels(&self) -> bool {
-        self.has_share_labels.load(Relaxed)
     }
 
     /// Whether the cluster has failed so many calls in a row that new ones go elsewhere.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, iter::once, sync::Arc, time::Duration};
 
-use allocgate_api::{Lookup, Stamp, headers};
+use allocgate_api::{DatedStamp, Lookup, headers};
 use bytes::Bytes;
 use http::HeaderMap;
 use parking_lot::Mutex;
@@ -59,7 +59,7 @@ pub(super) struct Lookups {
 }
 
 /// Which label to select by, and its value.
-type Wanted = (Lookup, Stamp);
+type Wanted = (Lookup, DatedStamp);
 
 struct QueuedFind {
     wanted: Wanted,
@@ -114,7 +114,7 @@ impl Route {
     pub async fn look_up(
         &self,
         lookup: Lookup,
-        stamp: Stamp,
+        stamp: DatedStamp,
         purpose: Purpose,
         time_limit: Duration,
     ) -> Looked {
@@ -183,8 +183,8 @@ impl Route {
         others: Vec<(Wanted, oneshot::Sender<Looked>)>,
         time_limit: Duration,
     ) -> Looked {
-        let all = once(own).chain(others.iter().map(|(wanted, _)| *wanted));
-        let frame = Lookup::shared_frame(&self.place.namespace, all);
+        let all = Vec::from_iter(once(own).chain(others.iter().map(|(wanted, _)| *wanted)));
+        let frame = Lookup::shared_frame(&self.place.namespace, &all);
         let looked = self.send_lookup(frame, Purpose::Caller, time_limit).await;
         let Outcome::Allocated(server) = &looked.outcome else {
             for (_, tell) in others {
@@ -192,7 +192,7 @@ impl Route {
             }
             return looked;
         };
-        let is_found = |(_, stamp): Wanted| server.match_stamp() == Some(stamp);
+        let is_found = |(_, wanted): Wanted| server.match_stamp() == Some(wanted.stamp);
         if others.is_empty() || is_found(own) {
             return looked;
         }

@@ -44,6 +44,7 @@ fn ended_match(cluster: &Cluster) -> String {
         cluster_namespace: "default",
         endpoints: &[cluster.endpoint()],
         key: None,
+        now: std::time::SystemTime::now(),
     };
     Handle::new(origin).as_str().into()
 }

@@ -245,6 +245,8 @@ async fn the_agent_with_ten_thousand_servers() {
         peak_mebibytes(agent)
     );
 
+    // A copy has to list the servers for a match that began within 10 s of its own start.
+    tokio::time::sleep(ms(10_000)).await;
     let (cluster, agent, gateway) = sides.remove(1);
     let (took, agent) = time(agent.restart()).await;
     println!(
@@ -267,6 +269,6 @@ async fn the_agent_with_ten_thousand_servers() {
             "a match that ended before it, with {changes_a_second} changes a second: {:?} in {took:.0} ms",
             found.code
         );
-        tokio::time::sleep(ms(3000)).await;
+        tokio::time::sleep(ms(20_000)).await;
     }
 }

@@ -317,7 +317,7 @@ async fn an_attempt_happens_once_on_a_busy_server_whichever_copy_is_asked() {
     }
 
     // What the server keeps is bounded. A lookup from before that is told so, and not "no server".
-    let stamp = allocgate_api::Stamp::for_sharing(0, std::time::SystemTime::now()).to_string();
+    let stamp = allocgate_api::Stamp::for_sharing(0).to_string();
     let by = |label: &str| json!({"gameServerState": "ALLOCATED", "matchLabels": {label: stamp}});
     let lookup = second.clone().field(
         "gameServerSelectors",

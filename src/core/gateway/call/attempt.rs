@@ -10,7 +10,7 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use allocgate_api::{Failure, Forward, Handle, Origin, Server, Stamp, grpc, headers, parts};
@@ -39,6 +39,8 @@ pub struct Attempt {
     pub number: usize,
     pub target: Target,
     pub started: Instant,
+    /// The same moment, for the handle and the server, which other replicas read.
+    date: SystemTime,
     /// The handle that goes to the caller with this attempt's server.
     pub handle: Option<Handle>,
     stamp: Stamp,
@@ -89,7 +91,7 @@ impl Attempt {
         now: Instant,
     ) -> Self {
         let target = target.for_attempt();
-        let place = &target.route.place;
+        let (place, date) = (&target.route.place, wall_clock());
         let may_share =
             !target.has_all_parts && target.wanted.request.may_share(target.selectors().as_ref());
         // A backfill gets no handle, because it may land on another caller's match.
@@ -100,10 +102,10 @@ impl Attempt {
                 cluster_namespace: &place.namespace,
                 endpoints: &place.endpoints,
                 key: call.journal.key_id(),
+                now: date,
             })
         });
-        let for_sharing =
-            || Stamp::for_sharing(target.route.cluster.next_share_label(), wall_clock());
+        let for_sharing = || Stamp::for_sharing(target.route.cluster.next_share_label());
         let stamp = new_handle.as_ref().map_or_else(for_sharing, Handle::stamp);
         let shares_at_agent = target.has_all_parts || may_share && target.route.is_agent();
         let write_by = || (budget.write_by).min(last_time_to_write(now, call.options.deadline));
@@ -114,6 +116,7 @@ impl Attempt {
             number,
             target,
             started: now,
+            date,
             handle: new_handle.or_else(|| call.joins.cloned()),
             stamp,
             may_share,
@@ -134,8 +137,7 @@ impl Attempt {
         let forward = |stamp, selectors| {
             request.forward(Forward {
                 namespace: &route.place.namespace,
-                // An agent removes them by itself.
-                clears_share_labels: route.cluster.has_share_labels() && !route.is_agent(),
+                now: self.date,
                 stamp: is_stamped.then_some(stamp),
                 allocated_only: route.drain,
                 selectors,
@@ -271,8 +273,13 @@ impl Attempt {
             return None;
         }
         let search = self.search.get_or_init(|| {
-            let lookup = self.record(call).lookup(call.request.is_backfill());
-            Box::new(Search::new(self.stamp, lookup, Purpose::RunningAttempt))
+            let record = self.record(call);
+            let lookup = record.lookup(call.request.is_backfill());
+            Box::new(Search::new(
+                record.dated_stamp(),
+                lookup,
+                Purpose::RunningAttempt,
+            ))
         });
         let own_route = || {
             let (route, is_certain) = (self.target.route.clone(), true);

@@ -181,7 +181,11 @@ impl<'c> EndedAttempt<'c> {
             is_from_earlier_call,
             cluster: Choice::cluster_named(&record.place.cluster),
             allocates_until: Instant::now() + record.time_left_to_allocate(),
-            search: Arc::new(Search::new(record.stamp, lookup, Purpose::EndedAttempt)),
+            search: Arc::new(Search::new(
+                record.dated_stamp(),
+                lookup,
+                Purpose::EndedAttempt,
+            )),
             looking: None,
             record,
         }

@@ -116,7 +116,7 @@ impl Gateway {
         };
         let result = self.give_back(&wanted, inquiry, &permit, deadline).await;
         if let (Some(id), Ok(()) | Err(Failure::Ended)) = (key, &result) {
-            let forgotten = self.keys.forget(&id, wanted.stamp, deadline).await;
+            let forgotten = self.keys.forget(&id, wanted.stamp(), deadline).await;
             forgotten.map_err(|_| Failure::busy("the server is released, but its idempotency key could not be freed; repeat the release"))?;
         }
         result
@@ -232,7 +232,7 @@ impl Gateway {
             false => &self.handles.locks,
         };
         let mut lock = locks
-            .lock(wanted.stamp, || self.wait_limit.admit(permit))
+            .lock(wanted.stamp(), || self.wait_limit.admit(permit))
             .await?;
         lock.pauses = !is_behind_agent;
         Ok(lock)
@@ -242,14 +242,14 @@ impl Gateway {
     /// If the match has ended, the keys are told. An agent that does not answer holds up no replay.
     pub(super) async fn has_ended(&self, answer: &Answer, deadline: Instant) -> bool {
         let attempt = answer.attempt.as_ref().filter(|attempt| !attempt.untracked);
-        let Some((attempt, (stamp, lookup))) =
+        let Some((attempt, (wanted, lookup))) =
             attempt.and_then(|it| Some((it, it.lasting_stamp()?)))
         else {
             return false;
         };
         let mut ways = self.upstreams.ways_to(&attempt.place);
         ways.retain(|way| way.is_certain && way.route.is_agent());
-        let search = Search::new(stamp, lookup, Purpose::Caller);
+        let search = Search::new(wanted, lookup, Purpose::Caller);
         let _ = timeout_at(
             hedge_time(Instant::now(), deadline, OVERDUE),
             search.once(&ways),
@@ -257,7 +257,7 @@ impl Gateway {
         .await;
         let has_ended = search.tally().shows_match_ended();
         if has_ended {
-            let _ = timeout_at(deadline, self.keys.note_match_ended(stamp)).await;
+            let _ = timeout_at(deadline, self.keys.note_match_ended(wanted.stamp)).await;
         }
         has_ended
     }
@@ -308,7 +308,7 @@ impl Gateway {
             evidence: Evidence::Server,
             request_id: request_id.clone(),
             released: true,
-            ..SentAttempt::new(wanted.stamp, route.place.clone())
+            ..SentAttempt::new(wanted.stamp(), route.place.clone())
         };
         if is_deferred && !self.recovery.submit_durably(job(), deadline).await {
             return Err(Failure::busy(
@@ -316,7 +316,7 @@ impl Gateway {
             ));
         }
         let (stamp, cluster, caller) = (
-            wanted.stamp.to_string(),
+            wanted.stamp().to_string(),
             &route.place.cluster,
             inquiry.principal.name(),
         );

@@ -1,6 +1,6 @@
 //! Finds or labels a server that was handed over.
 
-use allocgate_api::{Failure, Handle, Lookup, Stamp, Tenancy};
+use allocgate_api::{DatedStamp, Failure, Handle, Lookup, Stamp, Tenancy};
 use tokio::time::sleep_until;
 
 use crate::{
@@ -10,8 +10,8 @@ use crate::{
 
 /// A match that a caller has come back to.
 pub struct Match {
-    pub stamp: Stamp,
-    /// This is false if `stamp` did not begin the match, or did so before there were match labels.
+    wanted: DatedStamp,
+    /// This is false if that stamp did not begin the match, or did so before there were match labels.
     /// The server can then be found only until a later call overwrites the stamp.
     is_match_label: bool,
     pub handle: Option<Handle>,
@@ -21,7 +21,7 @@ pub struct Match {
 impl Match {
     pub fn by_handle(handle: &Handle, upstreams: &Upstreams) -> Self {
         Self {
-            stamp: handle.stamp(),
+            wanted: handle.dated_stamp(),
             is_match_label: true,
             handle: Some(handle.clone()),
             ways: upstreams.ways_for(handle),
@@ -32,14 +32,18 @@ impl Match {
         if let Some(handle) = &attempt.handle {
             return Self::by_handle(handle, upstreams);
         }
-        let (stamp, lookup) =
-            (attempt.lasting_stamp()).unwrap_or((attempt.stamp, Lookup::FindShared));
+        let (wanted, lookup) =
+            (attempt.lasting_stamp()).unwrap_or((attempt.dated_stamp(), Lookup::FindShared));
         Self {
-            stamp,
+            wanted,
             is_match_label: lookup == Lookup::FindMatch,
             handle: None,
             ways: upstreams.ways_to(&attempt.place),
         }
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        self.wanted.stamp
     }
 
     pub fn is_behind_agent(&self) -> bool {
@@ -53,7 +57,7 @@ impl Match {
             true => (Lookup::FindMatch, Failure::Ended),
             false => (Lookup::FindShared, Failure::MayBeShared),
         };
-        let search = Search::new(self.stamp, lookup, Purpose::Caller);
+        let search = Search::new(self.wanted, lookup, Purpose::Caller);
         let found = search.run(|| self.ways.clone(), schedule::for_match).await;
         let tally = search.tally();
         match (found, tally.error()) {
@@ -70,7 +74,7 @@ impl Match {
     /// Labels the server if no later call has stamped it. It fails as [`Self::find`] does, or with
     /// [`Failure::MayBeShared`].
     pub async fn release(&self) -> Result<(), Failure> {
-        let labelling = Search::new(self.stamp, Lookup::MarkOrphaned, Purpose::Caller);
+        let labelling = Search::new(self.wanted, Lookup::MarkOrphaned, Purpose::Caller);
         while labelling.once(&self.ways).await.is_none() {
             let tally = labelling.tally();
             if let Some(why) = tally.error() {

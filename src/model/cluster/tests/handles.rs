@@ -41,7 +41,7 @@ impl Story {
             namespace: "default",
             stamp,
             allocated_only: false,
-            clears_share_labels: false,
+            now: std::time::SystemTime::now(),
             selectors: None,
         };
         self.send(request.forward(to))
@@ -56,6 +56,7 @@ impl Story {
             cluster_namespace: "default",
             endpoints: &[],
             key: None,
+            now: std::time::SystemTime::now(),
         });
         let mut new = Match {
             is_unmarked: true,
@@ -102,7 +103,8 @@ impl Story {
 
     /// Returns whether a server was labelled.
     fn release(&mut self, handle: &Handle) -> bool {
-        let Some(server) = self.send(Lookup::MarkOrphaned.frame("default", handle.stamp())) else {
+        let Some(server) = self.send(Lookup::MarkOrphaned.frame("default", handle.dated_stamp()))
+        else {
             let is_sole = |game: &Match| game.handle.as_ref() == Some(handle) && !game.is_shared;
             assert!(
                 self.matches
@@ -174,7 +176,8 @@ fn a_release_ends_its_own_match_and_never_another() {
                     story.matches.remove(&name);
                 }
                 (2, Some(handle)) => {
-                    let found = story.send(Lookup::FindMatch.frame("default", handle.stamp()));
+                    let found =
+                        story.send(Lookup::FindMatch.frame("default", handle.dated_stamp()));
                     story.check_reach(&handle, found.as_ref().map(Server::name));
                     if let Some(found) = found.filter(|found| story.matches[found.name()].is_shared)
                     {
