@@ -37,7 +37,10 @@ pub fn write_within(fields: &HeaderMap) -> Option<Duration> {
 }
 
 /// Like `HeaderMap::get`. Among the few headers of a call, comparing names is cheaper than hashing one.
-pub fn find<'h>(fields: &'h HeaderMap, name: &HeaderName) -> Option<&'h HeaderValue> {
-    let found = fields.iter().find(|(other, _)| *other == name);
+pub fn find<'h>(
+    fields: impl IntoIterator<Item = (&'h HeaderName, &'h HeaderValue)>,
+    name: &HeaderName,
+) -> Option<&'h HeaderValue> {
+    let found = fields.into_iter().find(|(other, _)| *other == name);
     found.map(|(_, value)| value)
 }

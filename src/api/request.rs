@@ -299,9 +299,7 @@ impl Request {
     pub fn selectors_hash(&self) -> u64 {
         static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
         *self.selectors_hash.get_or_init(|| {
-            let hashes = self
-                .decoded_selectors()
-                .map(|it| HASHER.hash_one(it.encode_to_vec()));
+            let hashes = self.each_selector().map(|it| it.hash(&*HASHER));
             let canonical = hashes.fold(0, u64::wrapping_add);
             let room = self.room();
             HASHER.hash_one((canonical, room.as_ref().map(Room::for_newcomers)))

@@ -1,12 +1,14 @@
 //! Reads the labels and annotations of a request, and narrows its selectors by further labels.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::OnceLock};
+use std::{borrow::Cow, collections::BTreeMap, hash::BuildHasher, sync::OnceLock};
+
+use prost::Message;
 
 use super::{
     MATCH_LABELS, NAMESPACE, PREFERRED_SELECTORS, REQUIRED_SELECTOR, Request, SELECTORS,
     is_allocated,
 };
-use crate::{Failure, stamp, wire};
+use crate::{Failure, pb, stamp, wire};
 
 const MATCH_EXPRESSIONS: u32 = 6;
 /// The key and the value of a map's entry. An expression's key has the same number.
@@ -39,6 +41,16 @@ impl Selector<'_> {
     /// The keys and values of its `matchLabels`.
     pub fn labels(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         wire::payloads(&self.0, MATCH_LABELS).map(key_and_value)
+    }
+
+    /// Equal for selectors that mean the same. Most have only labels, which need no decoding.
+    pub(super) fn hash(&self, hasher: &impl BuildHasher) -> u64 {
+        let labels = self.labels().map(|label| hasher.hash_one(label));
+        let mut rest = pb::GameServerSelector::default();
+        for field in wire::valid_fields(&self.0).filter(|field| field.number != MATCH_LABELS) {
+            let _ = rest.merge(field.raw);
+        }
+        hasher.hash_one((labels.fold(0, u64::wrapping_add), rest.encode_to_vec()))
     }
 
     /// The key of each of its labels and expressions. A label also has its value.

@@ -109,11 +109,8 @@ impl QueueArgs {
 
 impl QueueExplanation {
     fn of(queue: &Queue, request: &Request, headers: &mut HeaderMap) -> Result<Self, Failure> {
-        let completed = queue.complete_headers(headers, request)?.into_owned();
-        let added = completed
-            .iter()
-            .filter(|(name, _)| !headers.contains_key(*name));
-        let added = added.map(|(name, value)| {
+        let added = queue.headers_for(headers, request)?;
+        let shown = added.iter().map(|(name, value)| {
             (
                 name.to_string(),
                 String::from_utf8_lossy(value.as_bytes()).into_owned(),
@@ -128,9 +125,11 @@ impl QueueExplanation {
                 weight: version.weight,
                 share: queue.share(version),
             })),
-            headers: added.collect(),
+            headers: shown.collect(),
         };
-        *headers = completed;
+        for (name, value) in added {
+            headers.append(name, value);
+        }
         Ok(explanation)
     }
 }

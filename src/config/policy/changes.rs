@@ -1,4 +1,4 @@
-//! The difference between two policy sets, in words for the log. Moving a policy is no change.
+//! The difference between two readings of the configuration, in words for the log.
 
 use std::fmt::Debug;
 
@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::{Lines, Policy};
 
+/// Moving a policy is no change.
 pub fn changes(old: &[Policy], new: &[Policy]) -> Lines {
     let mut lines = Lines::default();
     let mut left: HashMap<_, _> = old
@@ -90,4 +91,29 @@ fn differences(old: &Policy, new: &Policy) -> Vec<String> {
     .into_iter()
     .flatten()
     .collect()
+}
+
+/// One phrase for each entry that differs, in a file whose first matching entry applies.
+/// `differences` names the parts in which two entries of one name differ.
+pub fn entry_changes<T>(
+    before: &[T],
+    now: &[T],
+    name: impl Fn(&T) -> &str,
+    differences: impl Fn(&T, &T) -> Vec<String>,
+) -> Vec<String> {
+    let [old, new] =
+        [before, now].map(|all| HashMap::from_iter(all.iter().map(|it| (name(it), it))));
+    let describe = |entry: &T| match old.get(name(entry)).map(|old| differences(old, entry)) {
+        None => Some(format!("added {}", name(entry))),
+        Some(parts) if parts.is_empty() => None,
+        Some(parts) => Some(format!("changed {} ({})", name(entry), parts.join(", "))),
+    };
+    let [old_names, names] = [before, now].map(|all| all.iter().map(&name));
+    let removed = old_names.clone().filter(|name| !new.contains_key(name));
+    let is_in_order = (names.filter(|name| old.contains_key(name)))
+        .eq(old_names.filter(|name| new.contains_key(name)));
+    (now.iter().filter_map(describe))
+        .chain(removed.map(|name| format!("removed {name}")))
+        .chain((!is_in_order).then(|| "changed the order".to_owned()))
+        .collect()
 }

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use allocgate_api::Operation;
 use allocgate_net::tls::Peer;
-use foldhash::HashMap;
 
-use super::DEFAULT_NAMESPACE;
 use super::token::{Claim, Token, TokenHash};
+use super::{DEFAULT_NAMESPACE, entry_changes};
 
 /// One entry of the clients file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,14 +152,7 @@ impl ClientRule {
 
 /// One phrase for each client that differs.
 pub fn client_changes(previous: &[ClientRule], rules: &[ClientRule]) -> Vec<String> {
-    let [before, now] = [previous, rules].map(|rules| {
-        let named = rules.iter().map(|rule| (&rule.name, rule));
-        named.collect::<HashMap<_, _>>()
-    });
-    let describe = |rule: &ClientRule| {
-        let Some(old) = before.get(&rule.name) else {
-            return Some(format!("added {}", rule.name));
-        };
+    let differences = |old: &ClientRule, rule: &ClientRule| {
         let parts = [
             (old.matchers != rule.matchers, "match"),
             (old.namespaces != rule.namespaces, "namespaces"),
@@ -168,26 +160,8 @@ pub fn client_changes(previous: &[ClientRule], rules: &[ClientRule]) -> Vec<Stri
             (old.rate != rule.rate, "rate"),
             (old.shared_keys != rule.shared_keys, "sharedKeys"),
         ];
-        let parts: Vec<_> = parts
-            .iter()
-            .filter(|(differs, _)| *differs)
-            .map(|(_, part)| *part)
-            .collect();
-        (!parts.is_empty()).then(|| format!("changed {} ({})", rule.name, parts.join(", ")))
+        let differing = parts.into_iter().filter(|(differs, _)| *differs);
+        differing.map(|(_, part)| part.to_owned()).collect()
     };
-    let [old_names, names] = [previous, rules].map(|rules| rules.iter().map(|rule| &rule.name));
-    let removed = old_names
-        .clone()
-        .filter(|name| !now.contains_key(name))
-        .map(|name| format!("removed {name}"));
-    let kept_in_order = names
-        .filter(|name| before.contains_key(name))
-        .eq(old_names.filter(|name| now.contains_key(name)));
-    let reordered = (!kept_in_order).then(|| "changed the order".to_owned());
-    rules
-        .iter()
-        .filter_map(describe)
-        .chain(removed)
-        .chain(reordered)
-        .collect()
+    entry_changes(previous, rules, |rule| &rule.name, differences)
 }

@@ -20,7 +20,7 @@ mod shadows;
 mod token;
 mod yaml;
 
-pub use changes::changes;
+pub use changes::{changes, entry_changes};
 pub use clients::{ClientRule, Rate, client_changes};
 pub use clients_file::{ClientsReading, read_clients};
 pub use document::objects;

@@ -48,7 +48,7 @@ pub struct WaitFor {
 impl<'h> Options<'h> {
     /// Unless the call `can_wait`, `allocgate-wait` is only checked for its spelling.
     pub fn parse(
-        fields: &'h HeaderMap,
+        fields: impl IntoIterator<Item = (&'h HeaderName, &'h HeaderValue)>,
         arrived: Instant,
         gateway: &Gateway,
         can_wait: bool,
@@ -234,7 +234,9 @@ pub fn request_id_text(id: &HeaderValue) -> String {
 }
 
 /// The caller's request id, or a new one.
-pub fn request_id(fields: &HeaderMap) -> HeaderValue {
+pub fn request_id<'h>(
+    fields: impl IntoIterator<Item = (&'h HeaderName, &'h HeaderValue)>,
+) -> HeaderValue {
     let given = headers::find(fields, &headers::REQUEST_ID).filter(|id| !id.is_empty());
     let mut id = given.cloned().unwrap_or_else(|| {
         let mut digits = [0; 16];

@@ -82,8 +82,8 @@ impl Drop for WaitPermit<'_> {
     fn drop(&mut self) {
         self.all.gauge.dec();
         self.all.count.fetch_sub(1, Relaxed);
-        self.all
-            .queueing
-            .fetch_sub(self.is_queueing.into(), Relaxed);
+        if self.is_queueing {
+            self.all.queueing.fetch_sub(1, Relaxed);
+        }
     }
 }

@@ -256,7 +256,7 @@ fn read_version(item: Field<'_>) -> Option<Version> {
     Some(Version::new(labels?, weight?))
 }
 
-fn read_headers(field: Field<'_>) -> Option<Vec<(HeaderName, Source)>> {
+fn read_headers(field: Field<'_>) -> Option<Vec<(&'static HeaderName, Source)>> {
     let (map, mut seen) = (field.map()?, Vec::new());
     all(map.members().map(|header| {
         let name = settable_name(&header)?;
@@ -269,7 +269,7 @@ fn read_headers(field: Field<'_>) -> Option<Vec<(HeaderName, Source)>> {
             Some(_) => read_constant(name, &header),
             None => read_source(header),
         };
-        Some((name.clone(), source?))
+        Some((name, source?))
     }))
 }
 

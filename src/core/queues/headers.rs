@@ -1,9 +1,10 @@
 //! The request headers that a queue can give a call, and where their values come from.
 
-use std::{borrow::Cow, fmt};
+use std::fmt;
 
 use allocgate_api::{Failure, Request, grpc, headers};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
 
 use super::{Queue, Rule};
 use crate::gateway::check_header_value;
@@ -29,6 +30,8 @@ pub const SECRET: [&str; 4] = [
     "allocgate-allocation",
 ];
 
+pub type AddedHeaders = SmallVec<[(&'static HeaderName, HeaderValue); 2]>;
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Source {
     Constant(HeaderValue),
@@ -42,22 +45,22 @@ impl Rule {
     /// The value that the file itself gives this header.
     pub fn constant(&self, name: &HeaderName) -> Option<&str> {
         self.headers.iter().find_map(|header| match header {
-            (own, Source::Constant(value)) if own == name => str::from_utf8(value.as_bytes()).ok(),
+            (own, Source::Constant(value)) if *own == name => str::from_utf8(value.as_bytes()).ok(),
             _ => None,
         })
     }
 }
 
 impl Queue {
-    /// The caller's headers, and the queue's for the names that the caller did not send. A source
-    /// that the call lacks gives no header.
-    pub fn complete_headers<'h>(
+    /// The queue's headers for the names that the caller did not send. A source that the call lacks
+    /// gives no header.
+    pub fn headers_for(
         &self,
-        sent: &'h HeaderMap,
+        sent: &HeaderMap,
         request: &Request,
-    ) -> Result<Cow<'h, HeaderMap>, Failure> {
-        let mut all = Cow::Borrowed(sent);
-        for (name, source) in &self.rule.headers {
+    ) -> Result<AddedHeaders, Failure> {
+        let mut added = AddedHeaders::new();
+        for &(name, ref source) in &self.rule.headers {
             if headers::find(sent, name).is_some() {
                 continue;
             }
@@ -65,7 +68,7 @@ impl Queue {
                 let value = checked(name, text).map_err(|cause| {
                     Failure::BadRequest(format!("{cause} (taken from {source})"))
                 })?;
-                all.to_mut().append(name, value);
+                added.push((name, value));
                 Ok(())
             };
             match source {
@@ -74,10 +77,10 @@ impl Queue {
                 }
                 Source::Label(key) => request.label(key).map_or(Ok(()), take)?,
                 Source::Annotation(key) => request.annotation(key).map_or(Ok(()), take)?,
-                Source::Constant(value) => drop(all.to_mut().insert(name, value.clone())),
+                Source::Constant(value) => added.push((name, value.clone())),
             }
         }
-        Ok(all)
+        Ok(added)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The queues of `--queues-file`: one pure step that rewrites a call before it is routed.
 //!
 //! 1. [`Queues::for_call`] finds the first queue that matches the call.
-//! 2. [`Queue::complete_headers`] adds the headers that the caller did not send.
+//! 2. [`Queue::headers_for`] gives the headers that the caller did not send.
 //! 3. [`Queue::narrow`] draws a version, and puts its labels into the selectors.
 //!
 //! What comes out is a call that the caller could have sent itself, and it is checked and routed
@@ -24,7 +24,7 @@ use http::{HeaderName, HeaderValue};
 use self::index::Index;
 pub use self::{
     file::{Reading, read},
-    headers::Source,
+    headers::{AddedHeaders, Source},
     series::{Counts, QueueCollector, QueueOutcome, Series},
 };
 use crate::upstream::Cluster;
@@ -35,7 +35,7 @@ pub struct Rule {
     pub name: String,
     pub matcher: Matcher,
     pub versions: Vec<Version>,
-    pub headers: Vec<(HeaderName, Source)>,
+    pub headers: Vec<(&'static HeaderName, Source)>,
 }
 
 /// Every condition that is given must hold.
@@ -64,6 +64,8 @@ pub struct Queues {
 
 pub struct Queue {
     pub rule: Rule,
+    /// In the file.
+    position: usize,
     /// The name as `allocgate-queue` carries it.
     pub header: HeaderValue,
     /// The positions of the versions that have a weight, the heaviest first.
@@ -77,7 +79,7 @@ pub struct Queue {
 pub struct Lot(pub u32);
 
 impl Queues {
-    /// The queues and versions that `previous` has too go on counting where they are.
+    /// A version that is also in `previous` keeps its counts, so a reload resets no metric.
     pub fn new(rules: &[Rule], previous: &Self) -> Self {
         let series = previous.all.iter().flat_map(|queue| &queue.series);
         let series = HashMap::from_iter(series.map(|series| (series.names(), series)));
@@ -87,14 +89,20 @@ impl Queues {
         };
         let mut queues = Self::default();
         for rule in rules {
-            queues.index.add(&rule.matcher, queues.all.len());
-            (queues.all).push(Arc::new(Queue::new(rule.clone(), series_for)));
+            let position = queues.all.len();
+            queues.index.add(&rule.matcher, position);
+            (queues.all).push(Arc::new(Queue::new(rule.clone(), position, series_for)));
         }
         queues
     }
 
     pub fn all(&self) -> &[Arc<Queue>] {
         &self.all
+    }
+
+    /// Whether the queue is from this reading of the file. Each reload makes every queue anew.
+    pub fn has(&self, queue: &Arc<Queue>) -> bool {
+        (self.all.get(queue.position)).is_some_and(|own| Arc::ptr_eq(own, queue))
     }
 
     /// `client` is the caller's name. The time does not grow with the number of queues.
@@ -122,13 +130,14 @@ impl Rule {
 }
 
 impl Queue {
-    fn new(rule: Rule, series_for: impl Fn(&str, &str) -> Arc<Series>) -> Self {
+    fn new(rule: Rule, position: usize, series_for: impl Fn(&str, &str) -> Arc<Series>) -> Self {
         let versions = &rule.versions;
         let mut in_use = Vec::from_iter((0..versions.len()).filter(|at| versions[*at].weight > 0));
         in_use.sort_by_key(|at| Reverse(versions[*at].weight));
         let names = versions.iter().map(|it| it.name.as_str()).chain([""]);
         Self {
             header: Cluster::header_for(&rule.name),
+            position,
             in_use,
             total_weight: versions.iter().map(|it| u64::from(it.weight)).sum(),
             series: names.map(|name| series_for(&rule.name, name)).collect(),

@@ -6,11 +6,10 @@ use std::{
 };
 
 use allocgate_config::{
-    policy::{Lines, MAX_FILE_BYTES},
+    policy::{Lines, MAX_FILE_BYTES, entry_changes},
     reload::{FileCache, FileVersion, Invalid, Reporter, watch::Watch},
 };
 use allocgate_telemetry::{ConfigHealth, ConfigKind};
-use foldhash::HashMap;
 
 use super::{Reading, Rule};
 
@@ -83,28 +82,15 @@ impl Reading {
 
 /// One phrase for each queue that differs. New weights are spelt out, as a rollout's record.
 fn changes(before: &[Rule], now: &[Rule]) -> Lines {
-    let [old, new] =
-        [before, now].map(|all| HashMap::from_iter(all.iter().map(|it| (&it.name, it))));
-    let describe = |rule: &Rule| {
-        let Some(old) = old.get(&rule.name) else {
-            return Some(format!("added {}", rule.name));
-        };
+    let differences = |old: &Rule, rule: &Rule| {
         let weights = (rule.versions.iter()).map(|it| format!("{} at {}", it.name, it.weight));
-        let versions = format!("versions: {}", Vec::from_iter(weights).join(", "));
+        let versions = || format!("versions: {}", Vec::from_iter(weights).join(", "));
         let parts = [
-            (old.matcher != rule.matcher).then_some("match"),
-            (old.headers != rule.headers).then_some("headers"),
-            (old.versions != rule.versions).then_some(&versions),
+            (old.matcher != rule.matcher).then(|| "match".to_owned()),
+            (old.headers != rule.headers).then(|| "headers".to_owned()),
+            (old.versions != rule.versions).then(versions),
         ];
-        let parts = Vec::from_iter(parts.into_iter().flatten()).join(", ");
-        (!parts.is_empty()).then(|| format!("changed {} ({parts})", rule.name))
+        parts.into_iter().flatten().collect()
     };
-    let [old_names, names] = [before, now].map(|all| all.iter().map(|it| &it.name));
-    let removed = old_names.clone().filter(|name| !new.contains_key(name));
-    let is_in_order = (names.filter(|name| old.contains_key(name)))
-        .eq(old_names.filter(|name| new.contains_key(name)));
-    (now.iter().filter_map(describe))
-        .chain(removed.map(|name| format!("removed {name}")))
-        .chain((!is_in_order).then(|| "changed the order".to_owned()))
-        .collect()
+    Lines::from_iter(entry_changes(before, now, |rule| &rule.name, differences))
 }

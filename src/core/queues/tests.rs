@@ -227,7 +227,7 @@ fn a_header_is_added_only_where_the_caller_sent_none_and_its_source_has_a_value(
             HeaderMap::from_iter(sent),
             request(json!({"metadata": metadata})),
         );
-        match all.all()[0].complete_headers(&sent, &call) {
+        match all.all()[0].headers_for(&sent, &call) {
             Ok(all) => Vec::from_iter(all.iter().map(|(name, value)| format!("{name}={value:?}")))
                 .join(" "),
             Err(failure) => format!("{failure:?}"),
@@ -239,7 +239,7 @@ fn a_header_is_added_only_where_the_caller_sent_none_and_its_source_has_a_value(
             &[("allocgate-wait", "0"), ("region", "eu")],
             json!({"annotations": {"id": "7"}, "labels": {"id": "x"}})
         ),
-        r#"allocgate-wait="0" region="eu" allocgate-regions="eu" idempotency-key="7" allocgate-clusters="x""#
+        r#"allocgate-regions="eu" idempotency-key="7" allocgate-clusters="x""#
     );
     for (id, cause) in [
         ("", "1 to 255 bytes"),

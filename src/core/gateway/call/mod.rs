@@ -66,7 +66,7 @@ struct Envelope<'c> {
     protocol: Protocol,
     arrived: Instant,
     principal: &'c Principal,
-    /// The caller's, and those that its queue has added.
+    /// As the caller sent them.
     headers: &'c HeaderMap,
     rewrite: &'c Rewrite<'c>,
     /// `None` if the request could not be read.
@@ -109,26 +109,25 @@ impl Gateway {
     pub async fn serve(&self, incoming: Incoming<'_>, caller: &mut impl Caller) {
         let request = read_request(incoming.message, incoming.headers);
         let allocation = request.as_ref().ok().filter(|(_, joins)| joins.is_none());
-        let rewrite = Rewrite::new(allocation.map(|(request, _)| request), incoming.principal);
-        let completed = rewrite.complete_headers(&self.snapshot.load().queues, incoming.headers);
-        let headers = completed.as_deref().unwrap_or(incoming.headers);
-        let trace = self.observer.trace(headers, incoming.arrived);
+        let mut rewrite = Rewrite::new(allocation.map(|(request, _)| request), incoming.principal);
+        let added = rewrite.add_headers(&self.snapshot.load().queues, incoming.headers);
+        let trace = self.observer.trace(incoming.headers, incoming.arrived);
         let envelope = Envelope {
             gateway: self,
             protocol: incoming.protocol,
             arrived: incoming.arrived.into(),
             principal: incoming.principal,
-            headers,
+            headers: incoming.headers,
             rewrite: &rewrite,
             namespace: request
                 .as_ref()
                 .ok()
                 .map(|(request, _)| request.namespace()),
-            request_id: options::request_id(headers),
+            request_id: options::request_id(rewrite.with_added(incoming.headers)),
             trace: trace.map(|trace| Box::new(Mutex::new(*trace))),
         };
         let responder = &mut Responder::new(&envelope, caller);
-        let admitted = match completed.as_ref().and(request.as_ref()) {
+        let admitted = match added.as_ref().and(request.as_ref()) {
             Ok((request, joins)) => admit(&envelope, request, joins.as_ref(), responder).await,
             Err(failure) => Err(failure.clone()),
         };
@@ -161,7 +160,8 @@ async fn admit(
 ) -> Result<(), Failure> {
     let gateway = envelope.gateway;
     // A join has its server already, so there is nothing to wait for.
-    let mut options = Options::parse(envelope.headers, envelope.arrived, gateway, joins.is_none())?;
+    let headers = envelope.rewrite.with_added(envelope.headers);
+    let mut options = Options::parse(headers, envelope.arrived, gateway, joins.is_none())?;
     let permit = gateway.admission.admit(envelope.principal, request)?;
     request.check_actions()?;
     // A request with too many parts is refused before it takes a key. No queue changes their number.
@@ -245,7 +245,7 @@ impl<'c> Call<'c> {
         race.in_doubt.look_first().await?;
         match wait_permit {
             None => Failover::new(self, race, demand, NoWait).run().await,
-            Some(permit) => Box::pin(wait::wait(self, race, demand, permit)).await,
+            Some(permit) => wait::wait(self, race, demand, permit).await,
         }
     }
 

@@ -271,7 +271,7 @@ impl<'c, C: Caller> Responder<'c, C> {
         }
         // The cause may be a header or a selector that the caller never sent.
         if matches!(failure, Failure::NoCluster(_) | Failure::BadRequest(_))
-            && let Some(Applied { queue, .. }) = self.envelope.rewrite.applied()
+            && let Some(Applied { queue, .. }) = &*self.envelope.rewrite.applied()
         {
             status.message += &format!("; the queue {} applied to this call", queue.rule.name);
         }

@@ -5,7 +5,6 @@
 //! as it was sent, and so holds whatever the weights do.
 
 use std::{
-    borrow::Cow,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -13,17 +12,18 @@ use std::{
 use allocgate_api::{Failure, Request, Tenancy};
 use allocgate_config::auth::Principal;
 use allocgate_telemetry::Ending;
-use http::HeaderMap;
-use parking_lot::Mutex;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
     gateway::Success,
-    queues::{Lot, Queue, QueueOutcome, Queues},
+    queues::{AddedHeaders, Lot, Queue, QueueOutcome, Queues},
 };
 
 pub struct Rewrite<'c> {
     /// `None` for a call that no queue may apply to.
     call: Option<(&'c Request, &'c Principal)>,
+    added: AddedHeaders,
     /// It is drawn when a queue first applies.
     lot: OnceLock<Lot>,
     /// For the answer, the metrics and the log.
@@ -31,7 +31,6 @@ pub struct Rewrite<'c> {
 }
 
 /// A call's queue, and the position of the version that it drew.
-#[derive(Clone)]
 pub struct Applied {
     pub queue: Arc<Queue>,
     drawn: Option<usize>,
@@ -44,44 +43,52 @@ impl<'c> Rewrite<'c> {
         let request = request.filter(|request| principal.allows(request.namespace()));
         Self {
             call: request.map(|request| (request, principal)),
+            added: AddedHeaders::new(),
             lot: OnceLock::new(),
             latest: Mutex::new(None),
         }
     }
 
-    /// Gives the call its queue, and returns its headers with those that the queue adds.
-    pub fn complete_headers<'h>(
-        &self,
-        queues: &Queues,
+    /// Gives the call its queue, and the headers of that queue.
+    pub fn add_headers(&mut self, queues: &Queues, sent: &HeaderMap) -> Result<(), Failure> {
+        if let Some((request, principal)) = self.call {
+            let latest = self.latest.get_mut();
+            *latest = Applied::find(queues, request, principal);
+            if let Some(Applied { queue, .. }) = latest {
+                self.added = queue.headers_for(sent, request)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn with_added<'h>(
+        &'h self,
         sent: &'h HeaderMap,
-    ) -> Result<Cow<'h, HeaderMap>, Failure> {
-        let Some((queue, request)) = self.find(queues) else {
-            return Ok(Cow::Borrowed(sent));
-        };
-        *self.latest.lock() = Some(Applied::new(queue, None));
-        queue.complete_headers(sent, request)
+    ) -> impl Iterator<Item = (&'h HeaderName, &'h HeaderValue)> {
+        (sent.iter()).chain(self.added.iter().map(|(name, value)| (*name, value)))
     }
 
     /// Gives the call its queue and version as these queues have them. Returns the request to route,
     /// unless that is the one which the caller sent.
     pub fn draw_version(&self, queues: &Queues) -> Result<Option<Request>, Failure> {
-        let Some((queue, request)) = self.find(queues) else {
-            *self.latest.lock() = None;
+        let Some((request, principal)) = self.call else {
+            return Ok(None);
+        };
+        let mut latest = self.latest.lock();
+        if !(latest.as_ref()).is_some_and(|applied| queues.has(&applied.queue)) {
+            *latest = Applied::find(queues, request, principal);
+        }
+        let Some(Applied { queue, drawn }) = &mut *latest else {
             return Ok(None);
         };
         let lot = *self.lot.get_or_init(|| Lot(fastrand::u32(..)));
-        let (narrowed, drawn) = queue.narrow(request, lot)?.unzip();
-        *self.latest.lock() = Some(Applied::new(queue, drawn));
+        let narrowed;
+        (narrowed, *drawn) = queue.narrow(request, lot)?.unzip();
         Ok(narrowed)
     }
 
-    fn find<'q>(&self, queues: &'q Queues) -> Option<(&'q Arc<Queue>, &'c Request)> {
-        let (request, principal) = self.call?;
-        Some((queues.for_call(request, principal.name())?, request))
-    }
-
-    pub fn applied(&self) -> Option<Applied> {
-        self.latest.lock().clone()
+    pub fn applied(&self) -> MutexGuard<'_, Option<Applied>> {
+        self.latest.lock()
     }
 
     pub fn count(&self, ending: Ending, success: Option<&Success>, took: Duration) {
@@ -104,9 +111,9 @@ impl<'c> Rewrite<'c> {
 }
 
 impl Applied {
-    fn new(queue: &Arc<Queue>, drawn: Option<usize>) -> Self {
-        let queue = queue.clone();
-        Self { queue, drawn }
+    fn find(queues: &Queues, request: &Request, principal: &Principal) -> Option<Self> {
+        let queue = queues.for_call(request, principal.name())?.clone();
+        Some(Self { queue, drawn: None })
     }
 
     pub fn version(&self) -> Option<&str> {

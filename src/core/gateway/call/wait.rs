@@ -26,21 +26,29 @@ pub async fn wait<'c>(
     permit: WaitPermit<'_>,
 ) -> Flow<Failure> {
     let mut failover = Failover::new(call, race, demand, Waiter::new(call));
-    match failover.wait(call, permit).await {
+    let search = async {
+        or_stop(call.check_may_go_on())?;
+        let routed = failover.next_round(None).await?;
+        // Few calls get this far, so the others are spared its memory.
+        Box::pin(failover.further_rounds(call, routed, permit)).await
+    };
+    match search.await {
         Break(Err(failure)) if failure == Verdict::DeadlinePassed.into() => {
-            Continue(failover.verdict_at_the_deadline(call).await?.into())
+            let verdict = Box::pin(failover.verdict_at_the_deadline(call)).await?;
+            Continue(verdict.into())
         }
         flow => flow,
     }
 }
 
 impl<'c> Failover<'_, 'c, Waiter<'c>> {
-    async fn wait(&mut self, call: &Call<'_>, mut permit: WaitPermit<'_>) -> Flow<Failure> {
-        let mut routed = None;
+    async fn further_rounds(
+        &mut self,
+        call: &Call<'_>,
+        mut routed: Option<Routed>,
+        mut permit: WaitPermit<'_>,
+    ) -> Flow<Failure> {
         loop {
-            or_stop(call.check_may_go_on())?;
-            routed = self.next_round(routed).await?;
-
             // Waiting cannot mend a request that every cluster has called invalid.
             if matches!(self.verdict, Verdict::Invalid(_)) && !self.waiting.has_more_to_ask() {
                 self.waiting.leave_queues();
@@ -68,6 +76,8 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
                     () = wake.notified() => {}
                 }
             }
+            or_stop(call.check_may_go_on())?;
+            routed = self.next_round(routed).await?;
         }
     }
 

@@ -1,6 +1,9 @@
 //! One waiting call's place in the queues, and when that lets it ask a cluster.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
@@ -42,8 +45,9 @@ pub struct Waiter<'c> {
     pub until: Instant,
     position: Position,
     /// Notified when the call's turn may have come.
-    pub wake: Arc<Notify>,
+    pub wake: LazyLock<Arc<Notify>>,
     tickets: IndexMap<Kind, Ticket>,
+    first_attempt: FirstAttempt,
     pub stage: Stage,
     /// The shape of its selectors, from when the call first has to queue.
     shape: Option<u64>,
@@ -53,6 +57,15 @@ pub struct Waiter<'c> {
     lost_answers: HashMap<usize, LostAnswer>,
     rejections: HashMap<usize, String>,
     round: Round,
+}
+
+/// Most calls are served by their first attempt, at a cluster where nobody waits. That one takes
+/// no ticket, so its queue hears of it only if it ends without a server.
+#[derive(PartialEq, Eq)]
+enum FirstAttempt {
+    NotMade,
+    WithoutTicket,
+    WithTicket,
 }
 
 struct LostAnswer {
@@ -80,8 +93,9 @@ impl<'c> Waiter<'c> {
             call,
             until: call.options.wait.expect("the call waits").until,
             position: (first_came, fastrand::u64(..)),
-            wake: Arc::default(),
+            wake: LazyLock::default(),
             tickets: IndexMap::new(),
+            first_attempt: FirstAttempt::NotMade,
             stage: Stage::FirstRound,
             shape: None,
             has_seen_empty: false,
@@ -183,6 +197,12 @@ impl<'c> Waiter<'c> {
         ticket
     }
 
+    fn needs_ticket(&self, target: &Target) -> bool {
+        self.first_attempt != FirstAttempt::NotMade
+            || self.stage != Stage::FirstRound
+            || target.route.cluster.availability.has_waiting_calls()
+    }
+
     /// What the queue of a cluster that is down last heard dates from before the outage. So a call
     /// that has heard no "no server" yet ignores that queue, and tries the cluster itself.
     fn ignores_queue(&self, target: &Target) -> bool {
@@ -233,6 +253,9 @@ impl Waiting for Waiter<'_> {
     }
 
     fn has_turn(&mut self, target: &Target, now: Instant) -> bool {
+        if !self.needs_ticket(target) {
+            return true;
+        }
         let (stage, ignores_queue) = (self.stage, self.ignores_queue(target));
         let shape = self.shape;
         let ticket = self.ticket(target);
@@ -260,6 +283,13 @@ impl Waiting for Waiter<'_> {
 
     /// The call leaves every queue while its attempt runs.
     fn begin_attempt(&mut self, target: &Target, now: Instant) -> Option<Turn> {
+        if !self.needs_ticket(target) {
+            self.first_attempt = FirstAttempt::WithoutTicket;
+            return None;
+        }
+        if self.first_attempt == FirstAttempt::NotMade {
+            self.first_attempt = FirstAttempt::WithTicket;
+        }
         let is_first_round = self.stage == Stage::FirstRound;
         let ticket = self.ticket(target);
         let is_queueing = !is_first_round || ticket.has_backlog(now);
@@ -274,6 +304,14 @@ impl Waiting for Waiter<'_> {
             attempt.target.cluster,
             attempt.ended().expect("it has ended"),
         );
+        if attempt.number == 0 && self.first_attempt == FirstAttempt::WithoutTicket {
+            let turn = self
+                .ticket(&attempt.target)
+                .begin_attempt(false, attempt.started);
+            if !end.has_follow_up {
+                turn.end(&end.outcome);
+            }
+        }
         self.rests_until = Some(end.at + MAX_REST.min(2 * (end.at - attempt.started)));
         match &end.outcome {
             Outcome::Empty => self.has_seen_empty |= !end.has_follow_up,

@@ -14,7 +14,7 @@ mod ticket;
 
 use std::{
     collections::BTreeSet,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -47,6 +47,8 @@ type Poller = (Kind, Instant, Option<Position>);
 pub struct Availability {
     /// While this is false, a call that does not wait takes no lock and hashes no selector.
     defers_any: AtomicBool,
+    /// How many tickets count as waiting, in all the queues.
+    waiting: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -68,6 +70,7 @@ impl Availability {
     pub fn new(now: Instant) -> Self {
         Self {
             defers_any: AtomicBool::new(false),
+            waiting: AtomicUsize::new(0),
             state: Mutex::new(State {
                 queues: HashMap::default(),
                 queues_made: 0,
@@ -103,6 +106,11 @@ impl Availability {
             state.polls.note_served(shape, now);
             state.wake_new_poller(poller_before);
         }
+    }
+
+    /// While this is false, no queue has a backlog.
+    pub fn has_waiting_calls(&self) -> bool {
+        self.waiting.load(Relaxed) > 0
     }
 
     pub fn last_served(&self, kind: Kind) -> Option<Instant> {

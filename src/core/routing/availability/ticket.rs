@@ -1,7 +1,10 @@
 //! A waiting call's side of one queue. Dropping a ticket or a turn gives it back, so a call that
 //! ends in any way holds nobody up.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::MutexGuard;
 use tokio::{sync::Notify, time::Instant};
@@ -81,6 +84,7 @@ impl Ticket {
     /// From now on, newcomers see that this call is waiting, even while it is at another cluster.
     pub fn count_as_waiting(&mut self, shape: u64) {
         if !std::mem::replace(&mut self.is_waiting, true) {
+            self.hold.availability.waiting.fetch_add(1, Relaxed);
             (self.hold.state()).add_waiting_call(self.hold.kind, shape, Instant::now());
         }
     }
@@ -124,6 +128,7 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         self.leave();
         if self.is_waiting {
+            self.hold.availability.waiting.fetch_sub(1, Relaxed);
             (self.hold.state()).remove_waiting_call(self.hold.kind, Instant::now());
         }
     }
