@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use crate::{
     Agent, CALL_TIME, NO_ANSWER, Stored,
     receipts::{Receipt, Receipts},
-    request::{Lookup, Wanted},
+    request::{Lookup, WantedStamp},
 };
 
 impl Agent {
@@ -41,7 +41,7 @@ impl Agent {
     async fn locate_surely(
         self: &Arc<Self>,
         namespace: &str,
-        wanted: &[Wanted],
+        wanted: &[WantedStamp],
     ) -> Result<Option<Arc<Stored>>, Failure> {
         if let Some(found) = self.locate(namespace, wanted).await? {
             return Ok(Some(found));
@@ -57,7 +57,7 @@ impl Agent {
     pub(crate) async fn locate(
         self: &Arc<Self>,
         namespace: &str,
-        wanted: &[Wanted],
+        wanted: &[WantedStamp],
     ) -> Result<Option<Arc<Stored>>, Failure> {
         for each in wanted {
             self.running.until_ended(Receipt::of(&each.stamp)).await;
@@ -75,7 +75,7 @@ impl Agent {
     async fn prove_first(
         &self,
         namespace: &str,
-        wanted: &[Wanted],
+        wanted: &[WantedStamp],
     ) -> Result<Option<Arc<Stored>>, Failure> {
         for each in wanted {
             if let Some(found) = self.prove(namespace, each).await? {
@@ -89,7 +89,7 @@ impl Agent {
     async fn prove(
         &self,
         namespace: &str,
-        wanted: &Wanted,
+        wanted: &WantedStamp,
     ) -> Result<Option<Arc<Stored>>, Failure> {
         let Some(known) = self.view.find(namespace, wanted) else {
             return Ok(None);
@@ -100,7 +100,7 @@ impl Agent {
 }
 
 /// An attempt's label may have been overwritten, so its receipt counts too.
-pub fn has_stamp(server: &GameServer, wanted: &Wanted) -> bool {
+pub fn has_stamp(server: &GameServer, wanted: &WantedStamp) -> bool {
     let has_receipt =
         || !wanted.is_match() && Receipts::on(server).contains(Receipt::of(&wanted.stamp));
     let is_outdated = || {

@@ -38,12 +38,12 @@ pub struct Part {
 /// A request that selects by our labels alone, and has nothing to change.
 pub struct Lookup {
     pub namespace: String,
-    pub wanted: Vec<Wanted>,
+    pub wanted: Vec<WantedStamp>,
 }
 
 /// One of our labels, with the stamp that a selector asks it to have.
 #[derive(Clone)]
-pub struct Wanted {
+pub struct WantedStamp {
     pub label: String,
     pub stamp: String,
     /// When the attempt with that stamp was sent, at the latest. Only a lookup says.
@@ -93,12 +93,12 @@ impl Request {
 impl Allocation {
     /// The stamps that it selects by, if it is only for servers that a gateway has stamped, as a
     /// join is.
-    pub fn wanted(&self) -> Option<Vec<Wanted>> {
+    pub fn wanted(&self) -> Option<Vec<WantedStamp>> {
         let selectors = self
             .parts
             .iter()
             .flat_map(|part| &part.request.game_server_selectors);
-        selectors.map(Wanted::by).collect()
+        selectors.map(WantedStamp::by).collect()
     }
 }
 
@@ -129,7 +129,7 @@ impl Part {
     }
 }
 
-impl Wanted {
+impl WantedStamp {
     /// The match label comes first, because it stays for the whole match.
     fn by(selector: &pb::GameServerSelector) -> Option<Self> {
         let labels = &selector.match_labels;
@@ -168,10 +168,11 @@ fn is_stamp(label: &str) -> bool {
 }
 
 /// The stamps that a request selects by, if it has no other condition and no action.
-fn only_stamps(request: &pb::AllocationRequest) -> Option<Vec<Wanted>> {
+fn only_stamps(request: &pb::AllocationRequest) -> Option<Vec<WantedStamp>> {
     if !request.counters.is_empty() || !request.lists.is_empty() {
         return None;
     }
-    let alone = |selector| Wanted::by(selector).filter(|wanted| wanted.selector() == *selector);
+    let alone =
+        |selector| WantedStamp::by(selector).filter(|wanted| wanted.selector() == *selector);
     request.game_server_selectors.iter().map(alone).collect()
 }

@@ -27,7 +27,7 @@ pub use self::{
     queue::{Batch, Verdict, Written},
 };
 use self::{index::Index, queue::Queue, stamps::Stamps};
-use crate::{Stored, lookup::has_stamp, receipts::Receipt, request::Wanted};
+use crate::{Stored, lookup::has_stamp, receipts::Receipt, request::WantedStamp};
 
 /// A list that begins this long after an attempt was sent has that attempt's match. It allows for
 /// the write, and for a difference between the gateway's clock and ours.
@@ -213,7 +213,7 @@ impl View {
     }
 
     /// The stored server that has this stamp.
-    pub(crate) fn find(&self, namespace: &str, wanted: &Wanted) -> Option<Arc<Stored>> {
+    pub(crate) fn find(&self, namespace: &str, wanted: &WantedStamp) -> Option<Arc<Stored>> {
         let servers = self.servers.lock();
         let by_label = servers.index.by_node(namespace, &wanted.selector());
         // A server with a queue is indexed by labels that it does not have yet.
@@ -227,12 +227,12 @@ impl View {
     }
 
     /// Whether this is a match that the view has had, and has seen end.
-    pub(crate) fn saw_end(&self, wanted: &Wanted) -> bool {
+    pub(crate) fn saw_end(&self, wanted: &WantedStamp) -> bool {
         wanted.is_match() && self.servers.lock().stamps.saw_end(&wanted.stamp)
     }
 
     /// Whether this match could be running, if the watch had silently stopped.
-    pub(crate) fn may_have_missed(&self, namespace: &str, wanted: &Wanted) -> bool {
+    pub(crate) fn may_have_missed(&self, namespace: &str, wanted: &WantedStamp) -> bool {
         let listed_at = self.servers.lock().listed_at.get(namespace).copied();
         let age_at_list = || listed_at?.duration_since(wanted.sent_at?).ok();
         let was_listed =
@@ -240,7 +240,7 @@ impl View {
         !was_listed && !self.saw_end(wanted)
     }
 
-    pub(crate) fn may_lack_receipt(&self, namespace: &str, wanted: &Wanted) -> bool {
+    pub(crate) fn may_lack_receipt(&self, namespace: &str, wanted: &WantedStamp) -> bool {
         let time = wanted.sent_at.unwrap_or(SystemTime::UNIX_EPOCH);
         let servers = self.servers.lock();
         let mut busy = servers.stamps.lacking_receipts_from(time);

@@ -46,11 +46,14 @@ impl Selector<'_> {
     /// Equal for selectors that mean the same. Most have only labels, which need no decoding.
     pub(super) fn hash(&self, hasher: &impl BuildHasher) -> u64 {
         let labels = self.labels().map(|label| hasher.hash_one(label));
-        let mut rest = pb::GameServerSelector::default();
+        let mut rest = None;
         for field in wire::valid_fields(&self.0).filter(|field| field.number != MATCH_LABELS) {
-            let _ = rest.merge(field.raw);
+            let _ = rest
+                .get_or_insert_with(pb::GameServerSelector::default)
+                .merge(field.raw);
         }
-        hasher.hash_one((labels.fold(0, u64::wrapping_add), rest.encode_to_vec()))
+        let rest = rest.map_or_else(Vec::new, |rest| rest.encode_to_vec());
+        hasher.hash_one((labels.fold(0, u64::wrapping_add), rest))
     }
 
     /// The key of each of its labels and expressions. A label also has its value.
@@ -143,6 +146,7 @@ pub(crate) fn map_value<'m>(
     with_key.last().map(|(_, value)| value)
 }
 
+#[inline]
 fn key_and_value(entry: &[u8]) -> (&[u8], &[u8]) {
     wire::valid_fields(entry).fold((&[], &[]), |(key, value), field| match field.number {
         KEY => (field.bytes(), value),

@@ -189,6 +189,9 @@ fn the_canonical_form_is_stable_and_ignores_map_order() {
     assert_eq!(hex::encode(parse(&ba).canonical()), expected);
     assert_eq!(parse(&ab).selectors_hash(), parse(&ba).selectors_hash());
     assert_ne!(parse(&ab).selectors_hash(), parse(&[]).selectors_hash());
+    let [ready, allocated] = [0, 1].map(|state| parse(&selector_in_state(state)).selectors_hash());
+    assert_eq!(ready, parse(&[]).selectors_hash());
+    assert_ne!(ready, allocated);
 }
 
 /// A request that adds `players` to each of `lists`, after these encoded selectors.

@@ -1,6 +1,6 @@
 //! What a call's headers ask for.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use allocgate_api::{Failure, Handle, StatusTable, clip, grpc, headers, parse_duration};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -19,8 +19,7 @@ pub struct Options<'h> {
     pub deadline: Instant,
     pub key: Option<&'h HeaderValue>,
     pub wait: Option<WaitFor>,
-    /// For the end of the error message, if the caller asked to wait longer.
-    pub wait_cut: Option<String>,
+    pub wait_cut: Option<WaitCut>,
     pub placement: Option<Box<Placement>>,
     pub placement_headers: PlacementHeaders<'h>,
     /// `allocgate-via` for our attempts, if the call came through another gateway.
@@ -43,6 +42,26 @@ pub struct WaitFor {
     pub until: Instant,
     /// It outlasts `--total-remote-allocation-timeout`.
     pub is_long: bool,
+}
+
+/// Why a call waits less than it asked to. It is said at the end of an error message.
+#[derive(Clone, Copy)]
+pub enum WaitCut {
+    ByMaxWait(Duration),
+    ByTimeout(Duration),
+    TooManyWaiting,
+}
+
+impl fmt::Display for WaitCut {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ByMaxWait(wait) => write!(out, "--max-wait cut the wait to {wait:?}"),
+            Self::ByTimeout(wait) => write!(out, "grpc-timeout cut the wait to {wait:?}"),
+            Self::TooManyWaiting => {
+                out.write_str("too many calls are waiting, so this one did not")
+            }
+        }
+    }
 }
 
 impl<'h> Options<'h> {
@@ -90,10 +109,9 @@ impl<'h> Options<'h> {
             limit = limit.min(timeout - MAX_MARGIN.min(timeout / 20));
         }
         let wait = asked.min(max_wait).min(limit);
-        let cut_by = if wait == max_wait {
-            "--max-wait"
-        } else {
-            "grpc-timeout"
+        let cut = match wait == max_wait {
+            true => WaitCut::ByMaxWait(wait),
+            false => WaitCut::ByTimeout(wait),
         };
         let has_placement = placing != PlacementHeaders::default();
         let placement = has_placement.then(|| placing.parse()).transpose()?;
@@ -104,7 +122,7 @@ impl<'h> Options<'h> {
                 until: arrived + wait,
                 is_long: wait > total_timeout,
             }),
-            wait_cut: (wait < asked).then(|| format!(" ({cut_by} cut the wait to {wait:?})")),
+            wait_cut: (wait < asked).then_some(cut),
             placement: placement.map(|placement| Box::new(placement.waiting(wait))),
             placement_headers: placing,
             via: via
@@ -118,7 +136,7 @@ impl<'h> Options<'h> {
     /// Makes it a call that never asked to wait, with the latency cap and the deadline of one.
     pub fn deny_wait(&mut self, latest_deadline: Instant) {
         self.wait = None;
-        self.wait_cut = Some(" (too many calls are waiting, so this one did not)".into());
+        self.wait_cut = Some(WaitCut::TooManyWaiting);
         self.deadline = self.deadline.min(latest_deadline);
         self.placement =
             (self.placement.take()).map(|placement| Box::new(placement.waiting(Duration::ZERO)));

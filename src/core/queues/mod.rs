@@ -167,6 +167,13 @@ impl Queue {
         })
     }
 
+    /// The position of this server's version. If it fits several, the `drawn` one comes first.
+    pub fn version_on(&self, server: &Server, drawn: Option<usize>) -> Option<usize> {
+        let versions = &self.rule.versions;
+        let mut candidates = drawn.into_iter().chain(0..versions.len());
+        candidates.find(|at| versions[*at].is_on(server))
+    }
+
     /// The part of the calls that draw this version, from 0 to 1.
     pub fn share(&self, version: &Version) -> f64 {
         f64::from(version.weight) / self.total_weight as f64

@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::Server;
 use allocgate_telemetry::label_enum;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, Opts,
@@ -70,11 +69,8 @@ impl Queue {
         metrics.wait.observe(took.as_secs_f64());
     }
 
-    /// Counts a match that has begun on this server, and returns its call's outcome.
-    pub fn count_match(&self, drawn: Option<usize>, server: &Server) -> QueueOutcome {
-        let versions = &self.rule.versions;
-        let mut candidates = drawn.into_iter().chain(0..versions.len());
-        let given = candidates.find(|at| versions[*at].is_on(server));
+    /// Counts a match that has begun on the version that was `given`, and returns its call's outcome.
+    pub fn count_match(&self, drawn: Option<usize>, given: Option<usize>) -> QueueOutcome {
         self.metrics(given).matches.inc();
         match drawn.is_none() || drawn == given {
             true => QueueOutcome::Allocated,

@@ -59,10 +59,10 @@ pub(super) struct Lookups {
 }
 
 /// Which label to select by, and its value.
-type Wanted = (Lookup, DatedStamp);
+type Find = (Lookup, DatedStamp);
 
 struct QueuedFind {
-    wanted: Wanted,
+    wanted: Find,
     place: Place,
     /// When another find takes this one along, it sends the channel on which the outcome will come.
     taken_along: oneshot::Sender<oneshot::Receiver<Looked>>,
@@ -84,7 +84,7 @@ impl Lookups {
 
     /// Takes this find out of the queue, and with it an even share of the others. `None` if another
     /// find has just taken this one along.
-    fn take_along(&self, own: u64) -> Option<Vec<(Wanted, oneshot::Sender<Looked>)>> {
+    fn take_along(&self, own: u64) -> Option<Vec<(Find, oneshot::Sender<Looked>)>> {
         let mut finds = self.finds.lock();
         let own = finds.remove(&own)?;
         let share = (finds.len() / self.limit).min(MAX_FINDS_IN_A_LOOKUP - 1);
@@ -148,7 +148,7 @@ impl Route {
     /// It takes ten misses to show that a match has ended, so a crowd of such finds could keep the
     /// cluster busy for minutes. Finds that have to queue therefore share a lookup, which has one
     /// selector for each. Agones tries those in order, and gives the first server that it finds.
-    async fn find_together(&self, wanted: Wanted, time_limit: Duration) -> Looked {
+    async fn find_together(&self, wanted: Find, time_limit: Duration) -> Looked {
         loop {
             let (taken_along, mut is_taken_along) = oneshot::channel();
             let (number, place) = (fastrand::u64(..), self.place.clone());
@@ -179,8 +179,8 @@ impl Route {
 
     async fn find_with(
         &self,
-        own: Wanted,
-        others: Vec<(Wanted, oneshot::Sender<Looked>)>,
+        own: Find,
+        others: Vec<(Find, oneshot::Sender<Looked>)>,
         time_limit: Duration,
     ) -> Looked {
         let all = Vec::from_iter(once(own).chain(others.iter().map(|(wanted, _)| *wanted)));
@@ -192,7 +192,7 @@ impl Route {
             }
             return looked;
         };
-        let is_found = |(_, wanted): Wanted| server.match_stamp() == Some(wanted.stamp);
+        let is_found = |(_, wanted): Find| server.match_stamp() == Some(wanted.stamp);
         if others.is_empty() || is_found(own) {
             return looked;
         }

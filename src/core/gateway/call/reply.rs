@@ -23,7 +23,7 @@ use super::{
 use crate::{
     gateway::{
         Caller, Reply, Success,
-        options::{MAX_TEXT_BYTES, Options, request_id_text},
+        options::{MAX_TEXT_BYTES, Options, WaitCut, request_id_text},
     },
     routing::Outcome,
     upstream::Route,
@@ -41,8 +41,7 @@ pub struct Summary<'a> {
     made: usize,
     /// Reports on the clusters that this call did not ask.
     not_asked: Vec<ClusterReport>,
-    /// Why its wait was shorter than the caller asked for.
-    wait_cut: Option<&'a str>,
+    wait_cut: Option<WaitCut>,
     /// The cluster of its server, if that server was in doubt and has turned up after all.
     recovered_from: Option<&'a str>,
 }
@@ -89,10 +88,10 @@ impl<'a> Summary<'a> {
     }
 
     /// For a duplicate, which shares the failure of another call.
-    pub fn of_reports(not_asked: Vec<ClusterReport>, options: &'a Options<'_>) -> Self {
+    pub fn of_reports(not_asked: Vec<ClusterReport>, options: &Options<'_>) -> Self {
         Self {
             not_asked,
-            wait_cut: options.wait_cut.as_deref(),
+            wait_cut: options.wait_cut,
             ..Self::default()
         }
     }
@@ -266,8 +265,8 @@ impl<'c, C: Caller> Responder<'c, C> {
                 | Failure::Busy { .. }
                 | Failure::NoCluster(_)
         );
-        if more_time_could_help {
-            status.message.extend(summary.wait_cut);
+        if let Some(cut) = summary.wait_cut.filter(|_| more_time_could_help) {
+            status.message += &format!(" ({cut})");
         }
         // The cause may be a header or a selector that the caller never sent.
         if matches!(failure, Failure::NoCluster(_) | Failure::BadRequest(_))
@@ -289,7 +288,10 @@ impl<'c, C: Caller> Responder<'c, C> {
     }
 
     fn reply(&mut self, result: Result<&Success, Status>, summary: &Summary<'_>) -> bool {
-        let applied = self.envelope.rewrite.applied();
+        let mut applied = self.envelope.rewrite.applied();
+        if let (Some(applied), Ok(success)) = (&mut *applied, &result) {
+            applied.note_server(&success.server);
+        }
         self.caller.reply(Reply {
             result,
             attempts: summary.made,
@@ -302,8 +304,10 @@ impl<'c, C: Caller> Responder<'c, C> {
         let call = self.envelope;
         let took = call.arrived.elapsed();
         call.gateway.metrics.request(call.protocol, end.code, took);
-        call.rewrite.count(end.ending, end.success, took);
         let applied = call.rewrite.applied();
+        if let Some(applied) = &*applied {
+            applied.count(end.ending, end.success, took);
+        }
         let trace = call.trace.as_ref().map(|trace| trace.lock());
         let trace = trace.as_deref();
         call.gateway

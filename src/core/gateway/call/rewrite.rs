@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use allocgate_api::{Failure, Request, Tenancy};
+use allocgate_api::{Failure, Request, Server, Tenancy};
 use allocgate_config::auth::Principal;
 use allocgate_telemetry::Ending;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -30,10 +30,13 @@ pub struct Rewrite<'c> {
     latest: Mutex<Option<Applied>>,
 }
 
-/// A call's queue, and the position of the version that it drew.
+/// A call's queue, and what the call is counted under there.
 pub struct Applied {
     pub queue: Arc<Queue>,
+    is_backfill: bool,
+    /// The positions of the version that it drew, and of the version of its server.
     drawn: Option<usize>,
+    given: Option<usize>,
 }
 
 impl<'c> Rewrite<'c> {
@@ -78,7 +81,7 @@ impl<'c> Rewrite<'c> {
         if !(latest.as_ref()).is_some_and(|applied| queues.has(&applied.queue)) {
             *latest = Applied::find(queues, request, principal);
         }
-        let Some(Applied { queue, drawn }) = &mut *latest else {
+        let Some(Applied { queue, drawn, .. }) = &mut *latest else {
             return Ok(None);
         };
         let lot = *self.lot.get_or_init(|| Lot(fastrand::u32(..)));
@@ -90,30 +93,34 @@ impl<'c> Rewrite<'c> {
     pub fn applied(&self) -> MutexGuard<'_, Option<Applied>> {
         self.latest.lock()
     }
-
-    pub fn count(&self, ending: Ending, success: Option<&Success>, took: Duration) {
-        let Some(Applied { queue, drawn }) = &*self.latest.lock() else {
-            return;
-        };
-        let is_backfill = self.call.is_some_and(|(request, _)| request.is_backfill());
-        let outcome = match (success, ending) {
-            (Some(success), _) if success.replayed => QueueOutcome::Replayed,
-            (Some(success), _) if is_backfill && success.server.tenancy != Tenancy::Sole => {
-                QueueOutcome::Backfilled
-            }
-            (Some(success), _) => queue.count_match(*drawn, &success.server),
-            (None, Ending::NoServer) => QueueOutcome::NoServer,
-            (None, Ending::Refused) => QueueOutcome::Refused,
-            (None, _) => QueueOutcome::Failed,
-        };
-        queue.count(*drawn, outcome, took);
-    }
 }
 
 impl Applied {
     fn find(queues: &Queues, request: &Request, principal: &Principal) -> Option<Self> {
-        let queue = queues.for_call(request, principal.name())?.clone();
-        Some(Self { queue, drawn: None })
+        Some(Self {
+            queue: queues.for_call(request, principal.name())?.clone(),
+            is_backfill: request.is_backfill(),
+            drawn: None,
+            given: None,
+        })
+    }
+
+    pub fn note_server(&mut self, server: &Server) {
+        self.given = self.queue.version_on(server, self.drawn);
+    }
+
+    pub fn count(&self, ending: Ending, success: Option<&Success>, took: Duration) {
+        let outcome = match (success, ending) {
+            (Some(success), _) if success.replayed => QueueOutcome::Replayed,
+            (Some(success), _) if self.is_backfill && success.server.tenancy != Tenancy::Sole => {
+                QueueOutcome::Backfilled
+            }
+            (Some(_), _) => self.queue.count_match(self.drawn, self.given),
+            (None, Ending::NoServer) => QueueOutcome::NoServer,
+            (None, Ending::Refused) => QueueOutcome::Refused,
+            (None, _) => QueueOutcome::Failed,
+        };
+        self.queue.count(self.drawn, outcome, took);
     }
 
     pub fn version(&self) -> Option<&str> {
