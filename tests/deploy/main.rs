@@ -5,6 +5,7 @@ mod api_server;
 mod chart;
 mod pod;
 mod programs;
+mod prometheus;
 mod release;
 mod stores;
 #[path = "../e2e/support/mod.rs"]

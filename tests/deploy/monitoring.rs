@@ -1,10 +1,9 @@
 //! The rules, alerts and dashboard, against promtool and a real Prometheus.
 
-use tempfile::TempDir;
-
 use crate::{
     chart::{CHART, items, render, text},
-    programs::{command, curl, in_repository, read, run, until_served},
+    programs::{command, in_repository, read, run, until_served},
+    prometheus::Prometheus,
     support::*,
 };
 
@@ -66,7 +65,6 @@ fn every_alert_is_tested_and_has_a_runbook_entry() {
 #[needs(curl, helm, prometheus)]
 #[tokio::test]
 async fn prometheus_has_data_from_the_demo_for_every_query() {
-    let folder = TempDir::new().unwrap();
     let demo = Process::spawn(allocgate([
         "demo",
         "--traffic",
@@ -79,22 +77,7 @@ async fn prometheus_has_data_from_the_demo_for_every_query() {
         Some(address.split_once('/')?.0.to_owned())
     })
     .await;
-
-    let rules = in_repository(&format!("{CHART}/files/rules.yaml"));
-    let config = json!({
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [rules],
-        "scrape_configs": [{"job_name": "allocgate", "static_configs": [{"targets": [admin]}]}],
-    });
-    write(folder.path().join("prometheus.yml"), config.to_string());
-    let port = ReservedPort::default();
-    let mut prometheus = command("prometheus");
-    prometheus.current_dir(&folder).args([
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=data",
-        &format!("--web.listen-address={}", port.address),
-    ]);
-    let prometheus = Process::spawn(prometheus);
+    let prometheus = Prometheus::scraping(&[admin]);
 
     let objects = render(json!({"grafanaDashboard": {"enabled": true}}));
     let dashboard = &objects.get("ConfigMap", "allocgate-dashboard")["data"]["allocgate.json"];
@@ -113,25 +96,10 @@ async fn prometheus_has_data_from_the_demo_for_every_query() {
             queries.push(format!("{series} unless on ({label}) vector(1)"));
         }
     }
-    let rules: Value = serde_saphyr::from_str(&std::fs::read_to_string(rules).unwrap()).unwrap();
+    let rules: Value = serde_saphyr::from_str(&read(&format!("{CHART}/files/rules.yaml"))).unwrap();
     queries.extend(rules_of(&rules).filter_map(|rule| Some(rule["record"].as_str()?.to_owned())));
 
     for query in queries {
-        let query = query
-            .replace("$job", "allocgate")
-            .replace("$cluster", ".+")
-            .replace("$__rate_interval", "1m");
-        let mut ask = curl();
-        ask.args(["--data-urlencode", &format!("query={query}")]);
-        ask.arg(format!("http://{}/api/v1/query", port.address));
-        until_served(&prometheus, &format!("data for {query}"), || {
-            let answer: Value = serde_json::from_str(&run(&mut ask, "").ok()?).ok()?;
-            assert_eq!(answer["status"], "success", "{query}: {answer}");
-            let mut series = items(&answer["data"]["result"]).iter();
-            series
-                .any(|series| series["value"][1] != "NaN")
-                .then_some(())
-        })
-        .await;
+        prometheus.query(&query).await;
     }
 }

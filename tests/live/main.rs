@@ -16,6 +16,8 @@ mod issuer;
 mod pod;
 #[path = "../deploy/programs.rs"]
 mod programs;
+#[path = "../deploy/prometheus.rs"]
+mod prometheus;
 #[allow(dead_code, reason = "shared with the deploy tests")]
 #[path = "../deploy/release.rs"]
 mod release;

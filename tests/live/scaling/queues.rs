@@ -1,19 +1,20 @@
 //! The files in `deploy/queues/`, under traffic from callers that send none of the gateway's headers.
 
-use std::fs;
+use std::collections::BTreeMap;
 
 use super::*;
+use crate::{
+    chart::{CHART, items, text},
+    programs::read,
+    prometheus::Prometheus,
+};
 
 const STARTUP: u64 = 4;
 const QUERY: &str = "max=100&startup=4s";
 const FILE: &str = "queues.yaml";
 
 fn recipe(name: &str) -> String {
-    fs::read_to_string(format!(
-        "{}/deploy/queues/{name}",
-        env!("CARGO_MANIFEST_DIR")
-    ))
-    .unwrap()
+    read(&format!("deploy/queues/{name}"))
 }
 
 fn with_recipe(policies: &[Policy], file: &str) -> GatewayBuilder {
@@ -34,6 +35,16 @@ async fn add_scaled(cluster: &LiveCluster, gateway: &Gateway, name: &str, versio
         &format!("{QUERY}&labels=game:arena,version:{version}"),
     );
     cluster.create(autoscaler(name, webhook(&url))).await;
+}
+
+fn for_arena(gateway: &Gateway) -> Call {
+    let selectors = json!([{"matchLabels": {"game": "arena"}}]);
+    gateway.call().field("gameServerSelectors", selectors)
+}
+
+/// The rollout's file, with half of the weight on each version.
+fn half_and_half() -> String {
+    recipe("rollout.yaml").replace("weight: 5}", "weight: 95}")
 }
 
 /// Makes this many calls, two a second, and none may be refused.
@@ -65,12 +76,7 @@ async fn a_version_goes_from_zero_to_5_percent_to_half_to_all_and_back() {
     add_scaled(&eu, &gateways[1], "new", "1.5").await;
     until_fleets_report(&gateways[2], 2).await;
 
-    let arena = |number: usize| {
-        let selectors = json!([{"matchLabels": {"game": "arena"}}]);
-        gateways[number % 3]
-            .call()
-            .field("gameServerSelectors", selectors)
-    };
+    let arena = |number: usize| for_arena(&gateways[number % 3]);
     let size = async |fleet| eu.get("fleets", fleet).await.unwrap()["spec"]["replicas"].as_u64();
     // Each step has the new version's weight, its calls, and how many of them it must get.
     for (step, (weight, calls, expected)) in (2..).zip([
@@ -112,6 +118,85 @@ async fn a_version_goes_from_zero_to_5_percent_to_half_to_all_and_back() {
         began.elapsed()
     );
     assert!(size("old").await > Some(0));
+}
+
+#[needs(agones, curl, prometheus, redis)]
+#[tokio::test]
+async fn a_version_whose_servers_never_start_shows_on_the_dashboard_and_in_the_alert() {
+    let (eu, redis) = tokio::join!(LiveCluster::start("queue-broken"), Redis::start());
+    let replica = |_| {
+        with_recipe(&[eu.scaled_policy()], &half_and_half())
+            .flag(redis.flag())
+            .start()
+    };
+    let gateways = join_all((0..3).map(replica)).await;
+    let admin_ports = gateways.iter().map(|it| it.admin.unwrap().to_string());
+    let prometheus = Prometheus::scraping(&Vec::from_iter(admin_ports));
+    add_scaled(&eu, &gateways[0], "old", "1.4").await;
+    add_scaled(&eu, &gateways[1], "new", "1.5").await;
+    let never =
+        json!({"spec": {"template": {"metadata": {"annotations": {START_SECONDS: "3600"}}}}});
+    eu.patch("fleets", "new", never).await;
+    until_fleets_report(&gateways[2], 2).await;
+    traffic(80, async |number| {
+        for_arena(&gateways[number % 3]).grpc().await
+    })
+    .await;
+
+    let by_version = async |query: &str| {
+        let series = prometheus.query(query).await.into_iter();
+        let series = series
+            .filter_map(|(labels, value)| Some((labels["version"].as_str()?.to_owned(), value)));
+        BTreeMap::from_iter(series)
+    };
+    let dashboard: Value =
+        serde_json::from_str(&read(&format!("{CHART}/files/dashboard.json"))).unwrap();
+    let panel = async |title: &str| {
+        let panel = items(&dashboard["panels"])
+            .iter()
+            .find(|it| it["title"] == title);
+        let values = by_version(text(&panel.unwrap()["targets"][0]["expr"])).await;
+        println!("{title}: {values:?}");
+        (values["version=1.4"], values["version=1.5"])
+    };
+    assert_eq!(panel("Share of new matches by version").await, (1.0, 0.0));
+    assert_eq!(
+        panel("Calls that did not get the version they drew").await,
+        (0.0, 1.0)
+    );
+    let (old, new) = panel("Wait by version, p95").await;
+    assert!(old > 0.0 && new > 0.0);
+    let alerts = by_version(r#"ALERTS{alertname="AllocgateVersionNotServing"}"#).await;
+    assert_eq!(Vec::from_iter(alerts.into_keys()), ["version=1.5"]);
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_version_in_one_cluster_starts_from_zero_once_that_cluster_is_in_the_first_tier() {
+    let (eu, us) = tokio::join!(
+        LiveCluster::start("queue-home"),
+        LiveCluster::start("queue-canary")
+    );
+    let policies = |priority| {
+        [
+            eu.scaled_policy().priority(1),
+            us.scaled_policy().priority(priority),
+        ]
+    };
+    let file = half_and_half() + "      allocgate-prefer: selectors\n";
+    let gateway = with_recipe(&policies(2), &file).start().await;
+    add_scaled(&eu, &gateway, "old", "1.4").await;
+    add_scaled(&us, &gateway, "new", "1.5").await;
+    until_fleets_report(&gateway, 2).await;
+    let on_new = async |calls| {
+        let replies = traffic(calls, async |_| for_arena(&gateway).grpc().await).await;
+        replies.iter().filter(|it| it.cluster() == us.name).count()
+    };
+    assert_eq!(on_new(10).await, 0);
+    gateway.set_policies(&policies(1)).await;
+    let on_new = on_new(60).await;
+    println!("{on_new} of 60 on the new version");
+    assert!((10..=45).contains(&on_new), "{on_new}");
 }
 
 #[needs(agones, curl)]
