@@ -42,8 +42,15 @@ impl Receipt {
 
 impl Receipts {
     pub fn on(server: &GameServer) -> Self {
+        match server.state {
+            State::Allocated => Self::of_latest_match(server),
+            _ => Self::default(),
+        }
+    }
+
+    /// That match may have ended.
+    pub fn of_latest_match(server: &GameServer) -> Self {
         let text = server.annotations.get(RECEIPTS_ANNOTATION);
-        let text = text.filter(|_| server.state == State::Allocated);
         let bytes = text.and_then(|text| BASE64_STANDARD_NO_PAD.decode(text).ok());
         let receipts = (bytes.as_deref())
             .and_then(|bytes| bytes.strip_prefix(&Receipt::of_match(server).0))

@@ -21,7 +21,7 @@ mod tally;
 
 use std::{sync::Arc, time::Duration};
 
-use allocgate_api::{DatedStamp, Lookup, Server, is_from_earlier_match};
+use allocgate_api::{DatedStamp, Lookup, Server, Tenancy, is_from_earlier_match};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
@@ -126,8 +126,11 @@ impl Search {
             Lookup::FindEither(shared) => shared,
             _ => return false,
         };
-        server.latest_stamp() != Some(shared)
+        // A match that nobody has shared has no label of its own, whatever the clocks say.
+        let is_outdated = server.tenancy == Tenancy::Sole
+            || is_from_earlier_match(self.wanted.sent_at, server.began);
+        is_outdated
+            && server.latest_stamp() != Some(shared)
             && server.match_stamp() != Some(self.wanted.stamp)
-            && is_from_earlier_match(self.wanted.sent_at, server.began)
     }
 }
