@@ -109,7 +109,9 @@ impl QueueArgs {
 
 impl QueueExplanation {
     fn of(queue: &Queue, request: &Request, headers: &mut HeaderMap) -> Result<Self, Failure> {
-        let added = queue.headers_for(headers, request)?;
+        let added: Vec<_> = queue
+            .headers_for(headers, request)
+            .collect::<Result<_, _>>()?;
         let shown = added.iter().map(|(name, value)| {
             (
                 name.to_string(),

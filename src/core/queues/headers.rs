@@ -4,7 +4,6 @@ use std::fmt;
 
 use allocgate_api::{Failure, Request, grpc, headers};
 use http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
 use super::{Queue, Rule};
 use crate::gateway::check_header_value;
@@ -29,8 +28,6 @@ pub const SECRET: [&str; 4] = [
     "cookie",
     "allocgate-allocation",
 ];
-
-pub type AddedHeaders = SmallVec<[(&'static HeaderName, HeaderValue); 2]>;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Source {
@@ -58,29 +55,42 @@ impl Queue {
         &self,
         sent: &HeaderMap,
         request: &Request,
-    ) -> Result<AddedHeaders, Failure> {
-        let mut added = AddedHeaders::new();
-        for &(name, ref source) in &self.rule.headers {
-            if headers::find(sent, name).is_some() {
-                continue;
-            }
-            let mut take = |text: &[u8]| -> Result<(), Failure> {
-                let value = checked(name, text).map_err(|cause| {
-                    Failure::BadRequest(format!("{cause} (taken from {source})"))
-                })?;
-                added.push((name, value));
-                Ok(())
-            };
-            match source {
-                Source::Header(from) => {
-                    (sent.get_all(from).iter()).try_for_each(|value| take(value.as_bytes()))?
+    ) -> impl Iterator<Item = Result<(&'static HeaderName, HeaderValue), Failure>> {
+        let unsent =
+            (self.rule.headers.iter()).filter(move |(name, _)| headers::find(sent, name).is_none());
+        unsent.filter_map(move |(name, source)| {
+            Some(match source.value(name, sent, request)? {
+                Ok(value) => Ok((*name, value)),
+                Err(cause) => Err(Failure::BadRequest(format!(
+                    "{cause} (taken from {source})"
+                ))),
+            })
+        })
+    }
+}
+
+impl Source {
+    fn value(
+        &self,
+        name: &HeaderName,
+        sent: &HeaderMap,
+        request: &Request,
+    ) -> Option<Result<HeaderValue, String>> {
+        let text = match self {
+            Self::Constant(value) => return Some(Ok(value.clone())),
+            Self::Label(key) => request.label(key)?,
+            Self::Annotation(key) => request.annotation(key)?,
+            Self::Header(from) => {
+                let mut values = sent.get_all(from).iter();
+                let first = values.next()?;
+                // Of the headers themselves, only a request id may come with two values.
+                if values.any(|other| other != first) && name != headers::REQUEST_ID {
+                    return Some(Err(format!("{name}: given more than once")));
                 }
-                Source::Label(key) => request.label(key).map_or(Ok(()), take)?,
-                Source::Annotation(key) => request.annotation(key).map_or(Ok(()), take)?,
-                Source::Constant(value) => added.push((name, value.clone())),
+                first.as_bytes()
             }
-        }
-        Ok(added)
+        };
+        Some(checked(name, text))
     }
 }
 

@@ -24,7 +24,7 @@ use http::{HeaderName, HeaderValue};
 use self::index::Index;
 pub use self::{
     file::{Reading, read},
-    headers::{AddedHeaders, Source},
+    headers::Source,
     series::{Counts, QueueCollector, QueueOutcome, Series},
 };
 use crate::upstream::Cluster;

@@ -227,7 +227,10 @@ fn a_header_is_added_only_where_the_caller_sent_none_and_its_source_has_a_value(
             HeaderMap::from_iter(sent),
             request(json!({"metadata": metadata})),
         );
-        match all.all()[0].headers_for(&sent, &call) {
+        match all.all()[0]
+            .headers_for(&sent, &call)
+            .collect::<Result<Vec<_>, _>>()
+        {
             Ok(all) => Vec::from_iter(all.iter().map(|(name, value)| format!("{name}={value:?}")))
                 .join(" "),
             Err(failure) => format!("{failure:?}"),
@@ -240,6 +243,11 @@ fn a_header_is_added_only_where_the_caller_sent_none_and_its_source_has_a_value(
             json!({"annotations": {"id": "7"}, "labels": {"id": "x"}})
         ),
         r#"allocgate-regions="eu" idempotency-key="7" allocgate-clusters="x""#
+    );
+    let twice = complete(&[("region", "eu"), ("region", "us")], json!({}));
+    assert!(
+        twice.contains("given more than once (taken from the header region)"),
+        "{twice}"
     );
     for (id, cause) in [
         ("", "1 to 255 bytes"),

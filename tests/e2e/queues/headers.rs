@@ -72,6 +72,8 @@ async fn a_taken_value_is_refused_as_the_header_itself_would_be() {
     injected
         .assert_status(400, Code::InvalidArgument)
         .assert_says("the annotation match-id");
+    let traced = for_match(gateway.call(), "m-1").header("region", ",");
+    assert_eq!(traced.rest().await.header("x-request-id"), Some("m-1"));
     assert_eq!(eu.allocated().len(), 0);
 }
 

@@ -14,16 +14,17 @@ use allocgate_config::auth::Principal;
 use allocgate_telemetry::Ending;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
 use crate::{
     gateway::Success,
-    queues::{AddedHeaders, Lot, Queue, QueueOutcome, Queues},
+    queues::{Lot, Queue, QueueOutcome, Queues},
 };
 
 pub struct Rewrite<'c> {
     /// `None` for a call that no queue may apply to.
     call: Option<(&'c Request, &'c Principal)>,
-    added: AddedHeaders,
+    added: SmallVec<[(&'static HeaderName, HeaderValue); 2]>,
     /// It is drawn when a queue first applies.
     lot: OnceLock<Lot>,
     /// For the answer, the metrics and the log.
@@ -46,22 +47,26 @@ impl<'c> Rewrite<'c> {
         let request = request.filter(|request| principal.allows(request.namespace()));
         Self {
             call: request.map(|request| (request, principal)),
-            added: AddedHeaders::new(),
+            added: SmallVec::new(),
             lot: OnceLock::new(),
             latest: Mutex::new(None),
         }
     }
 
-    /// Gives the call its queue, and the headers of that queue.
+    /// Gives the call its queue, and the headers of that queue. If one is refused, the others are
+    /// still added, so that the refusal has the call's request id.
     pub fn add_headers(&mut self, queues: &Queues, sent: &HeaderMap) -> Result<(), Failure> {
-        if let Some((request, principal)) = self.call {
-            let latest = self.latest.get_mut();
-            *latest = Applied::find(queues, request, principal);
-            if let Some(Applied { queue, .. }) = latest {
-                self.added = queue.headers_for(sent, request)?;
+        let Some((request, principal)) = self.call else {
+            return Ok(());
+        };
+        let (latest, mut result) = (self.latest.get_mut(), Ok(()));
+        *latest = Applied::find(queues, request, principal);
+        if let Some(Applied { queue, .. }) = latest {
+            for header in queue.headers_for(sent, request) {
+                result = result.and(header.map(|header| self.added.push(header)));
             }
         }
-        Ok(())
+        result
     }
 
     pub fn with_added<'h>(
