@@ -56,7 +56,9 @@ impl Agent {
         let unproven = (wanted.iter())
             .filter(|each| each.is_match() && self.view.may_have_missed(namespace, each));
         let reads = unproven.map(|each| self.read_match(namespace, &each.stamp));
-        try_join_all(reads).await.map_err(cannot_read)?;
+        if try_join_all(reads).await.map_err(cannot_read)?.is_empty() {
+            return Ok(None);
+        }
         self.prove_first(namespace, wanted).await
     }
 

@@ -66,6 +66,8 @@ pub const NO_POLICY_MESSAGE: &str = "no multi-cluster allocation policy is speci
 /// Agones answers an invalid request with this HTTP number as its `grpc-status`.
 pub const INVALID_REQUEST_STATUS: u32 = 422;
 
+/// How the names of all our labels and annotations begin.
+pub const OWN_PREFIX: &str = "allocgate.dev/";
 /// The label that holds an attempt's stamp, or [`ORPHANED`].
 pub const ATTEMPT_LABEL: &str = "allocgate.dev/attempt";
 /// The label that keeps the stamp of the attempt that began a match, while later calls come and go.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use allocgate_agent::{ApiServer, Event, Stale, Stored, View, WriteError};
-use allocgate_api::MATCH_LABEL;
+use allocgate_api::{MATCH_LABEL, OWN_PREFIX};
 use allocgate_model::{self as model, State};
 use futures_util::{
     FutureExt,
@@ -241,6 +241,11 @@ fn stored(object: &GameServer) -> Stored {
             .map(|it| it.capacity.unwrap_or(0).saturating_sub(it.count())),
         ..Default::default()
     };
+    // It was allocated again without a gateway. A Ready server shows its old labels, so that the
+    // write which allocates it removes them.
+    if object.has_outlived_match && server.state == State::Allocated {
+        server.labels.retain(|key, _| !key.starts_with(OWN_PREFIX));
+    }
     let addresses = status.addresses.into_iter().flatten();
     server.addresses = addresses.map(|it| (it.r#type, it.address)).collect();
     let ports = status.ports.into_iter().flatten();

@@ -5,20 +5,48 @@ use std::{
     collections::{BTreeMap, HashMap},
 };
 
+use allocgate_api::{MATCH_LABEL, ORPHANED};
 use k8s_openapi::{
     NamespaceResourceScope,
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{Resource, api::ObjectMeta};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+
+use crate::managers::{self, Manager};
 
 #[derive(Debug, Clone, Deserialize)]
+#[serde(from = "Sent")]
 pub struct GameServer {
-    #[serde(deserialize_with = "without_managed_fields")]
     pub metadata: ObjectMeta,
     pub spec: Option<Tallies>,
     pub status: Option<Status>,
+    /// Its state has changed since a gateway began a match on it, so that match is over.
+    pub has_outlived_match: bool,
+}
+
+#[derive(Deserialize)]
+struct Sent {
+    metadata: Metadata,
+    spec: Option<Tallies>,
+    status: Option<Status>,
+}
+
+/// `managedFields` is often the larger part of an object, so `ObjectMeta` would be slow to parse.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    name: Option<String>,
+    generate_name: Option<String>,
+    namespace: Option<String>,
+    uid: Option<String>,
+    resource_version: Option<String>,
+    generation: Option<i64>,
+    deletion_timestamp: Option<Time>,
+    labels: Option<BTreeMap<String, String>>,
+    annotations: Option<BTreeMap<String, String>>,
+    managed_fields: Option<Vec<Manager>>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -68,34 +96,39 @@ pub struct List {
     pub capacity: Option<i64>,
 }
 
-/// `managedFields` is often the larger part of an object, and parsing it the larger part of the work.
-fn without_managed_fields<'de, D: Deserializer<'de>>(from: D) -> Result<ObjectMeta, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Used {
-        name: Option<String>,
-        generate_name: Option<String>,
-        namespace: Option<String>,
-        uid: Option<String>,
-        resource_version: Option<String>,
-        generation: Option<i64>,
-        deletion_timestamp: Option<Time>,
-        labels: Option<BTreeMap<String, String>>,
-        annotations: Option<BTreeMap<String, String>>,
+impl From<Sent> for GameServer {
+    fn from(
+        Sent {
+            metadata,
+            spec,
+            status,
+        }: Sent,
+    ) -> Self {
+        let label = (metadata.labels.as_ref()).and_then(|labels| labels.get(MATCH_LABEL));
+        // An orphan's label is written during its match, and so says nothing of the state.
+        let has_outlived_match = label.is_some_and(|stamp| stamp != ORPHANED)
+            && managers::state_changed_after_match_label(
+                &metadata.managed_fields.unwrap_or_default(),
+            );
+        let metadata = ObjectMeta {
+            name: metadata.name,
+            generate_name: metadata.generate_name,
+            namespace: metadata.namespace,
+            uid: metadata.uid,
+            resource_version: metadata.resource_version,
+            generation: metadata.generation,
+            deletion_timestamp: metadata.deletion_timestamp,
+            labels: metadata.labels,
+            annotations: metadata.annotations,
+            ..ObjectMeta::default()
+        };
+        Self {
+            metadata,
+            spec,
+            status,
+            has_outlived_match,
+        }
     }
-    let used = Used::deserialize(from)?;
-    Ok(ObjectMeta {
-        name: used.name,
-        generate_name: used.generate_name,
-        namespace: used.namespace,
-        uid: used.uid,
-        resource_version: used.resource_version,
-        generation: used.generation,
-        deletion_timestamp: used.deletion_timestamp,
-        labels: used.labels,
-        annotations: used.annotations,
-        ..ObjectMeta::default()
-    })
 }
 
 impl Resource for GameServer {

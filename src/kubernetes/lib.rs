@@ -10,6 +10,7 @@
 pub mod agent;
 mod client;
 mod game_server;
+mod managers;
 mod mirror;
 pub mod reap;
 pub mod setup;

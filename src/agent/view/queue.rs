@@ -10,7 +10,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use allocgate_api::{Failure, MATCH_LABEL, RECEIPTS_ANNOTATION, pb};
+use allocgate_api::{
+    ATTEMPT_LABEL, Failure, MATCH_LABEL, OWN_PREFIX, RECEIPTS_ANNOTATION, SHARE_LABEL, pb,
+};
 use allocgate_model::{GameServer, IgnoredAction, Labels, State, metadata_patch, selector};
 use jiff::Timestamp;
 use tokio::{
@@ -33,7 +35,6 @@ use crate::{
 
 /// A batch must leave room among the receipts, by which its own write is recognised.
 const MAX_BATCH: usize = MAX_RECEIPTS / 4;
-const OWN_PREFIX: &str = "allocgate.dev/";
 
 pub struct Queue {
     /// The stored server with the batch that is being written, and then `claims`, applied to it.
@@ -348,6 +349,11 @@ impl Claim {
     }
 
     fn apply(&self, server: &mut GameServer) -> Vec<IgnoredAction> {
+        // A caller that is no gateway would not overwrite the last match's stamps.
+        if server.state == State::Ready {
+            let stamps = [ATTEMPT_LABEL, MATCH_LABEL, SHARE_LABEL];
+            (server.labels).retain(|key, _| !stamps.iter().any(|own| key.starts_with(own)));
+        }
         match self.patch().filter(|_| self.part().only_labels) {
             Some(patch) => {
                 server.patch(&patch.labels, &patch.annotations);

@@ -19,7 +19,8 @@ pub struct Stamps {
     incomplete: HashMap<Key, SystemTime>,
     ended_matches: LruCache<Receipt, ()>,
     /// The stamps that a server still had when it was Ready again. An allocation that bypasses the
-    /// gateway leaves them in place, and its match would then pass for the last one.
+    /// gateway leaves them in place. The API server shows that of a match which a gateway began
+    /// through an agent, but not of any other.
     left_over: LruCache<Receipt, ()>,
 }
 

@@ -118,7 +118,7 @@ impl Search {
         None
     }
 
-    /// Whether the server that Agones's allocator gave has only an outdated share label to show.
+    /// Whether Agones's allocator chose this server by a share label from an earlier match.
     /// An agent checks that by itself.
     fn runs_a_later_match(&self, server: &Server) -> bool {
         let shared = match self.lookup {

@@ -2,37 +2,6 @@
 
 use super::*;
 
-#[needs(agones, curl)]
-#[tokio::test]
-async fn a_match_stays_ended_when_its_game_allocates_itself_again() {
-    let eu = LiveCluster::start("agent-reuse").await;
-    eu.add_fleet(lobbies("arena", 2, 4)).await;
-    let agent = eu.agent(&[]).await;
-    let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
-    let keyed = |key: &str| gateway.call().header("idempotency-key", key);
-    let first = keyed("a").rest().await;
-    let (server, handle) = (first.server(), handle_of(&first));
-    for state in ["Ready", "Reserved", "Allocated"] {
-        let status = json!({"status": {"state": state}});
-        eu.patch("gameservers", server, status).await;
-    }
-    // A list waits for the agent's watch.
-    let page = list_matches(gateway.call(), "").await;
-    assert_eq!(match_names(&page.json), [server]);
-
-    let before = eu.server(server).await.unwrap();
-    assert_ne!(keyed("a").rest().await.server(), server);
-    let join = gateway.call().header("allocgate-allocation", &handle);
-    for reply in [
-        find(gateway.call(), &handle, Via::CurlHttp2).await,
-        join.rest().await,
-        release(gateway.call(), &handle, Via::CurlHttp2).await,
-    ] {
-        reply.assert_status(404, Code::NotFound);
-    }
-    assert_eq!(eu.server(server).await.unwrap(), before);
-}
-
 #[needs(agones, grpcurl)]
 #[tokio::test]
 async fn a_find_writes_nothing_and_one_lookup_shows_that_a_match_has_ended() {

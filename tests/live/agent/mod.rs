@@ -5,6 +5,7 @@ mod crowds;
 mod faults;
 mod matches;
 mod ports;
+mod reuse;
 
 use futures_util::future::join_all;
 

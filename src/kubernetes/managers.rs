@@ -1,0 +1,83 @@
+//! Reads from `managedFields` whether a server is still in the match that its labels name.
+//!
+//! A server can return to Ready and be allocated again without a gateway, as by the game's own
+//! `Allocate`. It then still has the last match's labels. But the API server records which program
+//! last changed each field. The write that begins a match changes both the match label and the
+//! state, so one program holds both until the match ends.
+
+use serde::{Deserialize, de::IgnoredAny};
+
+/// One program that has written the server, with those of its fields that matter here.
+#[derive(Deserialize)]
+pub struct Manager {
+    #[serde(rename = "fieldsV1", default)]
+    fields: Fields,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Fields {
+    #[serde(rename = "f:metadata")]
+    metadata: Metadata,
+    #[serde(rename = "f:status")]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+struct Metadata {
+    #[serde(rename = "f:labels", default)]
+    labels: Labels,
+}
+
+#[derive(Default, Deserialize)]
+struct Labels {
+    #[serde(rename = "f:allocgate.dev/match")]
+    match_label: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+struct Status {
+    #[serde(rename = "f:state")]
+    state: Option<IgnoredAny>,
+}
+
+/// A server whose `managedFields` have been cleared shows nothing, so its labels are believed.
+pub fn state_changed_after_match_label(managers: &[Manager]) -> bool {
+    let mut of_label = (managers.iter().map(|manager| &manager.fields))
+        .filter(|fields| fields.metadata.labels.match_label.is_some())
+        .peekable();
+    of_label.peek().is_some() && of_label.all(|fields| fields.status.state.is_none())
+}
+
+#[cfg(test)]
+mod tests {
+    use allocgate_api::MATCH_LABEL;
+    use serde_json::{Value, json};
+
+    use crate::game_server::GameServer;
+
+    fn has_outlived(stamp: &str, managers: &[&[&Value]]) -> bool {
+        let entry = |parts: &&[&Value]| {
+            let fields = parts.iter().flat_map(|part| part.as_object().unwrap());
+            let fields = fields.map(|(key, value)| (key.clone(), value.clone()));
+            json!({"manager": "any", "fieldsV1": Value::from_iter(fields)})
+        };
+        let managers = Value::from_iter(managers.iter().map(entry));
+        let metadata = json!({"labels": {MATCH_LABEL: stamp}, "managedFields": managers});
+        let server: GameServer = serde_json::from_value(json!({"metadata": metadata})).unwrap();
+        server.has_outlived_match
+    }
+
+    #[test]
+    fn a_match_is_over_once_its_label_and_the_state_have_different_writers() {
+        let label = &json!({"f:metadata": {"f:labels": {format!("f:{MATCH_LABEL}"): {}}}});
+        let state = &json!({"f:status": {"f:state": {}}});
+        let counters = &json!({"f:status": {"f:counters": {}}});
+        assert!(has_outlived("a", &[&[label, counters], &[state]]));
+        assert!(!has_outlived("a", &[&[label, state], &[counters]]));
+        assert!(!has_outlived("a", &[&[label], &[label, state]]));
+        assert!(!has_outlived("a", &[&[state]]));
+        assert!(!has_outlived("a", &[]));
+        assert!(!has_outlived("orphaned", &[&[label], &[state]]));
+    }
+}
