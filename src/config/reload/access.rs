@@ -188,9 +188,27 @@ impl Resolver {
             } else {
                 ""
             };
-            format!("{cause}; clusters left out: {}{rest}", named.join(", "))
+            let (policies, clusters) = (self.policies_with(cause), named.join(", "));
+            format!("{policies}{cause}; clusters left out: {clusters}{rest}")
         });
         left_out.chain(stale).collect()
+    }
+
+    /// Begins an error with the policies that have this fault, because the mistake may be in their
+    /// `secretName` and not in the secret.
+    fn policies_with(&self, cause: &str) -> String {
+        let policies = self.routing.policies.all().iter().zip(&self.routing.access);
+        let mut faulty = policies.filter(|(policy, access)| {
+            !policy.endpoints.is_empty() && access.as_ref().is_err_and(|why| why == cause)
+        });
+        let Some((first, _)) = faulty.next() else {
+            return String::new();
+        };
+        let others = match faulty.count() {
+            0 => String::new(),
+            more => format!(" and {more} more"),
+        };
+        format!("{}: policy {}{others}: ", first.origin, first.id())
     }
 
     /// Certificates that stop working, now or soon.
