@@ -26,7 +26,7 @@ struct UnmatchedCalls {
     waiting: u32,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FleetCapacity {
     pub cluster: String,
@@ -56,9 +56,10 @@ pub struct FleetCapacity {
 }
 
 /// Whether a fleet can take more demand and, if not, why.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum FleetState {
+    #[default]
     Scaling,
     AtMax,
     NotDelivering,
@@ -137,16 +138,14 @@ impl Capacity {
 
 fn unmatched(planner: &Planner, sites: &Sites) -> Vec<UnmatchedCalls> {
     let entries = planner.unmatched.entries().map(|entry| {
-        let key = Unmatched::key(&entry.kind);
-        let waiting = planner.waiting.iter();
-        let waiting = waiting.filter(|(it, _)| it.selectors == key.0 && Unmatched::key(it) == key);
-        let clusters = (key.1.iter())
+        let (_, pools) = Unmatched::key(&entry.kind);
+        let clusters = (pools.iter())
             .filter_map(|pool| Some((pool.cluster.clone(), sites.get(pool)?.namespaces.clone())));
         UnmatchedCalls {
             selectors: entry.selectors(),
             clusters: clusters.collect(),
             calls: entry.calls,
-            waiting: waiting.map(|(_, calls)| calls).sum::<f64>() as u32,
+            waiting: entry.waiting(&planner.waiting),
         }
     });
     let mut entries = Vec::from_iter(entries);

@@ -68,6 +68,7 @@ pub use self::{
     lone::LoneFleet,
     port::{is_review, refuse_misdirected_review},
     review::{FLEET_LABEL, Status},
+    unmatched::Mismatch,
 };
 use self::{
     fleets::TooManyFleets,
@@ -76,7 +77,6 @@ use self::{
     review::Report,
     share::Share,
     sites::Sites,
-    unmatched::Warning,
 };
 
 /// A duration, or a point in time on one replica's clock.
@@ -162,6 +162,14 @@ impl Scaling {
         })
     }
 
+    /// The latest calls whose selectors match none of the fleets that report. It too belongs on a
+    /// blocking thread.
+    pub fn mismatches(&self) -> Vec<Mismatch> {
+        self.with(|planner, now| {
+            (planner.unmatched).mismatches(now, &planner.fleets, &planner.waiting)
+        })
+    }
+
     /// Callers who ask at the same time share one answer.
     pub async fn capacity_for_caller(self: &Arc<Self>) -> Arc<Capacity> {
         let asked = Instant::now();
@@ -202,7 +210,7 @@ impl Scaling {
                 .unmatched
                 .due_for_log(now, &planner.fleets, || UNMATCHED_LOG.allow().is_some())
         });
-        for Warning {
+        for Mismatch {
             selectors,
             clusters,
             advice,

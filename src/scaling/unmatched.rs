@@ -2,6 +2,7 @@
 //! told.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeSet, VecDeque},
     num::NonZeroUsize,
     sync::Arc,
@@ -12,11 +13,13 @@ use lru::LruCache;
 
 use super::{
     Seconds,
+    fleet::Fleet,
     fleets::Fleets,
     kind::{Kind, Pool},
     ledger::Event,
     review::{FLEET_LABEL, Report},
     selector::Selector,
+    spread::ByKind,
 };
 
 const MAX_ENTRIES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
@@ -27,6 +30,9 @@ const LOGGED_EVERY: Seconds = 60.0;
 const EVENTS_KEPT_FOR: Seconds = 60.0;
 const MAX_EVENTS: usize = 64;
 const MAX_TEXT_BYTES: usize = 256;
+/// The status page counts the calls of the last minute, so it shows an entry for as long.
+const SHOWN_FOR: Seconds = 60.0;
+const MAX_SHOWN: usize = 3;
 
 /// Calls that differ only in the order of their clusters are one entry.
 pub struct Unmatched(LruCache<(Vec<Selector>, BTreeSet<Pool>), Entry>);
@@ -46,8 +52,9 @@ pub struct Missed {
     pub calls: u32,
 }
 
-/// What the log should say of an entry.
-pub struct Warning {
+/// What the log and the status page say of an entry.
+#[derive(Debug)]
+pub struct Mismatch {
     pub selectors: String,
     pub clusters: String,
     pub advice: String,
@@ -110,27 +117,59 @@ impl Unmatched {
         now: Seconds,
         fleets: &Fleets,
         allows: impl Fn() -> bool,
-    ) -> Vec<Warning> {
+    ) -> Vec<Mismatch> {
         let entries = self.0.iter_mut().map(|(_, entry)| entry);
         let due = entries.filter(|it| it.logged.is_none_or(|at| it.last_call > at + LOGGED_EVERY));
         Vec::from_iter(due.take_while(|_| allows()).map(|entry| {
             entry.logged = Some(now);
-            let clusters = entry
-                .kind
-                .stops
-                .iter()
-                .map(|stop| stop.pool.cluster.as_str());
-            let clusters = Vec::from_iter(BTreeSet::from_iter(clusters)).join(", ");
-            Warning {
-                selectors: entry.selectors().join(" or "),
-                clusters: clip(&clusters, MAX_TEXT_BYTES),
-                advice: entry.advice(fleets),
-            }
+            entry.describe(fleets)
         }))
+    }
+
+    /// The few current entries with the most calls, among those whose selectors are in doubt.
+    pub fn mismatches(&self, now: Seconds, fleets: &Fleets, waiting: &ByKind) -> Vec<Mismatch> {
+        let is_current = |it: &&Entry| now < it.last_call + SHOWN_FOR || it.waiting(waiting) > 0;
+        let mut entries = Vec::from_iter(self.entries().filter(is_current));
+        entries.sort_by_cached_key(|entry| (Reverse(entry.calls), entry.selectors()));
+        let doubted = entries
+            .iter()
+            .filter(|it| it.has_doubtful_selectors(now, fleets));
+        Vec::from_iter(doubted.take(MAX_SHOWN).map(|it| it.describe(fleets)))
     }
 }
 
 impl Entry {
+    /// How many of these calls are among the `waiting`.
+    pub fn waiting(&self, waiting: &ByKind) -> u32 {
+        let key = Unmatched::key(&self.kind);
+        let own =
+            (waiting.iter()).filter(|(it, _)| it.selectors == key.0 && Unmatched::key(it) == key);
+        own.map(|(_, calls)| calls).sum::<f64>() as u32
+    }
+
+    /// Nothing speaks against the selectors while no fleet reports, or if a silent fleet meets them.
+    fn has_doubtful_selectors(&self, now: Seconds, fleets: &Fleets) -> bool {
+        let is_met =
+            |fleet: &Fleet| (self.kind.selectors.iter()).any(|it| it.matches(&fleet.report));
+        self.in_reach(fleets).any(|fleet| fleet.is_reporting(now))
+            && !self.in_reach(fleets).any(is_met)
+    }
+
+    fn in_reach<'a>(&self, fleets: &'a Fleets) -> impl Iterator<Item = &'a Fleet> {
+        let numbers = (self.kind.stops.iter()).flat_map(|stop| fleets.in_pool(&stop.pool));
+        numbers.map(|number| &fleets[number])
+    }
+
+    fn describe(&self, fleets: &Fleets) -> Mismatch {
+        let clusters = self.kind.stops.iter().map(|it| it.pool.cluster.as_str());
+        let clusters = Vec::from_iter(BTreeSet::from_iter(clusters)).join(", ");
+        Mismatch {
+            selectors: self.selectors().join(" or "),
+            clusters: clip(&clusters, MAX_TEXT_BYTES),
+            advice: self.advice(fleets),
+        }
+    }
+
     pub fn selectors(&self) -> Vec<String> {
         let selectors = self.kind.selectors.iter();
         Vec::from_iter(selectors.map(|it| clip(&it.to_string(), MAX_TEXT_BYTES)))
@@ -138,13 +177,7 @@ impl Entry {
 
     /// Names the fleet that lacks the fewest labels, among those that no known label rules out.
     pub fn advice(&self, fleets: &Fleets) -> String {
-        let in_reach = self
-            .kind
-            .stops
-            .iter()
-            .flat_map(|stop| fleets.in_pool(&stop.pool));
-        let in_reach = in_reach.map(|number| &*fleets[number].report);
-        let mut in_reach = in_reach.peekable();
+        let mut in_reach = self.in_reach(fleets).map(|it| &*it.report).peekable();
         if in_reach.peek().is_none() {
             return "no fleet of these clusters reports; give the fleet a FleetAutoscaler that calls \
                     the scaling port"

@@ -54,12 +54,21 @@ pub struct Refused {
     pub in_part: bool,
 }
 
+/// What replicas compare, to find out whether they differ and which of them is behind.
+#[derive(Debug, Clone, Copy)]
+pub struct Content {
+    pub digest: u64,
+    /// When it came into use. A reload that changes nothing does not move this.
+    pub since: SystemTime,
+    /// The digest of the content that it replaced. `None` if the replica started with it.
+    pub replaced: Option<u64>,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct ConfigReport {
     pub loaded: BTreeMap<ConfigKind, Loaded>,
     pub refused: BTreeMap<ConfigKind, Refused>,
-    /// A digest of the content in use, for each kind.
-    pub digests: BTreeMap<ConfigKind, u64>,
+    pub contents: BTreeMap<ConfigKind, Content>,
     pub expiries: BTreeMap<CertificateRole, BTreeMap<String, SystemTime>>,
 }
 
@@ -127,7 +136,16 @@ impl ConfigHealth {
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         let hashes = items.into_iter().map(|item| hasher.hash_one(item));
         let digest = hashes.fold(0, u64::wrapping_add);
-        self.report.lock().digests.insert(kind, digest);
+        let contents = &mut self.report.lock().contents;
+        let replaced = contents.get(&kind).map(|content| content.digest);
+        if replaced != Some(digest) {
+            let content = Content {
+                digest,
+                since: SystemTime::now(),
+                replaced,
+            };
+            contents.insert(kind, content);
+        }
     }
 
     /// Replaces the warnings without a reload, as when a certificate nears its expiry.

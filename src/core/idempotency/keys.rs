@@ -42,6 +42,11 @@ pub struct Keys {
 }
 
 impl Keys {
+    /// Whether calls go on without their keys' protection while the store is down.
+    pub fn fails_open(&self) -> bool {
+        self.fail_open
+    }
+
     /// Spawns the sweep for expired keys on the current runtime. Does not wait for Redis.
     pub fn start(
         store: Arc<Store>,

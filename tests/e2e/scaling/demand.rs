@@ -178,11 +178,11 @@ async fn the_status_page_names_the_fleet_that_is_short() {
     let mut page = Browser::open(&format!("http://{}/", gateway.admin.unwrap())).await;
     page.wait_for_text(
         "#fleets .note.bad",
-        "arena in us is short: 5 calls are waiting",
+        "5 calls are waiting. No fleet has room",
     )
     .await;
     let rows = page.texts("tr.fleet").await;
-    assert!(rows[0].contains("at its maximum 5 waiting"), "{rows:?}");
+    assert!(rows[0].contains("at its limit 5 waiting"), "{rows:?}");
     assert!(rows[1].contains("at zero"), "{rows:?}");
     page.close().await;
 }

@@ -1,5 +1,7 @@
 //! The status page in headless Chromium, and the same as JSON.
 
+mod alarms;
+mod capacity;
 mod replicas;
 mod truth;
 mod using;

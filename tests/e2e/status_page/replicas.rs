@@ -27,16 +27,16 @@ async fn each_page_sums_the_replicas_calls_and_compares_their_configuration() {
         .await;
     let rows = page.texts("tr.replica").await;
     assert!(
-        rows[0].ends_with("3 calls · 100% got a server the same as this replica's"),
+        rows[0].ends_with("3 calls · 100% got a server has the newest configuration"),
         "{rows:?}"
     );
     assert!(
-        rows[1].ends_with("1 call · 0% got a server the same as this replica's"),
+        rows[1].ends_with("1 call · 0% got a server has the newest configuration"),
         "{rows:?}"
     );
 
     b.set_policies(&[eu.policy().weight(7)]).await;
-    page.wait_for_text(".answer.warn", "differs from this replica in: Policies")
+    page.wait_for_text(".answer.warn", "2 replicas are behind")
         .await;
     write(a.path("policies/edit.yaml"), "spec: [");
     page.wait_for_text(".answer.bad", "Errors on another replica a:")

@@ -60,7 +60,7 @@ async fn a_drain_shows_in_any_namespace_and_so_does_a_namespace_with_no_cluster_
         .await;
     page.wait_for_text("#stranded", "Namespace ranked: of its policies, 1 drained")
         .await;
-    page.wait_for_text(".answer.bad", "No cluster left in ranked")
+    page.wait_for_text(".answer.bad", "No cluster left in namespace ranked")
         .await;
     page.close().await;
 }
@@ -129,7 +129,7 @@ async fn a_new_outage_is_the_headline_though_most_of_the_minute_went_well() {
 
 #[needs(chromium)]
 #[tokio::test]
-async fn a_full_cluster_is_called_full_and_its_waiting_calls_are_the_headline() {
+async fn calls_that_wait_for_an_empty_cluster_are_the_headline() {
     let eu = Cluster::start("eu", 1);
     let gateway = Gateway::with(&[eu.policy()])
         .flag("--total-remote-allocation-timeout=2m")
@@ -140,7 +140,7 @@ async fn a_full_cluster_is_called_full_and_its_waiting_calls_are_the_headline() 
     let waiting = tokio::spawn(gateway.call().header("allocgate-wait", "100s").burst(16));
     page.wait_for_text(".answer.warn strong", "16 calls are waiting")
         .await;
-    page.wait_for_text(".answer.warn strong", "eu is full")
+    page.wait_for_text(".answer.warn strong", "eu had no matching server")
         .await;
     assert_eq!(gateway.status().await["waiting"], 16);
     waiting.abort();

@@ -36,7 +36,7 @@ async fn any_recent_call_is_found_by_its_request_id() {
     page.wait_until("document.getElementById('found') != null")
         .await;
     page.wait_for_text("#found tr.call", ID).await;
-    page.wait_for_text("#found .attempts", "eu full").await;
+    page.wait_for_text("#found .attempts", "eu no server").await;
     let link = "document.querySelector('#found td a').search.slice('?request='.length)";
     let link = page.evaluate(link).await;
     assert_eq!(found(link.as_str().unwrap()).await[0]["request_id"], ID);

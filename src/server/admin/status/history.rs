@@ -17,6 +17,8 @@ pub const STEP: Duration = Duration::from_secs(5);
 pub const STEPS: usize = 60;
 /// Figures and verdicts use this many steps, which is a minute. Charts use all the steps.
 const RECENT_STEPS: usize = 12;
+/// The running step alone may hold a single call, which is too little for a verdict.
+const ENOUGH_TO_JUDGE: u64 = 3;
 
 pub const ENDINGS: usize = Ending::ALL.len();
 pub const OUTCOMES: usize = AttemptResult::ALL.len();
@@ -101,7 +103,7 @@ impl<const KINDS: usize> Series<KINDS> {
 pub struct Window<const KINDS: usize>(pub Vec<(usize, Tally<KINDS>)>);
 
 impl<const KINDS: usize> Window<KINDS> {
-    fn recent_steps(&self) -> impl Iterator<Item = &Tally<KINDS>> {
+    fn recent_steps(&self) -> impl DoubleEndedIterator<Item = &Tally<KINDS>> {
         let recent = self
             .0
             .iter()
@@ -119,12 +121,17 @@ impl<const KINDS: usize> Window<KINDS> {
         latest.fold(Tally::default(), |sum, (_, tally)| sum.plus(tally))
     }
 
-    /// The last two busy steps of the last minute: the running step alone may hold a single call.
-    pub fn lately(&self) -> Tally<KINDS> {
-        let older = self.recent_steps().count().saturating_sub(2);
-        self.recent_steps()
-            .skip(older)
-            .fold(Tally::default(), Tally::plus)
+    /// The latest steps of the last minute, as few as hold enough to judge by. The number is how
+    /// many seconds have passed at most since the last of them had anything to count.
+    pub fn lately(&self) -> (Tally<KINDS>, u64) {
+        let mut sum = Tally::default();
+        for tally in self.recent_steps().rev() {
+            if sum.total() < ENOUGH_TO_JUDGE {
+                sum = sum.plus(tally);
+            }
+        }
+        let steps_ago = self.0.last().map_or(0, |(position, _)| STEPS - position);
+        (sum, steps_ago as u64 * STEP.as_secs())
     }
 }
 

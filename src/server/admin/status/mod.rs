@@ -5,15 +5,14 @@
 mod calls;
 mod chart;
 mod clusters;
-mod fleets;
+mod configuration;
+mod diagnosis;
 mod history;
 mod issuers;
-mod key_store;
 mod namespaces;
 mod page;
 mod queues;
 mod replicas;
-mod summary;
 mod view;
 mod words;
 
@@ -37,15 +36,14 @@ use allocgate_telemetry::{ConfigHealth, ConfigReport, Group};
 use parking_lot::Mutex;
 use tokio::time::{self, Instant};
 
-pub use self::page::{content_security_policy, render};
 use self::{
     calls::{RecentCall, Search},
     history::{ENDINGS, History, STEP, Tally, Window},
     issuers::Issuer,
-    namespaces::Namespaces,
     replicas::{Replicas, Report},
-    view::{Facts, Status},
+    view::{Gathered, Status},
 };
+pub use self::page::{content_security_policy, render};
 
 /// In each step, up to this many successful calls are kept so that they can be found by their id.
 const ALLOCATIONS_KEPT: u64 = 1000;
@@ -136,25 +134,20 @@ impl Board {
         let groups = self.gateway.observer.journal.groups().into_iter();
         let recent_calls = Vec::from_iter(groups.map(|group| RecentCall::new(group, now)));
         let issuers = self.gateway.issuers().into_iter();
-        let namespaces = Namespaces::of(&snapshot);
-        Status::new(Facts {
+        let scaling = self.gateway.scaling.as_ref();
+        Status::new(Gathered {
             now,
             started: self.started,
             calls,
-            clusters: clusters::rows(
-                &snapshot,
-                namespaces.memberships,
-                &history,
-                &recent_calls,
-                now,
-            ),
-            fleets: fleets::rows(self.gateway.capacity()),
+            clusters: clusters::gather(&snapshot, &history, &recent_calls, now),
+            fleets: self.gateway.capacity().fleets,
+            mismatches: scaling.map_or_else(Vec::new, |scaling| scaling.mismatches()),
             queues: queues::rows(&snapshot.queues, &history),
-            stranded: namespaces.stranded,
             config,
             held_edits: reload::held_edits(),
             issuers: Vec::from_iter(issuers.map(|report| Issuer::new(report, now))),
-            key_store: key_store::problems(self.store.health()),
+            key_store: self.store.health(),
+            keys_fail_open: self.gateway.keys.fails_open(),
             pending: self.gateway.recovery.pending(),
             recent_calls,
             replicas: self
@@ -177,7 +170,14 @@ impl Board {
 
     fn report(&self, calls: &Window<ENDINGS>, config: &ConfigReport) -> Report {
         let ready = self.ready.load(Relaxed);
-        Report::new(&self.name, ready, calls, self.gateway.waiting(), config)
+        Report::new(
+            &self.name,
+            ready,
+            self.started,
+            calls,
+            self.gateway.waiting(),
+            config,
+        )
     }
 
     fn sample(&self, history: &mut History, snapshot: &Snapshot) {

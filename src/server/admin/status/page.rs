@@ -9,11 +9,9 @@ use super::{
     calls::Search,
     chart,
     clusters::Cluster,
-    fleets::FleetWords,
     history::{ENDINGS, OUTCOMES, STEP, STEPS},
-    summary::ending_words,
     view::Status,
-    words::{self, Tone},
+    words::{self, Tone, ending_words},
 };
 
 const STYLE: &str = include_str!("page.css");
@@ -36,10 +34,10 @@ struct Page<'a> {
 impl Page<'_> {
     /// Says which replicas' calls the summary counts.
     fn scope(&self) -> String {
-        match &self.status.replicas {
-            Some(all) if all.complete && all.items.len() > 1 => {
-                format!("all {} replicas", all.items.len())
-            }
+        let replicas = self.status.replicas.iter().flat_map(|all| &all.items);
+        match replicas.clone().filter(|it| it.is_running()).count() {
+            running @ 2.. => format!("all {running} replicas"),
+            _ if replicas.count() > 1 => "this replica and those that are leaving".into(),
             _ => "this replica".into(),
         }
     }
@@ -91,7 +89,7 @@ fn ending_tone(ending: Ending) -> Tone {
 
 fn outcome_words(outcome: AttemptResult) -> &'static str {
     match outcome {
-        AttemptResult::Empty => "full",
+        AttemptResult::Empty => "no server",
         _ => outcome.as_str(),
     }
 }
@@ -106,15 +104,6 @@ fn outcome_tone(outcome: AttemptResult) -> Tone {
 }
 
 impl Cluster {
-    /// Agones allows a blank `clusterName`.
-    pub fn title(&self) -> &str {
-        if self.name.trim().is_empty() {
-            "(unnamed)"
-        } else {
-            &self.name
-        }
-    }
-
     /// Where the share bar marks the intended share. Only the first tier has a mark, because a
     /// later tier should get nothing while the first is well.
     fn intended_mark(&self) -> Option<f64> {
@@ -138,10 +127,6 @@ impl Cluster {
             )
         });
         lines.collect::<Vec<_>>().join("\n")
-    }
-
-    fn has_reason(&self, message: &str) -> bool {
-        self.reason.as_deref() == Some(message)
     }
 
     fn outcome_words(&self) -> Vec<String> {

@@ -1,6 +1,9 @@
 //! What replicas on one Redis tell each other, and the view of them all.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use allocgate_core::store::{StoreError, roster::Posted};
 use allocgate_telemetry::{ConfigKind, ConfigReport, Ending};
@@ -8,7 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     history::{ENDINGS, Tally, Window},
-    view::title,
     words::counted,
 };
 
@@ -36,12 +38,25 @@ pub struct Report {
     pub name: String,
     pub version: String,
     pub ready: bool,
+    /// When the replica started, and when it wrote this, in milliseconds of Unix time.
+    pub started_ms: u64,
+    pub written_ms: u64,
     pub calls: Traffic,
-    /// A digest for each kind of configuration. Within one release, equal content has equal
-    /// digests.
-    pub digests: BTreeMap<String, String>,
+    /// What it has in use, for each kind of configuration.
+    pub contents: BTreeMap<String, Content>,
     /// The kinds that have errors.
     pub refused: Vec<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Content {
+    /// Within one release, equal content has equal digests.
+    pub digest: String,
+    /// When it came into use, in milliseconds of Unix time.
+    pub since_ms: u64,
+    /// The digest of the content before it. `None` if the replica started with it.
+    pub replaced: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -56,13 +71,13 @@ pub struct Replica {
 }
 
 #[derive(Serialize)]
-pub struct Replicas {
+pub struct Replicas<Row> {
     /// `false` while Redis does not answer: only this replica is known.
     pub complete: bool,
     /// The calls of all replicas together.
     pub calls: Traffic,
     /// The replicas, sorted by name.
-    pub items: Vec<Replica>,
+    pub items: Vec<Row>,
 }
 
 impl Counts {
@@ -102,51 +117,84 @@ impl Report {
     pub fn new(
         name: &str,
         ready: bool,
+        started: SystemTime,
         calls: &Window<ENDINGS>,
         waiting: u64,
         config: &ConfigReport,
     ) -> Self {
-        let digests = config.digests.iter();
+        let contents = config.contents.iter().map(|(kind, content)| {
+            let text = |digest| format!("{digest:016x}");
+            let content = Content {
+                digest: text(content.digest),
+                since_ms: unix_ms(content.since),
+                replaced: content.replaced.map(text),
+            };
+            (kind.as_str().to_owned(), content)
+        });
         let refused = config.refused.keys();
         Self {
             name: name.to_owned(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             ready,
+            started_ms: unix_ms(started),
+            written_ms: unix_ms(SystemTime::now()),
             calls: Traffic {
                 last_minute: calls.last_minute().into(),
                 latest: calls.latest().into(),
                 waiting,
             },
-            digests: digests
-                .map(|(kind, digest)| (kind.as_str().to_owned(), format!("{digest:016x}")))
-                .collect(),
+            contents: contents.collect(),
             refused: refused.map(|kind| kind.as_str().to_owned()).collect(),
         }
     }
 
+    pub fn content(&self, kind: ConfigKind) -> Option<&Content> {
+        self.contents.get(kind.as_str())
+    }
+
+    pub fn digest(&self, kind: ConfigKind) -> Option<&str> {
+        Some(&self.content(kind)?.digest)
+    }
+
+    /// Whether this is a later run of the same replica. The name alone cannot tell, because hosts
+    /// without `HOSTNAME` can share one.
+    fn succeeds(&self, other: &Self) -> bool {
+        self.name == other.name && self.started_ms > other.written_ms
+    }
+
     fn differences(&self, other: &Self) -> Option<Vec<ConfigKind>> {
-        let differs =
-            |kind: &ConfigKind| self.digests.get(kind.as_str()) != other.digests.get(kind.as_str());
+        let differs = |kind: &ConfigKind| self.digest(*kind) != other.digest(*kind);
         (self.version == other.version)
             .then(|| ConfigKind::ALL.into_iter().filter(differs).collect())
     }
 }
 
-impl Replicas {
+fn unix_ms(time: SystemTime) -> u64 {
+    let since_epoch = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    since_epoch.as_millis() as u64
+}
+
+impl Replicas<Replica> {
     pub fn new(own: &Report, others: &Result<Vec<Posted<Report>>, StoreError>) -> Self {
-        let reports = others
-            .iter()
-            .flatten()
-            .map(|posted| (&posted.document, posted.age));
+        let posted = others.iter().flatten();
+        let posted = posted.map(|posted| (&posted.document, posted.age));
+        let reports = Vec::from_iter([(own, Duration::ZERO)].into_iter().chain(posted));
         let mut calls = Traffic::default();
         let mut items = Vec::new();
-        for (report, age) in [(own, Duration::ZERO)].into_iter().chain(reports) {
+        for &(report, age) in &reports {
+            // The last report of a replica's earlier run stays in Redis until it expires.
+            let this = items.is_empty();
+            if !this && reports.iter().any(|(other, _)| other.succeeds(report)) {
+                continue;
+            }
+            let silent = age > LIFETIME / 2;
             calls.last_minute.add(&report.calls.last_minute);
             calls.latest.add(&report.calls.latest);
-            calls.waiting += report.calls.waiting;
+            // The calls that waited on a dead replica have ended with it.
+            calls.waiting += if silent { 0 } else { report.calls.waiting };
             items.push(Replica {
-                this: items.is_empty(),
-                silent: age > LIFETIME / 2,
+                this,
+                silent,
                 differs_in: report.differences(own),
                 report: report.clone(),
             });
@@ -161,13 +209,9 @@ impl Replicas {
 }
 
 impl Replica {
-    /// What sets its configuration apart, if anything does.
-    pub fn difference(&self) -> Option<String> {
-        let kinds = self.differs_in.as_ref().filter(|kinds| !kinds.is_empty())?;
-        let titles: Vec<_> = kinds.iter().map(|kind| title(*kind)).collect();
-        Some(format!(
-            "differs from this replica in: {}",
-            titles.join(", ")
-        ))
+    /// `false` for another replica that has died or is shutting down. Its successor may have
+    /// another name, as a new pod does, and the two must not both count.
+    pub fn is_running(&self) -> bool {
+        self.this || self.report.ready && !self.silent
     }
 }

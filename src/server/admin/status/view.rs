@@ -1,36 +1,32 @@
 //! Everything that the page shows, which is also the JSON of `/status`. Every list is bounded.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{cmp::Reverse, collections::BTreeMap, ops::Deref, time::SystemTime};
 
-use allocgate_api::clip;
-use allocgate_core::recovery::Pending;
-use allocgate_scaling::FleetCapacity;
-use allocgate_telemetry::{CertificateRole, ConfigKind, ConfigReport};
+use allocgate_core::{recovery::Pending, store};
+use allocgate_scaling::{FleetCapacity, Mismatch};
+use allocgate_telemetry::ConfigReport;
 use serde::Serialize;
 
 use super::{
     calls::RecentCall,
     clusters::Cluster,
+    configuration::{self, Certificate, Configuration},
+    diagnosis::{
+        ClusterFacts, ClusterVerdict, Facts, Finding, FleetVerdict, ReplicaVerdict, Stranded,
+        Summary, diagnose,
+    },
     history::{ENDINGS, Window},
     issuers::Issuer,
-    key_store::Problem,
-    namespaces::Stranded,
     queues::Queue,
-    replicas::{Replicas, Report},
-    summary::{Summary, of_calls, of_clusters, of_configuration},
+    replicas::{Replica, Replicas, Report},
     words::{Moment, Tone},
 };
 
 const MAX_CLUSTERS: usize = 200;
 const MAX_QUEUES: usize = 50;
 const MAX_CERTIFICATES: usize = 12;
-const MAX_MESSAGES: usize = 20;
-const MAX_MESSAGE_BYTES: usize = 2000;
+pub const MAX_MESSAGES: usize = 20;
 const MAX_RECOVERY_ROWS: usize = 12;
-/// A certificate this close to its expiry is an alarm. cert-manager would have renewed it by now,
-/// even if its lifetime is only an hour.
-const EXPIRY_ALARM_SECONDS: i64 = 15 * 60;
-const EXPIRY_NOTICE_SECONDS: i64 = 7 * 86_400;
 
 #[derive(Serialize)]
 pub struct Status {
@@ -42,8 +38,9 @@ pub struct Status {
     pub calls: Window<ENDINGS>,
     /// Calls that found no server, and wait for one.
     pub waiting: u64,
-    pub clusters: Shown<Cluster>,
-    pub fleets: Shown<FleetCapacity>,
+    pub clusters: Shown<Judged<Cluster, ClusterVerdict>>,
+    pub fleets: Shown<Judged<FleetCapacity, FleetVerdict>>,
+    pub fleets_note: Option<Finding>,
     pub queues: Shown<Queue>,
     pub namespaces_without_cluster: Shown<Stranded>,
     pub configuration: Vec<Configuration>,
@@ -51,14 +48,14 @@ pub struct Status {
     pub held_edits: Shown<String>,
     pub issuers: Vec<Issuer>,
     /// This is empty while the store takes new keys and keeps them.
-    pub key_store_problems: Vec<Problem>,
+    pub key_store_problems: Vec<Finding>,
     /// The certificates, with the soonest expiry first.
     pub certificates: Shown<Certificate>,
     pub recoveries: Recoveries,
     /// Failed or failed-over calls, latest first.
     pub recent_calls: Vec<RecentCall>,
     /// `None` without Redis.
-    pub replicas: Option<Replicas>,
+    pub replicas: Option<Replicas<Judged<Replica, ReplicaVerdict>>>,
 }
 
 /// The start of a list that may be long.
@@ -69,41 +66,33 @@ pub struct Shown<T> {
 }
 
 impl<T> Shown<T> {
-    fn first(limit: usize, mut items: Vec<T>) -> Self {
+    pub fn first(limit: usize, mut items: Vec<T>) -> Self {
         let omitted = items.len().saturating_sub(limit);
         items.truncate(limit);
         Self { items, omitted }
     }
 }
 
+/// A row with the diagnosis's verdict on it. In JSON the two are one object.
 #[derive(Serialize)]
-pub struct Configuration {
-    pub kind: ConfigKind,
-    /// The version in use.
-    pub loaded: Option<Loaded>,
-    /// A later edit that is not in use, or not all of it.
-    pub refused: Option<Refused>,
+pub struct Judged<Row, Verdict> {
+    #[serde(flatten)]
+    row: Row,
+    #[serde(flatten)]
+    pub verdict: Verdict,
 }
 
-#[derive(Serialize)]
-pub struct Loaded {
-    pub at: Moment,
-    pub summary: String,
-    pub warnings: Shown<String>,
+impl<Row, Verdict> Deref for Judged<Row, Verdict> {
+    type Target = Row;
+
+    fn deref(&self) -> &Row {
+        &self.row
+    }
 }
 
-#[derive(Serialize)]
-pub struct Refused {
-    pub at: Moment,
-    pub errors: Shown<String>,
-    pub in_part: bool,
-}
-
-#[derive(Serialize)]
-pub struct Certificate {
-    pub role: CertificateRole,
-    pub name: String,
-    pub expires: Moment,
+fn judged<Row, Verdict>(rows: Vec<Row>, verdicts: Vec<Verdict>) -> Vec<Judged<Row, Verdict>> {
+    let pairs = rows.into_iter().zip(verdicts);
+    Vec::from_iter(pairs.map(|(row, verdict)| Judged { row, verdict }))
 }
 
 #[derive(Serialize)]
@@ -113,158 +102,80 @@ pub struct Recoveries {
 }
 
 /// What a status is made from.
-pub struct Facts {
+pub struct Gathered {
     pub now: SystemTime,
     pub started: SystemTime,
     pub own: Report,
-    pub replicas: Option<Replicas>,
+    pub replicas: Option<Replicas<Replica>>,
     pub calls: Window<ENDINGS>,
-    pub clusters: Vec<Cluster>,
+    pub clusters: Vec<(Cluster, ClusterFacts)>,
     pub fleets: Vec<FleetCapacity>,
+    pub mismatches: Vec<Mismatch>,
     pub queues: Vec<Queue>,
-    pub stranded: Vec<Stranded>,
     pub config: ConfigReport,
     pub held_edits: Vec<String>,
     pub issuers: Vec<Issuer>,
-    pub key_store: Vec<Problem>,
+    pub key_store: store::Health,
+    pub keys_fail_open: bool,
     pub pending: Pending,
     pub recent_calls: Vec<RecentCall>,
 }
 
 impl Status {
-    pub fn new(facts: Facts) -> Self {
-        let now = facts.now;
-        let configuration = configuration(&facts.config, now);
-        let certificates = certificates(facts.config, now);
-        let mut busiest: Vec<_> = facts.pending.by_cluster.into_iter().collect();
-        busiest.sort_by_key(|(_, pending)| std::cmp::Reverse(*pending));
-        let traffic = facts
-            .replicas
-            .as_ref()
-            .map_or(&facts.own.calls, |all| &all.calls);
-        let replicas = facts.replicas.as_ref().map_or(&[][..], |all| &all.items);
-        let summary = Summary {
-            calls: of_calls(traffic),
-            clusters: of_clusters(&facts.clusters, &facts.stranded),
-            configuration: of_configuration(
-                &configuration,
-                &certificates,
-                &facts.issuers,
-                replicas,
-            ),
-        };
+    pub fn new(from: Gathered) -> Self {
+        let now = from.now;
+        let configuration = configuration::parts(&from.config, now);
+        let certificates = configuration::certificates(from.config, now);
+        let (clusters, cluster_facts): (Vec<_>, Vec<_>) = from.clusters.into_iter().unzip();
+        let diagnosis = diagnose(&Facts {
+            traffic: (from.replicas.as_ref()).map_or(&from.own.calls, |all| &all.calls),
+            clusters: &cluster_facts,
+            fleets: &from.fleets,
+            mismatches: &from.mismatches,
+            key_store: &from.key_store,
+            keys_fail_open: from.keys_fail_open,
+            configuration: &configuration,
+            held_edits: &from.held_edits,
+            certificates: &certificates,
+            issuers: &from.issuers,
+            replicas: from.replicas.as_ref().map_or(&[], |all| &all.items),
+        });
+
+        // Trouble comes first, so that cutting a list short never hides it.
+        let mut clusters = judged(clusters, diagnosis.clusters);
+        clusters.sort_by_key(|it| (it.verdict.level.min(Tone::Good), it.tier()));
+        let mut fleets = judged(from.fleets, diagnosis.fleets);
+        fleets.sort_by_key(|it| it.verdict.level);
+        let mut busiest = Vec::from_iter(from.pending.by_cluster);
+        busiest.sort_by_key(|(_, pending)| Reverse(*pending));
         Self {
             version: env!("CARGO_PKG_VERSION"),
             now: Moment::new(now, now),
-            started: Moment::new(facts.started, now),
-            ready: facts.own.ready,
-            summary,
-            calls: facts.calls,
-            waiting: facts.own.calls.waiting,
-            clusters: Shown::first(MAX_CLUSTERS, facts.clusters),
-            fleets: Shown::first(MAX_CLUSTERS, facts.fleets),
-            queues: Shown::first(MAX_QUEUES, facts.queues),
-            namespaces_without_cluster: Shown::first(MAX_MESSAGES, facts.stranded),
+            started: Moment::new(from.started, now),
+            ready: from.own.ready,
+            summary: diagnosis.summary,
+            calls: from.calls,
+            waiting: from.own.calls.waiting,
+            clusters: Shown::first(MAX_CLUSTERS, clusters),
+            fleets: Shown::first(MAX_CLUSTERS, fleets),
+            fleets_note: diagnosis.fleets_note,
+            queues: Shown::first(MAX_QUEUES, from.queues),
+            namespaces_without_cluster: Shown::first(MAX_MESSAGES, diagnosis.stranded),
             configuration,
-            held_edits: Shown::first(MAX_MESSAGES, facts.held_edits),
-            issuers: facts.issuers,
-            key_store_problems: facts.key_store,
+            held_edits: Shown::first(MAX_MESSAGES, from.held_edits),
+            issuers: from.issuers,
+            key_store_problems: diagnosis.key_store,
             certificates: Shown::first(MAX_CERTIFICATES, certificates),
             recoveries: Recoveries {
-                pending: facts.pending.total,
+                pending: from.pending.total,
                 by_cluster: busiest.into_iter().take(MAX_RECOVERY_ROWS).collect(),
             },
-            recent_calls: facts.recent_calls,
-            replicas: facts.replicas,
-        }
-    }
-}
-
-fn configuration(report: &ConfigReport, now: SystemTime) -> Vec<Configuration> {
-    let messages = |all: &[String]| {
-        Shown::first(
-            MAX_MESSAGES,
-            all.iter()
-                .map(|text| clip(text, MAX_MESSAGE_BYTES))
-                .collect(),
-        )
-    };
-    let parts = ConfigKind::ALL.map(|kind| Configuration {
-        kind,
-        loaded: report.loaded.get(&kind).map(|loaded| Loaded {
-            at: Moment::new(loaded.at, now),
-            summary: clip(&loaded.summary, MAX_MESSAGE_BYTES),
-            warnings: messages(&loaded.warnings),
-        }),
-        refused: report.refused.get(&kind).map(|refused| Refused {
-            at: Moment::new(refused.at, now),
-            errors: messages(&refused.errors),
-            in_part: refused.in_part,
-        }),
-    });
-    parts
-        .into_iter()
-        .filter(|part| part.loaded.is_some() || part.refused.is_some())
-        .collect()
-}
-
-fn certificates(report: ConfigReport, now: SystemTime) -> Vec<Certificate> {
-    let mut certificates = Vec::new();
-    for (role, ends) in report.expiries {
-        certificates.extend(ends.into_iter().map(|(name, end)| Certificate {
-            role,
-            name,
-            expires: Moment::new(end, now),
-        }));
-    }
-    certificates.sort_by_key(|certificate| -certificate.expires.seconds_ago);
-    certificates
-}
-
-pub fn title(kind: ConfigKind) -> &'static str {
-    match kind {
-        ConfigKind::Policy => "Policies",
-        ConfigKind::Tls => "Server certificate",
-        ConfigKind::ClientCa => "Client CAs",
-        ConfigKind::Secrets => "Secrets",
-        ConfigKind::Clients => "Clients file",
-        ConfigKind::Queues => "Queues file",
-    }
-}
-
-impl Configuration {
-    pub fn title(&self) -> &'static str {
-        title(self.kind)
-    }
-
-    /// What serves calls after an edit that went live but for its errors.
-    pub fn serving_in_part(&self) -> &'static str {
-        match self.kind {
-            ConfigKind::Secrets => {
-                "The policies that name them are live. Each line says what became of their clusters."
-            }
-            _ => {
-                "Each policy is live in its last good version. One that never had any is left out."
-            }
-        }
-    }
-}
-
-impl Certificate {
-    pub fn purpose(&self) -> &'static str {
-        match self.role {
-            CertificateRole::Server => "shown to callers",
-            CertificateRole::ClientCa => "trusted for callers",
-            CertificateRole::ClusterClient => "shown to clusters",
-            CertificateRole::ClusterCa => "trusted for clusters",
-        }
-    }
-
-    pub fn tone(&self) -> Tone {
-        match -self.expires.seconds_ago {
-            ..EXPIRY_ALARM_SECONDS => Tone::Bad,
-            EXPIRY_ALARM_SECONDS..EXPIRY_NOTICE_SECONDS => Tone::Warn,
-            _ => Tone::Idle,
+            recent_calls: from.recent_calls,
+            replicas: from.replicas.map(|all| Replicas {
+                complete: all.complete,
+                calls: all.calls,
+                items: judged(all.items, diagnosis.replicas),
+            }),
         }
     }
 }

@@ -1,10 +1,13 @@
-//! Formats numbers and times so that they can be read at a glance.
+//! Formats numbers, times and lists so that they can be read at a glance.
 
 use std::time::SystemTime;
 
-use allocgate_telemetry::label_enum;
+use allocgate_telemetry::{Ending, label_enum};
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
+
+/// A list in a sentence names at most this many items, and counts the rest.
+pub const MAX_LISTED: usize = 3;
 
 label_enum! {
     /// How much attention something needs. The most urgent variant is first.
@@ -13,6 +16,12 @@ label_enum! {
         Warn = "warn",
         Good = "good",
         Idle = "idle",
+    }
+}
+
+impl Tone {
+    pub fn is_trouble(self) -> bool {
+        self <= Self::Warn
     }
 }
 
@@ -73,6 +82,49 @@ pub fn counted(number: usize, one: &str, many: &str) -> String {
         count(number as u64),
         if number == 1 { one } else { many }
     )
+}
+
+/// "a", "a and b", or "a, b, c and 2 more".
+pub fn listed(items: &[String]) -> String {
+    match items {
+        [] | [_] => items.concat(),
+        [first @ .., last] if items.len() <= MAX_LISTED => {
+            format!("{} and {last}", first.join(", "))
+        }
+        _ => {
+            let (named, rest) = items.split_at(MAX_LISTED);
+            format!("{} and {} more", named.join(", "), count(rest.len() as u64))
+        }
+    }
+}
+
+pub fn capitalized(text: &str) -> String {
+    let mut letters = text.chars();
+    let first = letters.next().into_iter().flat_map(char::to_uppercase);
+    first.chain(letters).collect()
+}
+
+pub fn waiting_calls(calls: u64) -> String {
+    counted(calls as usize, "call is waiting", "calls are waiting")
+}
+
+/// Agones allows a blank `clusterName`.
+pub fn cluster_title(name: &str) -> &str {
+    if name.trim().is_empty() {
+        "(unnamed)"
+    } else {
+        name
+    }
+}
+
+pub fn ending_words(ending: Ending) -> &'static str {
+    match ending {
+        Ending::Allocated => "allocated",
+        Ending::FailedOver => "failed over",
+        Ending::NoServer => "no server",
+        Ending::Refused => "refused",
+        Ending::Failed => "failed",
+    }
 }
 
 /// Never rounds to 100% or to 0%, because the small remainder is what the reader is looking for.
