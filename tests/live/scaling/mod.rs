@@ -9,6 +9,7 @@ mod refusals;
 mod replicas;
 mod rush;
 mod shared;
+mod status_page;
 
 use std::time::Instant;
 
