@@ -16,6 +16,8 @@ from typing import Any
 PASSING_FAULTS = (502, 503, 504)
 CONTENTION = 409
 NO_SERVER = 429
+# The `code` of the one 409 that no retry can mend: the party does not fit.
+DOES_NOT_FIT = 9
 # Lets the gateway fail over after a wait, and answer before the socket times out.
 MARGIN_SECONDS = 5
 
@@ -103,7 +105,10 @@ class Gateway:
                 if response.status in done:
                     return response, json.loads(text or "{}")
                 problem = f"{response.status}: {text}"
-                if response.status not in retry_on:
+                if response.status not in retry_on or (
+                    response.status == CONTENTION
+                    and json.loads(text)["code"] == DOES_NOT_FIT
+                ):
                     raise Failure(problem)
                 pause += float(response.getheader("retry-after", "0"))
             finally:
@@ -125,7 +130,7 @@ def main() -> None:
         default="certs/client",
         help="a folder with ca.crt, tls.crt and tls.key",
     )
-    parser.add_argument("--fleet", default="arena")
+    parser.add_argument("--fleet", default="arena", help="a Fleet's name (arena)")
     parser.add_argument("--wait", type=int, default=20, help="seconds, for each call")
     parser.add_argument("--retry-for", type=float, default=60, help="seconds")
     parser.add_argument("--decline", action="store_true", help="give the server back")

@@ -175,7 +175,7 @@ impl StatusTable {
             } => {
                 let why = match multi_cluster {
                     true => format!(" for selector {{{selector}}}"),
-                    false => "; multiClusterSetting is off, and the gateway has no --local-allocator to send such calls to".into(),
+                    false => "; name a namespace that has one, or give the gateway a --local-allocator for calls with multiClusterSetting off".into(),
                 };
                 (
                     precondition,
