@@ -62,7 +62,7 @@ async fn a_taken_value_is_refused_as_the_header_itself_would_be() {
             .assert_says(
                 direct
                     .message
-                    .trim_end_matches("; the queue arena applied to this call"),
+                    .trim_end_matches(" (the queue arena applied to this call)"),
             )
             .assert_says("the queue arena applied");
     }

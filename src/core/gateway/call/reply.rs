@@ -253,7 +253,11 @@ impl<'c, C: Caller> Responder<'c, C> {
         }
         let gateway = self.envelope.gateway;
         let status = gateway.settings.statuses.status(failure.clone());
-        let mut status = status.with_clusters(summary.reports().collect());
+        // A join that does not fit finds "no server", which would mislead as a cluster's answer.
+        let reports = summary
+            .reports()
+            .filter(|_| !matches!(failure, Failure::DoesNotFit(_)));
+        let mut status = status.with_clusters(reports.collect());
         if failure == Failure::NoServer {
             gateway.metrics.unallocated.inc();
         }
@@ -272,7 +276,7 @@ impl<'c, C: Caller> Responder<'c, C> {
         if matches!(failure, Failure::NoCluster(_) | Failure::BadRequest(_))
             && let Some(Applied { queue, .. }) = &*self.envelope.rewrite.applied()
         {
-            status.message += &format!("; the queue {} applied to this call", queue.rule.name);
+            status.message += &format!(" (the queue {} applied to this call)", queue.rule.name);
         }
         let message = status.message.clone();
         let end = CallEnd::failed(&failure, status.codes.grpc, &message);
