@@ -216,7 +216,7 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
         .transpose()?;
     let address = admin.or(grpc).or(http).ok_or(StartError::NoListener)?;
     let admin_state = Admin::new(gateway.clone(), health, address, store);
-    let current = tokio::spawn(admin_state.keep_current());
+    let current = tokio::spawn(admin_state.clone().keep_current());
     background.push(Box::new(AbortOnDropHandle::new(current)));
     let serving = admin_listener.map(|listener| tokio::spawn(admin_state.clone().serve(listener)));
     background.push(Box::new(serving.map(AbortOnDropHandle::new)));

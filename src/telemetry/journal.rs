@@ -3,8 +3,9 @@
 //! It holds configured names, clipped text and no part of a request's body but its namespace.
 
 use std::{
+    borrow::Cow,
     cmp::Reverse,
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,19 +15,20 @@ use std::{
 
 use allocgate_api::clip;
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{AttemptResult, CallRecord, Protocol, label_enum};
 
-const MAX_GROUPS: usize = 20;
+/// For each ending, so that calls which got a server never push out those which did not.
+const MAX_GROUPS: usize = 10;
 const MAX_ATTEMPTS: usize = 8;
 const MAX_MESSAGE_BYTES: usize = 300;
 /// Each ending has this much room, so that a flood of one does not push out another.
 const MAX_HISTORY_BYTES: usize = 2 << 20;
 /// A search returns at most this many calls. There can be several, since retries may share an id.
-const MAX_FOUND: usize = 20;
+pub const MAX_FOUND: usize = 20;
 /// Ids are clipped to this length, as in a [`CallRecord`].
-const MAX_ID_BYTES: usize = 128;
+pub const MAX_ID_BYTES: usize = 128;
 
 label_enum! {
     /// How a call ended, whichever statuses the operator has configured.
@@ -41,12 +43,13 @@ label_enum! {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct JournalEntry {
-    #[serde(skip)]
+    /// Each reader writes it in a form of its own.
+    #[serde(skip, default = "SystemTime::now")]
     pub at: SystemTime,
     pub ending: Ending,
-    pub code: &'static str,
+    pub code: Cow<'static, str>,
     pub message: String,
     pub seconds: f64,
     pub protocol: Protocol,
@@ -60,7 +63,7 @@ pub struct JournalEntry {
     pub attempts_omitted: usize,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct JournalAttempt {
     pub cluster: String,
     pub outcome: AttemptResult,
@@ -72,6 +75,8 @@ pub struct JournalAttempt {
 /// Calls that went the same way.
 #[derive(Clone)]
 pub struct Group {
+    /// Stays the same as calls join the group.
+    pub number: u64,
     pub count: usize,
     pub latest: Arc<JournalEntry>,
 }
@@ -114,7 +119,7 @@ impl From<&CallRecord<'_>> for JournalEntry {
         Self {
             at: SystemTime::now(),
             ending: call.ending,
-            code: call.code,
+            code: call.code.into(),
             message: clip(call.error, MAX_MESSAGE_BYTES),
             seconds: call.took.as_secs_f64(),
             protocol: call.protocol,
@@ -129,16 +134,21 @@ impl From<&CallRecord<'_>> for JournalEntry {
 }
 
 impl JournalEntry {
-    fn path(&self) -> impl Iterator<Item = (&str, AttemptResult)> {
-        self.attempts
-            .iter()
-            .map(|attempt| (&*attempt.cluster, attempt.outcome))
+    /// Whether its server came from a cluster that had none when the call first asked.
+    pub fn has_waited(&self) -> bool {
+        let was_empty = |cluster: &str| self.outcomes().contains(&(cluster, AttemptResult::Empty));
+        self.cluster.as_deref().is_some_and(was_empty)
+    }
+
+    /// Waiting calls differ only in how often they asked, so this leaves out order and repeats.
+    fn outcomes(&self) -> BTreeSet<(&str, AttemptResult)> {
+        let attempts = self.attempts.iter();
+        BTreeSet::from_iter(attempts.map(|attempt| (&*attempt.cluster, attempt.outcome)))
     }
 
     fn went_like(&self, other: &Self) -> bool {
-        (self.ending, &self.message, &self.namespace)
-            == (other.ending, &other.message, &other.namespace)
-            && self.path().eq(other.path())
+        (&self.message, &self.namespace) == (&other.message, &other.namespace)
+            && self.outcomes() == other.outcomes()
     }
 
     fn bytes(&self) -> usize {
@@ -157,6 +167,8 @@ impl JournalEntry {
 struct History {
     entries: VecDeque<Arc<JournalEntry>>,
     bytes: usize,
+    /// Latest first.
+    groups: VecDeque<Group>,
 }
 
 #[derive(Default)]
@@ -165,7 +177,7 @@ pub struct Journal {
     /// Calls that succeeded at once are kept only until their count reaches this.
     keep_allocations_until: AtomicU64,
     histories: [Mutex<History>; Ending::ALL.len()],
-    groups: Mutex<VecDeque<Group>>,
+    groups_made: AtomicU64,
 }
 
 impl Journal {
@@ -195,10 +207,10 @@ impl Journal {
 
     pub fn add(&self, entry: JournalEntry) {
         let entry = Arc::new(entry);
-        if entry.ending != Ending::Allocated {
-            self.group(entry.clone());
-        }
         let mut history = self.histories[entry.ending as usize].lock();
+        if entry.ending != Ending::Allocated {
+            self.group(&mut history.groups, entry.clone());
+        }
         history.bytes += entry.bytes();
         history.entries.push_back(entry);
         while history.bytes > MAX_HISTORY_BYTES
@@ -208,21 +220,33 @@ impl Journal {
         }
     }
 
-    fn group(&self, latest: Arc<JournalEntry>) {
-        let mut groups = self.groups.lock();
+    fn group(&self, groups: &mut VecDeque<Group>, latest: Arc<JournalEntry>) {
         let alike = groups
             .iter()
             .position(|group| group.latest.went_like(&latest));
         let earlier = alike.and_then(|position| groups.remove(position));
-        let count = 1 + earlier.map_or(0, |earlier| earlier.count);
+        let (number, count) = match earlier {
+            Some(earlier) => (earlier.number, earlier.count + 1),
+            None => (self.groups_made.fetch_add(1, Relaxed), 1),
+        };
         groups.truncate(MAX_GROUPS - 1);
-        groups.push_front(Group { count, latest });
+        groups.push_front(Group {
+            number,
+            count,
+            latest,
+        });
     }
 
-    /// The calls that failed or failed over, latest first. Calls that went the same way are one
-    /// group, so a flood of them hides no other.
+    /// The calls that got no server, and then those that got one late, each latest first. Calls that
+    /// went the same way are one group, so a flood of them hides no other.
     pub fn groups(&self) -> Vec<Group> {
-        self.groups.lock().iter().cloned().collect()
+        let histories = self.histories.iter();
+        let mut groups =
+            Vec::from_iter(histories.flat_map(|history| history.lock().groups.clone()));
+        groups.sort_by_key(|Group { latest, .. }| {
+            (latest.ending == Ending::FailedOver, Reverse(latest.at))
+        });
+        groups
     }
 
     /// Latest first.
@@ -249,7 +273,7 @@ mod tests {
         JournalEntry {
             at: SystemTime::UNIX_EPOCH,
             ending: Ending::Failed,
-            code: "Unavailable",
+            code: "Unavailable".into(),
             message: message.to_string(),
             seconds: 0.0,
             protocol: Protocol::Rest,
@@ -270,7 +294,7 @@ mod tests {
         let groups = journal.groups();
         let seen: Vec<_> = groups
             .iter()
-            .map(|Group { count, latest }| (&*latest.message, *count, &*latest.request_id))
+            .map(|Group { count, latest, .. }| (&*latest.message, *count, &*latest.request_id))
             .collect();
         assert_eq!(seen, [("flood", 1000, "999"), ("rare", 1, "first")]);
     }
@@ -284,6 +308,20 @@ mod tests {
             (groups.len(), &*groups[0].latest.message),
             (MAX_GROUPS, "99")
         );
+    }
+
+    #[test]
+    fn calls_that_got_a_server_push_out_no_failure_and_stand_below_it() {
+        let journal = Journal::default();
+        journal.add(failure("rare", "failed"));
+        for id in 0..100 {
+            journal.add(JournalEntry {
+                at: SystemTime::now(),
+                ending: Ending::FailedOver,
+                ..failure(id, id)
+            });
+        }
+        assert_eq!(journal.groups()[0].latest.request_id, "failed");
     }
 
     #[test]

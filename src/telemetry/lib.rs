@@ -16,7 +16,7 @@ mod otlp;
 mod traces;
 
 pub use config_health::{CertificateRole, ConfigHealth, ConfigKind, ConfigReport};
-pub use journal::{Ending, Group, Journal, JournalEntry};
+pub use journal::{Ending, Group, Journal, JournalEntry, MAX_FOUND, MAX_ID_BYTES};
 pub use logging::{LogLimit, Logging};
 pub use metrics::{
     AttemptResult, ClusterMetrics, Metrics, Protocol, UnknownResult, process_registry, tls_refusals,
@@ -41,7 +41,8 @@ where
 macro_rules! label_enum {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $label:literal,)+ }) => {
         $(#[$doc])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(serde::Serialize, serde::Deserialize)]
         pub enum $name {
             $($(#[$variant_doc])* #[serde(rename = $label)] $variant,)+
         }

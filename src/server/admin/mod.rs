@@ -28,7 +28,7 @@ use tokio::{
 use tower::ServiceBuilder;
 use tower_http::{catch_panic::CatchPanicLayer, set_header::SetResponseHeaderLayer};
 
-use self::status::Board;
+use self::status::{Board, Search, Searches};
 
 /// At most this many pages are rendered at once, which leaves the other threads to the calls.
 const MAX_RENDERS: usize = 2;
@@ -40,6 +40,7 @@ const HTML: &str = "text/html; charset=utf-8";
 pub struct Admin {
     gateway: Arc<Gateway>,
     board: Arc<Board>,
+    searches: Searches,
     renders: Arc<Semaphore>,
     unread_bytes: Arc<Semaphore>,
 }
@@ -71,6 +72,7 @@ impl Admin {
             Err(_) => address.to_string(),
         };
         Arc::new(Self {
+            searches: Searches::new(name.clone(), &store),
             board: Board::new(name, store, gateway.clone(), health),
             gateway,
             renders: Arc::new(Semaphore::new(MAX_RENDERS)),
@@ -83,8 +85,12 @@ impl Admin {
     }
 
     /// Keeps the charts and the other replicas up to date, until it is dropped.
-    pub fn keep_current(&self) -> impl Future<Output = ()> + use<> {
-        self.board.clone().keep_current()
+    pub async fn keep_current(self: Arc<Self>) {
+        let journal = &self.gateway.observer.journal;
+        tokio::join!(
+            self.board.clone().keep_current(),
+            self.searches.keep_current(journal)
+        );
     }
 
     /// Runs until it is dropped.
@@ -110,7 +116,7 @@ impl Admin {
 
     async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Result<Page, Infallible> {
         let ready = self.board.ready.load(Relaxed);
-        let id = request_id(request.uri().query().unwrap_or_default());
+        let query = request.uri().query().unwrap_or_default();
         Ok(match request.uri().path() {
             _ if scaling::is_review(request.method(), request.uri()) => {
                 scaling::refuse_misdirected_review().map(Into::into)
@@ -126,8 +132,8 @@ impl Admin {
             "/live" | "/ready" => line(StatusCode::OK, "ok"),
             "/metrics" => self.render(prometheus::TEXT_FORMAT, Self::metrics).await,
             "/" => {
+                let search = self.search(query).await;
                 self.render(HTML, move |admin| {
-                    let search = id.map(|id| admin.board.search(id));
                     status::render(&admin.board.status(), search.as_ref())
                 })
                 .await
@@ -137,9 +143,10 @@ impl Admin {
                     .await
             }
             "/status" => {
+                let search = self.search(query).await;
                 let json = move |admin: &Self| {
-                    let json = match id {
-                        Some(id) => serde_json::to_string(&admin.board.search(id)),
+                    let json = match search {
+                        Some(search) => serde_json::to_string(&search),
                         None => serde_json::to_string(&admin.board.status()),
                     };
                     json.expect("every key is text")
@@ -148,6 +155,11 @@ impl Admin {
             }
             _ => line(StatusCode::NOT_FOUND, "not found"),
         })
+    }
+
+    async fn search(&self, query: &str) -> Option<Search> {
+        let (id, journal) = (request_id(query)?, &self.gateway.observer.journal);
+        Some(self.searches.find(journal, &id).await)
     }
 
     /// Renders on a blocking thread, because with thousands of clusters a page takes long enough to

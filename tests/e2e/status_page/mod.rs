@@ -2,7 +2,9 @@
 
 mod alarms;
 mod capacity;
+mod reading;
 mod replicas;
+mod search;
 mod truth;
 mod using;
 

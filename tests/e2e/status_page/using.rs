@@ -62,7 +62,7 @@ async fn an_outage_shows_while_text_is_selected_and_focus_and_typing_survive() {
     gateway.call().header("x-request-id", "second").grpc().await;
     page.wait_for_text(".answer.bad", "eu is down").await;
     page.wait_for_text("tr.cluster.bad", "down").await;
-    page.wait_for_text("#recent.held", "paused while").await;
+    page.wait_for_text("#recent", "second").await;
     let kept = "[getSelection().toString(), document.activeElement.textContent,
         document.querySelector('#find input').value]";
     assert_eq!(
@@ -71,7 +71,8 @@ async fn an_outage_shows_while_text_is_selected_and_focus_and_typing_survive() {
     );
 
     page.evaluate("getSelection().removeAllRanges()").await;
-    page.wait_for_text("#recent:not(.held)", "second").await;
+    page.wait_until("!document.querySelector('[data-held]')")
+        .await;
     page.close().await;
 }
 

@@ -9,27 +9,27 @@ use super::words::Moment;
 
 #[derive(Serialize)]
 pub struct RecentCall {
+    /// The id of its row, by which the page keeps that row in its place.
+    #[serde(skip)]
+    pub row: String,
     pub at: Moment,
     /// How many calls ended the same way. The entry is the latest of them.
     pub count: usize,
+    /// Only in the result of a search.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<String>,
     #[serde(flatten)]
     pub call: Arc<JournalEntry>,
 }
 
-/// The calls with one `x-request-id`.
-#[derive(Serialize)]
-pub struct Search {
-    #[serde(skip)]
-    pub id: String,
-    pub recent_calls: Vec<RecentCall>,
-}
-
 impl RecentCall {
-    pub fn new(Group { count, latest }: Group, now: SystemTime) -> Self {
+    pub fn new(group: Group, now: SystemTime) -> Self {
         Self {
-            at: Moment::new(latest.at, now),
-            count,
-            call: latest,
+            row: format!("call-{}", group.number),
+            at: Moment::new(group.latest.at, now),
+            count: group.count,
+            replica: None,
+            call: group.latest,
         }
     }
 }

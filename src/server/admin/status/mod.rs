@@ -13,6 +13,7 @@ mod namespaces;
 mod page;
 mod queues;
 mod replicas;
+mod search;
 mod view;
 mod words;
 
@@ -32,18 +33,21 @@ use allocgate_core::{
         roster::{Posted, Roster},
     },
 };
-use allocgate_telemetry::{ConfigHealth, ConfigReport, Group};
+use allocgate_telemetry::{ConfigHealth, ConfigReport};
 use parking_lot::Mutex;
 use tokio::time::{self, Instant};
 
 use self::{
-    calls::{RecentCall, Search},
+    calls::RecentCall,
     history::{ENDINGS, History, STEP, Tally, Window},
     issuers::Issuer,
     replicas::{Replicas, Report},
     view::{Gathered, Status},
 };
-pub use self::page::{content_security_policy, render};
+pub use self::{
+    page::{content_security_policy, render},
+    search::{Search, Searches},
+};
 
 /// In each step, up to this many successful calls are kept so that they can be found by their id.
 const ALLOCATIONS_KEPT: u64 = 1000;
@@ -156,16 +160,6 @@ impl Board {
                 .then(|| Replicas::new(&own, &self.others.lock())),
             own,
         })
-    }
-
-    pub fn search(&self, id: String) -> Search {
-        let now = SystemTime::now();
-        let found = self.gateway.observer.journal.find(&id).into_iter();
-        let found = found.map(|latest| RecentCall::new(Group { count: 1, latest }, now));
-        Search {
-            id,
-            recent_calls: found.collect(),
-        }
     }
 
     fn report(&self, calls: &Window<ENDINGS>, config: &ConfigReport) -> Report {

@@ -6,8 +6,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, engine::general_purpose::STANDARD};
 
 use super::{
-    calls::Search,
-    chart,
+    Search, chart,
     clusters::Cluster,
     history::{ENDINGS, OUTCOMES, STEP, STEPS},
     view::Status,
