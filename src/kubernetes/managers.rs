@@ -10,6 +10,7 @@ use serde::{Deserialize, de::IgnoredAny};
 /// One program that has written the server, with those of its fields that matter here.
 #[derive(Deserialize)]
 pub struct Manager {
+    operation: Option<String>,
     #[serde(rename = "fieldsV1", default)]
     fields: Fields,
 }
@@ -41,12 +42,13 @@ struct Status {
     state: Option<IgnoredAny>,
 }
 
-/// A server whose `managedFields` have been cleared shows nothing, so its labels are believed.
+/// Only an `Update` shows who wrote the label, because an `Apply` also takes a share in the fields
+/// that it leaves as they are. If `managedFields` have been cleared, the labels are believed.
 pub fn state_changed_after_match_label(managers: &[Manager]) -> bool {
-    let mut of_label = (managers.iter().map(|manager| &manager.fields))
-        .filter(|fields| fields.metadata.labels.match_label.is_some())
-        .peekable();
-    of_label.peek().is_some() && of_label.all(|fields| fields.status.state.is_none())
+    let updates = (managers.iter()).filter(|it| it.operation.as_deref() == Some("Update"));
+    let writer = (updates.map(|manager| &manager.fields))
+        .find(|fields| fields.metadata.labels.match_label.is_some());
+    writer.is_some_and(|fields| fields.status.state.is_none())
 }
 
 #[cfg(test)]
@@ -56,11 +58,11 @@ mod tests {
 
     use crate::game_server::GameServer;
 
-    fn has_outlived(stamp: &str, managers: &[&[&Value]]) -> bool {
-        let entry = |parts: &&[&Value]| {
+    fn has_outlived(stamp: &str, managers: &[(&str, &[&Value])]) -> bool {
+        let entry = |(operation, parts): &(&str, &[&Value])| {
             let fields = parts.iter().flat_map(|part| part.as_object().unwrap());
             let fields = fields.map(|(key, value)| (key.clone(), value.clone()));
-            json!({"manager": "any", "fieldsV1": Value::from_iter(fields)})
+            json!({"operation": operation, "fieldsV1": Value::from_iter(fields)})
         };
         let managers = Value::from_iter(managers.iter().map(entry));
         let metadata = json!({"labels": {MATCH_LABEL: stamp}, "managedFields": managers});
@@ -73,11 +75,13 @@ mod tests {
         let label = &json!({"f:metadata": {"f:labels": {format!("f:{MATCH_LABEL}"): {}}}});
         let state = &json!({"f:status": {"f:state": {}}});
         let counters = &json!({"f:status": {"f:counters": {}}});
-        assert!(has_outlived("a", &[&[label, counters], &[state]]));
-        assert!(!has_outlived("a", &[&[label, state], &[counters]]));
-        assert!(!has_outlived("a", &[&[label], &[label, state]]));
-        assert!(!has_outlived("a", &[&[state]]));
+        let (began, ended) = (("Update", &[label, state][..]), ("Update", &[label][..]));
+        assert!(has_outlived("a", &[ended, ("Update", &[state])]));
+        assert!(has_outlived("a", &[("Apply", &[label, state]), ended]));
+        assert!(!has_outlived("a", &[began, ("Update", &[counters])]));
+        assert!(!has_outlived("a", &[("Apply", &[label]), began]));
+        assert!(!has_outlived("a", &[("Update", &[state])]));
         assert!(!has_outlived("a", &[]));
-        assert!(!has_outlived("orphaned", &[&[label], &[state]]));
+        assert!(!has_outlived("orphaned", &[ended, ("Update", &[state])]));
     }
 }

@@ -29,6 +29,13 @@ async fn a_match_stays_ended_even_at_a_copy_that_starts_after_the_reuse() {
         }
         let is_allocated = |server: &Value| server["status"]["state"] == "Allocated";
         eu.until_server(&server, "the reuse", is_allocated).await;
+        // An apply takes a share in the old label and the new state, and changes neither.
+        let labels = eu.server(&server).await.unwrap()["metadata"]["labels"].take();
+        let applied = json!({
+            "apiVersion": "agones.dev/v1", "kind": "GameServer",
+            "metadata": {"name": server, "labels": labels}, "status": {"state": "Allocated"},
+        });
+        eu.apply("gameservers", &server, applied).await;
         let before = eu.server(&server).await.unwrap();
         for _copy in ["that saw it Ready", "that did not"] {
             // A list waits for the agent's watch.

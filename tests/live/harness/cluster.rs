@@ -168,6 +168,15 @@ impl LiveCluster {
         self.api.send(Method::PATCH, &path, &patch).await.unwrap()
     }
 
+    /// A server-side apply.
+    pub async fn apply(&self, plural: &str, name: &str, object: Value) -> Value {
+        let path = format!("{}/{name}?fieldManager=applier", self.path(plural));
+        let request =
+            http::Request::patch(path).header("content-type", "application/apply-patch+yaml");
+        let request = request.body(object.to_string().into()).unwrap();
+        self.api.0.request(request).await.unwrap()
+    }
+
     /// There is no garbage collector, so a deleted Fleet leaves its servers.
     pub async fn delete(&self, plural: &str, name: &str) {
         let path = format!("{}/{name}", self.path(plural));
