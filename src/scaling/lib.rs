@@ -214,6 +214,7 @@ impl Scaling {
             selectors,
             clusters,
             advice,
+            ..
         } in warnings
         {
             let message = "no fleet meets these calls' selectors";

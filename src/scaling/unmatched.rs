@@ -40,6 +40,8 @@ pub struct Unmatched(LruCache<(Vec<Selector>, BTreeSet<Pool>), Entry>);
 pub struct Entry {
     pub kind: Arc<Kind>,
     pub calls: u64,
+    /// About the calls of the minute before `last_call`. Older ones fade out of it.
+    recent_calls: f64,
     last_call: Seconds,
     logged: Option<Seconds>,
     pub events: VecDeque<Missed>,
@@ -58,6 +60,8 @@ pub struct Mismatch {
     pub selectors: String,
     pub clusters: String,
     pub advice: String,
+    /// About how many such calls came in the last minute, or are still waiting.
+    pub calls: f64,
 }
 
 impl Default for Unmatched {
@@ -72,13 +76,16 @@ impl Unmatched {
         let entry = self.0.get_or_insert_mut(Self::key(kind), || Entry {
             kind: kind.clone(),
             calls: 0,
+            recent_calls: 0.0,
             last_call: missed.at,
             logged: None,
             events: VecDeque::new(),
         });
+        entry.recent_calls = entry.recent_calls_at(missed.at);
         entry.last_call = missed.at;
         if missed.event.begins_a_call() {
             entry.calls += u64::from(missed.calls);
+            entry.recent_calls += f64::from(missed.calls);
         }
         if is_lost {
             if entry.events.len() == MAX_EVENTS {
@@ -122,7 +129,7 @@ impl Unmatched {
         let due = entries.filter(|it| it.logged.is_none_or(|at| it.last_call > at + LOGGED_EVERY));
         Vec::from_iter(due.take_while(|_| allows()).map(|entry| {
             entry.logged = Some(now);
-            entry.describe(fleets)
+            entry.describe(fleets, entry.recent_calls_at(now))
         }))
     }
 
@@ -134,7 +141,12 @@ impl Unmatched {
         let doubted = entries
             .iter()
             .filter(|it| it.has_doubtful_selectors(now, fleets));
-        Vec::from_iter(doubted.take(MAX_SHOWN).map(|it| it.describe(fleets)))
+        let calls = |it: &Entry| it.recent_calls_at(now).max(it.waiting(waiting).into());
+        Vec::from_iter(
+            doubted
+                .take(MAX_SHOWN)
+                .map(|it| it.describe(fleets, calls(it))),
+        )
     }
 }
 
@@ -145,6 +157,10 @@ impl Entry {
         let own =
             (waiting.iter()).filter(|(it, _)| it.selectors == key.0 && Unmatched::key(it) == key);
         own.map(|(_, calls)| calls).sum::<f64>() as u32
+    }
+
+    fn recent_calls_at(&self, now: Seconds) -> f64 {
+        self.recent_calls * (-(now - self.last_call).max(0.0) / SHOWN_FOR).exp()
     }
 
     /// Nothing speaks against the selectors while no fleet reports, or if a silent fleet meets them.
@@ -160,13 +176,14 @@ impl Entry {
         numbers.map(|number| &fleets[number])
     }
 
-    fn describe(&self, fleets: &Fleets) -> Mismatch {
+    fn describe(&self, fleets: &Fleets, calls: f64) -> Mismatch {
         let clusters = self.kind.stops.iter().map(|it| it.pool.cluster.as_str());
         let clusters = Vec::from_iter(BTreeSet::from_iter(clusters)).join(", ");
         Mismatch {
             selectors: self.selectors().join(" or "),
             clusters: clip(&clusters, MAX_TEXT_BYTES),
             advice: self.advice(fleets),
+            calls,
         }
     }
 

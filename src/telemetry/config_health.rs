@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
+    iter::once,
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -54,14 +55,17 @@ pub struct Refused {
     pub in_part: bool,
 }
 
+/// How many of its earlier contents a replica remembers.
+const MAX_REPLACED: usize = 16;
+
 /// What replicas compare, to find out whether they differ and which of them is behind.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Content {
     pub digest: u64,
     /// When it came into use. A reload that changes nothing does not move this.
     pub since: SystemTime,
-    /// The digest of the content that it replaced. `None` if the replica started with it.
-    pub replaced: Option<u64>,
+    /// The digests of the contents before it, latest first. Empty if the replica started with it.
+    pub replaced: Vec<u64>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -137,8 +141,10 @@ impl ConfigHealth {
         let hashes = items.into_iter().map(|item| hasher.hash_one(item));
         let digest = hashes.fold(0, u64::wrapping_add);
         let contents = &mut self.report.lock().contents;
-        let replaced = contents.get(&kind).map(|content| content.digest);
-        if replaced != Some(digest) {
+        let before = contents.get(&kind);
+        if before.is_none_or(|before| before.digest != digest) {
+            let replaced = (before.iter()).flat_map(|it| once(&it.digest).chain(&it.replaced));
+            let replaced = replaced.take(MAX_REPLACED).copied().collect();
             let content = Content {
                 digest,
                 since: SystemTime::now(),

@@ -62,6 +62,7 @@ pub struct Metrics {
     attempts: IntCounterVec,
     attempt_duration: HistogramVec,
     cluster_up: IntGaugeVec,
+    cluster_drained: IntGaugeVec,
     unknown_outcomes: IntCounterVec,
     tls_refusals: IntCounterVec,
     clusters: Mutex<HashMap<String, Arc<ClusterMetrics>>>,
@@ -72,6 +73,7 @@ pub struct ClusterMetrics {
     pub attempts: [IntCounter; AttemptResult::ALL.len()],
     pub duration: Histogram,
     pub up: IntGauge,
+    pub drained: IntGauge,
 }
 
 impl ClusterMetrics {
@@ -124,6 +126,10 @@ impl Metrics {
             &by_call,
         );
         let up = Opts::new("allocgate_cluster_up", "1 while a cluster takes calls.");
+        let drained = Opts::new(
+            "allocgate_cluster_drained",
+            "1 while no policy gives a cluster new matches.",
+        );
         Arc::new(Self {
             requests: Protocol::ALL.map(|protocol| {
                 CODE_NAMES.map(|code| {
@@ -152,6 +158,7 @@ impl Metrics {
                 &["cluster"],
             ),
             cluster_up: register(&registry, IntGaugeVec::new(up, &["cluster"])),
+            cluster_drained: register(&registry, IntGaugeVec::new(drained, &["cluster"])),
             unknown_outcomes: counters(
                 "allocgate_unknown_outcomes_total",
                 "Attempts that may have allocated a server that no caller got, by what became of it.",
@@ -198,6 +205,7 @@ impl Metrics {
                 .map(|result| self.attempts.with_label_values(&[name, result.as_str()])),
             duration: self.attempt_duration.with_label_values(&[name]),
             up: self.cluster_up.with_label_values(&[name]),
+            drained: self.cluster_drained.with_label_values(&[name]),
         });
         clusters.insert(name.to_owned(), series.clone());
         series
@@ -211,6 +219,7 @@ impl Metrics {
         }
         let _ = self.attempt_duration.remove_label_values(&[name]);
         let _ = self.cluster_up.remove_label_values(&[name]);
+        let _ = self.cluster_drained.remove_label_values(&[name]);
     }
 
     /// Drops a cluster's remaining series, once no recovery can reach the cluster any more.

@@ -102,8 +102,14 @@ async fn a_drained_cluster_that_is_switched_off_is_no_outage() {
     .await;
     page.wait_for_text(".answer.good", "1 of 2 clusters up 1 drained")
         .await;
+    let drained = async |labels| gateway.metric("allocgate_cluster_drained", labels).await;
+    assert_eq!(
+        [drained("cluster=eu").await, drained("cluster=old").await],
+        [0.0, 1.0]
+    );
 
     gateway.set_policies(&[eu.policy(), old.policy()]).await;
+    assert_eq!(drained("cluster=old").await, 0.0);
     page.wait_for_text(".answer.bad", "old is down").await;
     page.close().await;
 }

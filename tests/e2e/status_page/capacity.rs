@@ -6,11 +6,11 @@ use super::*;
 use crate::scaling::{SCALING_PORT, replicas, review, scaled};
 
 /// Stands in for the autoscaler of a cluster's fleet `arena`, until it is dropped.
-struct Autoscaler(watch::Sender<[u32; 3]>);
+pub struct Autoscaler(watch::Sender<[u32; 3]>);
 
 impl Autoscaler {
     /// The figures are those of the Allocated, Ready and starting servers.
-    fn start(gateway: &Gateway, cluster: &str, query: &str, figures: [u32; 3]) -> Self {
+    pub fn start(gateway: &Gateway, cluster: &str, query: &str, figures: [u32; 3]) -> Self {
         let (sender, figures) = watch::channel(figures);
         let review = review(gateway, cluster, query);
         tokio::spawn(async move {
@@ -35,7 +35,7 @@ impl Autoscaler {
     }
 }
 
-async fn scaling_gateway(policies: &[Policy]) -> Gateway {
+pub async fn scaling_gateway(policies: &[Policy]) -> Gateway {
     Gateway::with(policies).flag(SCALING_PORT).start().await
 }
 
@@ -112,7 +112,7 @@ async fn the_fleets_sentence_counts_every_waiting_call_and_tells_unreachable_fro
     page.wait_for_text("tr.fleet.bad", "50 waiting").await;
     page.wait_for_text(
         "#fleets .note.bad",
-        "99 calls are waiting. No fleet has room for",
+        "99 calls are waiting. No fleet has room for all the calls.",
     )
     .await;
 

@@ -1,6 +1,10 @@
 //! What a reader points at or selects stays put, and every figure can be read.
 
-use super::*;
+use super::{
+    capacity::{Autoscaler, scaling_gateway},
+    *,
+};
+use crate::scaling::scaled;
 
 /// Waits until the page has refreshed twice, so that one refresh began after this call.
 async fn refreshed(page: &mut Browser) {
@@ -43,6 +47,12 @@ async fn a_refresh_does_not_move_the_row_under_the_pointer() {
     page.wait_for_text("tr.cluster.bad", "down").await;
     page.wait_for_text(".banner", "edit.yaml").await;
     assert_eq!(page.evaluate(&under_pointer).await, row);
+    // Once the pointer has rested, the banner comes into view.
+    let is_in_view = "document.querySelector('.banner').getBoundingClientRect().top > 0";
+    page.evaluate("pointerMovedAt = -Infinity").await;
+    page.wait_until(&format!("!main.style.translate && {is_in_view}"))
+        .await;
+    let under_pointer = point_at(&mut page, "tr.cluster.good").await;
     std::fs::remove_file(gateway.path("policies/edit.yaml")).unwrap();
     page.wait_until("!document.querySelector('.banner')").await;
     assert_eq!(page.evaluate(&under_pointer).await, row);
@@ -55,6 +65,33 @@ async fn a_refresh_does_not_move_the_row_under_the_pointer() {
     // The table that the pointer has left is in its order again.
     assert!(page.texts("tr.cluster").await[0].starts_with("us"));
     assert_eq!(page.console, [""; 0]);
+    page.close().await;
+}
+
+#[needs(chromium, curl)]
+#[tokio::test]
+async fn a_selected_fleet_outlasts_the_sentence_above_it_and_its_pill_fits_its_cell() {
+    let [eu, us] = ["eu", "us"].map(|name| Cluster::start(name, 5));
+    let gateway = scaling_gateway(&[scaled(&eu), scaled(&us)]).await;
+    let _fleets =
+        ["eu", "us"].map(|it| Autoscaler::start(&gateway, it, "max=5&buffer=5", [0, 5, 0]));
+    us.refuse();
+    let mut page = open(&gateway).await;
+    page.wait_for_text("#fleets .note", "Unreachable").await;
+    page.wait_for_text("tr.fleet.good", "with spare servers")
+        .await;
+    for width in [390, 800] {
+        page.set_width(width).await;
+        let overflowing = "[...document.querySelectorAll('.cards td')]
+            .filter(cell => cell.scrollWidth > cell.clientWidth).map(cell => cell.outerHTML)";
+        assert_eq!(page.evaluate(overflowing).await, json!([]), "{width}");
+    }
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('tr.fleet.good b'))")
+        .await;
+    us.heal();
+    page.wait_until("!document.querySelector('#fleets .note')")
+        .await;
+    assert_eq!(page.evaluate("getSelection().toString()").await, "arena");
     page.close().await;
 }
 

@@ -25,8 +25,11 @@ groups:
       - record: name:allocgate_certificate_expiry_timestamp_seconds:min
         expr: min by (namespace, job, role, name) (allocgate_certificate_expiry_timestamp_seconds)
 
+      # A cluster is drained so that it can be switched off.
       - alert: AllocgateClusterDown
-        expr: avg by (namespace, job, cluster) (allocgate_cluster_up) <= 0.5
+        expr: |-
+          avg by (namespace, job, cluster) (allocgate_cluster_up) <= 0.5
+            unless min by (namespace, job, cluster) (allocgate_cluster_drained) == 1
         for: 2m
         labels:
           severity: warning

@@ -1,4 +1,8 @@
+const POINTER_RESTS_AFTER = 15000;
+const main = document.querySelector("main");
 const stale = document.getElementById("stale");
+let pointerMovedAt = -Infinity;
+addEventListener("pointermove", () => (pointerMovedAt = performance.now()));
 
 function isSelected(node) {
   const selection = getSelection();
@@ -41,17 +45,33 @@ function update(shown, fresh) {
   for (const { name, value } of fresh.attributes) {
     if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   }
-  const left = [...shown.childNodes];
-  for (const child of [...fresh.childNodes]) {
-    const at = child.id ? left.findIndex((node) => node.id === child.id) : 0;
-    if (left[at]?.nodeName === child.nodeName && left[at].id === child.id) {
-      left.splice(0, at).forEach((node) => node.remove());
-      update(left.shift(), child);
-    } else {
-      shown.insertBefore(child, left[0] ?? null);
-    }
+  const kept = keyedChildren(shown);
+  const children = [...keyedChildren(fresh)].map(([key, child]) => {
+    const same = kept.get(key);
+    if (same) update(same, child);
+    kept.delete(key);
+    return same ?? child;
+  });
+  kept.forEach((gone) => gone.remove());
+  let next = shown.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else shown.insertBefore(child, next);
   }
-  left.forEach((node) => node.remove());
+}
+
+// An element is known by its id or its kind, and a text by the element before it. So a note that
+// comes or goes does not make its neighbours look new.
+function keyedChildren(parent) {
+  const [children, counts] = [new Map(), new Map()];
+  let key = "";
+  for (const node of parent.childNodes) {
+    const kind = node.classList ? node.id || `${node.nodeName}.${node.classList[0]}` : `after ${key}`;
+    counts.set(kind, (counts.get(kind) ?? 0) + 1);
+    key = `${kind} ${counts.get(kind)}`;
+    children.set(key, node);
+  }
+  return children;
 }
 
 // Whatever grows or shrinks above the row under the pointer, that row stays where it is.
@@ -59,16 +79,12 @@ function keepingPointedRow(change) {
   const row = document.querySelector("tr:hover");
   const top = row?.getBoundingClientRect().top;
   change();
-  document.body.style.padding = "";
+  main.style.translate = "";
   if (!row?.isConnected) return;
   const drift = () => row.getBoundingClientRect().top - top;
-  // At either end of the page there is nowhere to scroll to, so padding makes room.
-  document.body.style.paddingTop = `${Math.max(0, -drift() - scrollY)}px`;
-  document.body.style.paddingBottom = `${innerHeight}px`;
-  scrollBy(0, drift());
-  const below = document.documentElement.scrollHeight - scrollY - innerHeight;
-  const needed = Math.max(0, innerHeight - below);
-  document.body.style.paddingBottom = scrollY > 0 ? `${needed}px` : "";
+  if (scrollY > 0) scrollBy(0, drift());
+  // At the top of the page this pushes a new alarm out of view, so a resting pointer gives way.
+  if (performance.now() - pointerMovedAt < POINTER_RESTS_AFTER) main.style.translate = `0 ${-drift()}px`;
 }
 
 async function refresh() {
@@ -76,7 +92,7 @@ async function refresh() {
     const response = await fetch(location.href, { signal: AbortSignal.timeout(5000) });
     if (!response.ok) throw new Error(response.statusText);
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-    keepingPointedRow(() => update(document.querySelector("main"), fresh.querySelector("main")));
+    keepingPointedRow(() => update(main, fresh.querySelector("main")));
     document.title = fresh.title;
     stale.hidden = true;
   } catch {

@@ -55,8 +55,8 @@ pub struct Content {
     pub digest: String,
     /// When it came into use, in milliseconds of Unix time.
     pub since_ms: u64,
-    /// The digest of the content before it. `None` if the replica started with it.
-    pub replaced: Option<String>,
+    /// The digests of the contents before it, latest first. Empty if the replica started with it.
+    pub replaced: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -127,7 +127,7 @@ impl Report {
             let content = Content {
                 digest: text(content.digest),
                 since_ms: unix_ms(content.since),
-                replaced: content.replaced.map(text),
+                replaced: content.replaced.iter().copied().map(text).collect(),
             };
             (kind.as_str().to_owned(), content)
         });

@@ -5,7 +5,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -42,8 +42,8 @@ pub struct Search {
     pub id: String,
     /// Latest first.
     pub recent_calls: Vec<RecentCall>,
-    /// The replicas that have looked, this one first.
-    pub searched: Vec<String>,
+    /// The replicas that have looked.
+    pub searched: BTreeSet<String>,
     /// `false` if Redis or one of the replicas did not answer.
     pub complete: bool,
 }
@@ -111,9 +111,11 @@ impl Searches {
         let answers = (others.iter().flatten())
             .filter_map(|note| Some((&note.replica, note.answers.get(&id)?)));
         let answers = Vec::from_iter([(&self.name, &own)].into_iter().chain(answers));
+        // The note of a replica's earlier run can outlast its restart by a moment.
+        let searched = BTreeSet::from_iter(answers.iter().map(|(name, _)| name.to_string()));
         Search {
             recent_calls: rows(&answers),
-            searched: answers.iter().map(|(name, _)| name.to_string()).collect(),
+            searched,
             complete: others.is_some() && is_answered(&others),
             id,
         }

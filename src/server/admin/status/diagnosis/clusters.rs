@@ -187,7 +187,7 @@ fn shortage(fleets: &[JudgedFleet]) -> Option<ClusterVerdict> {
         .iter()
         .any(|(fleet, verdict)| match verdict.condition {
             Condition::AtLimit => !fleets::is_exhausted(fleet),
-            Condition::Starting | Condition::Silent => true,
+            Condition::Starting | Condition::Silent | Condition::Unknown => true,
             _ => fleet.ready > 0,
         });
     let troubles = fleets.iter().filter_map(|(fleet, verdict)| {
@@ -217,13 +217,13 @@ fn unexplained_misses(
     }
     let reporting = fleets
         .iter()
-        .filter(|(_, it)| it.condition != Condition::Silent);
+        .filter(|(_, it)| !matches!(it.condition, Condition::Silent | Condition::Unknown));
     let reason = match reporting.map(|(fleet, _)| fleet.age_seconds).min() {
         None => {
             "it answered \"no server\" to most of its latest attempts; no fleet reports from it, \
              so it may be full or the calls' selectors may match nothing"
         }
-        Some(age) if age <= attempts.seconds_ago || !facts.mismatches.is_empty() => return None,
+        Some(age) if age <= attempts.seconds_ago || facts.is_mostly_mismatches() => return None,
         Some(_) => "it has answered \"no server\" to most attempts since its fleets last reported",
     };
     Some(Health::NoMatch.because(Tone::Warn, reason))

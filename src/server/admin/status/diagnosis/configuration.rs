@@ -63,6 +63,16 @@ fn of_replicas(facts: &Facts, verdicts: &[ReplicaVerdict]) -> Vec<Finding> {
         let headline = counted(behind.len(), "replica is", "replicas are") + " behind";
         findings.push(Finding::new(Tone::Warn, headline, behind.join(" · ")));
     }
+
+    let mut differing =
+        replicas().filter(|(_, it)| it.level == Tone::Warn && it.behind_in.is_empty());
+    if let Some((replica, verdict)) = differing.next() {
+        let detail = format!(
+            "{} {}. They started with different files, so nothing shows which are newer.",
+            replica.report.name, verdict.configuration
+        );
+        findings.push(Finding::new(Tone::Warn, "Replicas differ", detail));
+    }
     findings
 }
 

@@ -2,6 +2,7 @@
 
 use allocgate_core::store;
 use allocgate_scaling::{FleetCapacity, Mismatch};
+use allocgate_telemetry::Ending;
 
 use crate::admin::status::{
     configuration::{Certificate, Configuration},
@@ -76,6 +77,18 @@ pub struct Attempts {
 }
 
 impl Facts<'_> {
+    /// Whether calls are being told "no server" now.
+    pub(super) fn is_refusing(&self) -> bool {
+        self.traffic.latest.of(Ending::NoServer) > 0
+    }
+
+    /// Whether most of the calls that lack a server have a selector that matches no fleet.
+    pub(super) fn is_mostly_mismatches(&self) -> bool {
+        let mismatched: f64 = self.mismatches.iter().map(|it| it.calls).sum();
+        let lacking = self.traffic.last_minute.of(Ending::NoServer) + self.waiting();
+        mismatched * 2.0 > lacking as f64
+    }
+
     /// How many calls wait for a server. The fleets' shares reach this replica sooner than the
     /// other replicas' totals do, and their sum must never exceed the total that the page shows.
     pub(super) fn waiting(&self) -> u64 {

@@ -20,6 +20,8 @@ pub enum Condition {
     /// Calls wait for it or it has no Ready server, and it can still grow.
     Starting,
     Silent,
+    /// It is silent while Redis is failing, and so may be reporting to another replica.
+    Unknown,
     /// It may not grow, but it has servers to spare.
     AtMaximum,
     Following,
@@ -43,6 +45,7 @@ impl Condition {
             Self::Unreachable => "unreachable",
             Self::Starting => "starting servers",
             Self::Silent => "not reporting",
+            Self::Unknown => "unknown without Redis",
             Self::AtMaximum => "at its maximum, with spare servers",
             Self::Following => "following demand",
             Self::AtZero => "at zero",
@@ -62,29 +65,30 @@ pub fn judge(facts: &Facts) -> Vec<FleetVerdict> {
     }
     let verdicts = facts.fleets.iter().map(|fleet| {
         let routes = routes.get(&(&fleet.cluster, &fleet.namespace));
-        let condition = condition(fleet, routes.map_or(&[], Vec::as_slice));
-        let level = level(fleet, condition);
+        let condition = condition(fleet, routes.map_or(&[], Vec::as_slice), facts);
+        let level = level(fleet, condition, facts);
         FleetVerdict { condition, level }
     });
     verdicts.collect()
 }
 
 /// `routes` are those by which new matches may come to the fleet.
-fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts]) -> Condition {
+fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts], facts: &Facts) -> Condition {
     // A fleet that shrinks counts its ending servers as `starting`, so that figure cannot tell
     // whether servers are on their way.
     let is_refilling = fleet.ready == 0 && fleet.target > in_use(fleet);
-    let is_wanted = fleet.waiting > 0 || fleet.unmet > 0;
+    let is_wanted = is_wanted(fleet, facts);
     match fleet.state {
         _ if routes.is_empty() => Condition::Drained,
         _ if routes.iter().all(|it| it.link.fault().is_some()) => Condition::Unreachable,
         _ if routes.iter().all(|it| it.link != Link::Up) => Condition::Connecting,
         // A maximum of 0 is how a fleet is retired, and its autoscaler is deleted next.
         _ if fleet.max == 0 && !is_wanted => Condition::AtZero,
+        FleetState::NotReporting if facts.key_store.failure.is_some() => Condition::Unknown,
         FleetState::NotReporting => Condition::Silent,
         FleetState::NotDelivering => Condition::Stuck,
         _ if is_exhausted(fleet) => Condition::AtLimit,
-        FleetState::AtMax if fleet.unmet > 0 => Condition::AtLimit,
+        FleetState::AtMax if is_wanted && fleet.unmet > 0 => Condition::AtLimit,
         _ if is_wanted || is_refilling => Condition::Starting,
         FleetState::AtMax => Condition::AtMaximum,
         _ if fleet.replicas == 0 => Condition::AtZero,
@@ -92,16 +96,24 @@ fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts]) -> Condition {
     }
 }
 
-fn level(fleet: &FleetCapacity, condition: Condition) -> Tone {
+/// Whether calls lack its servers now. `unmet` alone does not show that, because it includes the
+/// calls that are only expected, and stays high for minutes after a rush.
+fn is_wanted(fleet: &FleetCapacity, facts: &Facts) -> bool {
+    fleet.waiting > 0 || fleet.unmet > 0 && facts.is_refusing() && !facts.is_mostly_mismatches()
+}
+
+fn level(fleet: &FleetCapacity, condition: Condition, facts: &Facts) -> Tone {
     match condition {
         Condition::Unreachable => Tone::Bad,
-        // Calls are waiting, and no other fleet can take them.
-        Condition::AtLimit | Condition::Stuck if fleet.waiting > 0 && fleet.unmet > 0 => Tone::Bad,
+        // Calls wait or are refused, and no other fleet can take them.
+        Condition::AtLimit | Condition::Stuck if is_wanted(fleet, facts) && fleet.unmet > 0 => {
+            Tone::Bad
+        }
         Condition::AtLimit | Condition::Stuck | Condition::Starting | Condition::Silent => {
             Tone::Warn
         }
         Condition::AtMaximum | Condition::Following | Condition::AtZero => Tone::Good,
-        Condition::Connecting | Condition::Drained => Tone::Idle,
+        Condition::Unknown | Condition::Connecting | Condition::Drained => Tone::Idle,
     }
 }
 
@@ -120,11 +132,12 @@ pub fn reason(fleet: &FleetCapacity, condition: Condition) -> String {
     let (name, ready) = (&fleet.fleet, count(fleet.ready.into()));
     let missing = (fleet.target).saturating_sub(in_use(fleet).saturating_add(fleet.ready));
     let missing = counted(missing as usize, "more server", "more servers");
+    let max = count(fleet.max.into());
     match condition {
-        Condition::AtLimit => {
-            let max = count(fleet.max.into());
-            format!("{name} is at its limit of {max}, with {ready} Ready")
+        Condition::AtLimit if fleet.replicas < fleet.max => {
+            format!("{name} has {ready} Ready, and is growing to its limit of {max}")
         }
+        Condition::AtLimit => format!("{name} is at its limit of {max}, with {ready} Ready"),
         Condition::Stuck => format!("{name} has {ready} Ready, and is late with {missing}"),
         Condition::Starting if fleet.target > in_use(fleet).saturating_add(fleet.ready) => {
             format!("{name} has {ready} Ready, and is starting {missing}")
@@ -160,13 +173,9 @@ pub fn note(facts: &Facts, verdicts: &[FleetVerdict]) -> Option<Finding> {
         totals.push(format!("{}.", waiting_calls(facts.waiting())));
     }
     // A fleet that cannot be reached or asked has no room either, but more room would not help it.
-    let short = facts.fleets.iter().zip(verdicts);
-    let short =
-        short.filter(|(_, it)| matches!(it.condition, Condition::AtLimit | Condition::Stuck));
-    let unmet: usize = short.map(|(fleet, _)| fleet.unmet as usize).sum();
-    if unmet > 0 {
-        let servers = counted(unmet, "server that is", "servers that are");
-        totals.push(format!("No fleet has room for {servers} needed."));
+    let mut short = (verdicts.iter()).filter(|it| it.condition != Condition::Unreachable);
+    if short.any(|it| it.level == Tone::Bad) {
+        totals.push("No fleet has room for all the calls.".into());
     }
     let level = troubled.map(|it| it.level).min().unwrap_or(Tone::Warn);
     Some(Finding::new(level, totals.join(" "), groups.join(" ")))

@@ -54,7 +54,8 @@ fn each_state_of_a_fleet_has_its_condition_and_gives_its_cluster_a_health() {
             (C::Starting, Warn, H::Starting),
         ),
         ([5, 4, 0], 9, AtMax, [0, 0], (C::AtMaximum, Good, H::Up)),
-        ([5, 4, 0], 9, AtMax, [0, 7], (C::AtLimit, Warn, H::AtLimit)),
+        ([5, 4, 0], 9, AtMax, [0, 7], (C::AtMaximum, Good, H::Up)),
+        ([5, 4, 0], 9, AtMax, [1, 7], (C::AtLimit, Bad, H::AtLimit)),
         (
             [5, 0, 4],
             9,
@@ -118,6 +119,31 @@ fn misses_count_only_while_no_newer_report_or_wrong_selector_explains_them() {
     assert_eq!(healths(&diagnosis), [Health::Up]);
     let said = line(&diagnosis.summary.calls.main);
     assert!(said.starts_with("warn | A selector matches no fleet") && said.contains("=arnea"));
+
+    // Two mistyped calls do not explain a hundred refusals.
+    world.traffic.last_minute = counts([0, 0, 100, 0, 0]);
+    assert_eq!(healths(&world.diagnose()), [Health::NoMatch]);
+}
+
+#[test]
+fn a_full_fleet_is_red_while_calls_are_refused_although_none_waits() {
+    let mut world = World::of(&["eu"]);
+    world.fleets.push(fleet("eu", [9, 0, 0], 9));
+    world.fleets[0].unmet = 20;
+    assert_eq!(world.diagnose().summary.clusters.main.level, Tone::Warn);
+    world.traffic.latest = counts([0, 0, 30, 0, 0]);
+    assert_eq!(world.diagnose().summary.clusters.main.level, Tone::Bad);
+}
+
+#[test]
+fn without_redis_a_silent_fleet_may_be_reporting_elsewhere() {
+    let mut world = World::of(&["eu"]);
+    world.fleets.push(fleet("eu", [0, 3, 0], 9));
+    world.fleets[0].state = FleetState::NotReporting;
+    world.key_store.failure = Some("refused".into());
+    let diagnosis = world.diagnose();
+    assert_eq!(diagnosis.fleets[0].condition, Condition::Unknown);
+    assert_eq!(diagnosis.summary.clusters.main.level, Tone::Good);
 }
 
 #[test]
@@ -131,7 +157,7 @@ fn the_sentence_gives_the_total_and_asks_no_room_of_an_unreachable_fleet() {
     world.clusters[1].routes[0].link = Link::Down("refused".into());
     assert_eq!(
         line(&world.diagnose().fleets_note.unwrap()),
-        "bad | 99 calls are waiting. No fleet has room for 50 servers that are needed. | At its limit: arena in eu. Unreachable: arena in us."
+        "bad | 99 calls are waiting. No fleet has room for all the calls. | At its limit: arena in eu. Unreachable: arena in us."
     );
 }
 

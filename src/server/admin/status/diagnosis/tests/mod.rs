@@ -87,6 +87,7 @@ fn mismatch() -> Mismatch {
         selectors: "agones.dev/fleet=arnea".into(),
         clusters: "eu".into(),
         advice: "check the calls' selectors".into(),
+        calls: 2.0,
     }
 }
 
@@ -100,7 +101,7 @@ fn report(name: &str, digest: &str, since_ms: u64, replaced: Option<&str>) -> Re
     let content = Content {
         digest: digest.into(),
         since_ms,
-        replaced: replaced.map(Into::into),
+        replaced: Vec::from_iter(replaced.map(Into::into)),
     };
     Report {
         name: name.into(),

@@ -52,6 +52,7 @@ fn random_world(rng: &mut Rng) -> World {
         (world.fleets).extend((0..rng.u8(..3)).map(|_| random_fleet(rng, &cluster.name)));
     }
     world.traffic.last_minute = counts([9, 0, rarely(rng).into(), 0, 0]);
+    world.traffic.latest = world.traffic.last_minute.clone();
     world.traffic.waiting = rarely(rng).into();
     world.mismatches.extend(rarely(rng).then(mismatch));
     world.key_store.failure = rarely(rng).then(|| "refused".into());
@@ -152,6 +153,8 @@ fn replicas_that_differ_never_all_blame_each_other() {
             replica.is_running() && replica.differs_in.as_ref().is_some_and(|it| !it.is_empty())
         });
         let behind = it.replicas.iter().filter(|it| !it.behind_in.is_empty());
-        assert_eq!(behind.count(), usize::from(differ), "seed {seed}");
+        assert!(behind.count() <= usize::from(differ), "seed {seed}");
+        let is_shown = it.replicas.iter().any(|it| it.level.is_trouble());
+        assert!(is_shown || !differ, "seed {seed}");
     });
 }

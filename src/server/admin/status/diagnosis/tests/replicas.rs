@@ -31,13 +31,33 @@ fn those_that_missed_an_edit_are_behind_even_if_they_are_most() {
 }
 
 #[test]
-fn a_later_start_leads_only_with_content_that_is_new() {
-    let edited = report("a", "v2", 50, Some("v1"));
-    assert_eq!(
-        behind(&[edited.clone(), report("b", "v1", 90, None)]),
-        ["b"]
-    );
-    assert_eq!(behind(&[edited, report("b", "v3", 90, None)]), ["a"]);
+fn a_restart_on_old_files_is_behind_however_many_edits_it_has_missed() {
+    let mut edited = report("a", "v3", 50, Some("v2"));
+    let content = edited.contents.get_mut("policy").unwrap();
+    content.replaced.push("v1".into());
+    for old in ["v1", "v2"] {
+        assert_eq!(behind(&[edited.clone(), report("b", old, 90, None)]), ["b"]);
+    }
+}
+
+#[test]
+fn nobody_is_blamed_where_only_the_order_of_starts_differs() {
+    for first in [
+        report("a", "v2", 50, None),
+        report("a", "v2", 50, Some("v0")),
+    ] {
+        let later = report("b", "v1", 90, None);
+        assert_eq!(behind(&[first.clone(), later.clone()]), [""; 0]);
+        let world = World {
+            replicas: seen_by(&later, [(&first, 1)]).items,
+            ..World::default()
+        };
+        let said = line(&world.diagnose().summary.configuration.main);
+        assert!(
+            said.starts_with("warn | Replicas differ | a differs from b in Policies."),
+            "{said}"
+        );
+    }
 }
 
 #[test]
