@@ -52,7 +52,7 @@ pub struct Status {
     /// The certificates, with the soonest expiry first.
     pub certificates: Shown<Certificate>,
     pub recoveries: Recoveries,
-    /// Failed or failed-over calls, latest first.
+    /// The calls that got no server, and then those that got one late.
     pub recent_calls: Vec<RecentCall>,
     /// `None` without Redis.
     pub replicas: Option<Replicas<Judged<Replica, ReplicaVerdict>>>,
