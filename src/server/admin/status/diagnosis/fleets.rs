@@ -8,6 +8,9 @@ use serde::Serialize;
 use super::{Facts, Finding, Link, RouteFacts};
 use crate::admin::status::words::{Tone, capitalized, count, counted, listed, waiting_calls};
 
+/// A report this fresh says more about a fleet than the calls of the last few seconds do.
+const FRESH_REPORT_SECONDS: u64 = 3;
+
 /// The sentence names the fleets in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -78,6 +81,7 @@ fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts], facts: &Facts) -> Co
     // whether servers are on their way.
     let is_refilling = fleet.ready == 0 && fleet.target > in_use(fleet);
     let is_wanted = is_wanted(fleet, facts);
+    let has_all = fleet.replicas >= fleet.max && fleet.starting == 0;
     match fleet.state {
         _ if routes.is_empty() => Condition::Drained,
         _ if routes.iter().all(|it| it.link.fault().is_some()) => Condition::Unreachable,
@@ -88,7 +92,7 @@ fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts], facts: &Facts) -> Co
         FleetState::NotReporting => Condition::Silent,
         FleetState::NotDelivering => Condition::Stuck,
         _ if is_exhausted(fleet) => Condition::AtLimit,
-        FleetState::AtMax if is_wanted && fleet.unmet > 0 => Condition::AtLimit,
+        FleetState::AtMax if is_wanted && (fleet.unmet > 0 || has_all) => Condition::AtLimit,
         _ if is_wanted || is_refilling => Condition::Starting,
         FleetState::AtMax => Condition::AtMaximum,
         _ if fleet.replicas == 0 => Condition::AtZero,
@@ -99,7 +103,9 @@ fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts], facts: &Facts) -> Co
 /// Whether calls lack its servers now. `unmet` alone does not show that, because it includes the
 /// calls that are only expected, and stays high for minutes after a rush.
 fn is_wanted(fleet: &FleetCapacity, facts: &Facts) -> bool {
-    fleet.waiting > 0 || fleet.unmet > 0 && facts.is_refusing() && !facts.is_mostly_mismatches()
+    let has_just_had_servers = fleet.ready > 0 && fleet.age_seconds < FRESH_REPORT_SECONDS;
+    let is_refusing = facts.is_refusing() && !facts.is_mostly_mismatches() && !has_just_had_servers;
+    fleet.waiting > 0 || fleet.unmet > 0 && is_refusing
 }
 
 fn level(fleet: &FleetCapacity, condition: Condition, facts: &Facts) -> Tone {
@@ -137,7 +143,11 @@ pub fn reason(fleet: &FleetCapacity, condition: Condition) -> String {
         Condition::AtLimit if fleet.replicas < fleet.max => {
             format!("{name} has {ready} Ready, and is growing to its limit of {max}")
         }
-        Condition::AtLimit => format!("{name} is at its limit of {max}, with {ready} Ready"),
+        // Calls would not lack a server if those of its last report were still Ready.
+        Condition::AtLimit if fleet.ready > 0 => {
+            format!("{name} is at its limit of {max}, and calls need more")
+        }
+        Condition::AtLimit => format!("{name} is at its limit of {max}, with 0 Ready"),
         Condition::Stuck => format!("{name} has {ready} Ready, and is late with {missing}"),
         Condition::Starting if fleet.target > in_use(fleet).saturating_add(fleet.ready) => {
             format!("{name} has {ready} Ready, and is starting {missing}")

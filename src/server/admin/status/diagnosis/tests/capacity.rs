@@ -55,6 +55,7 @@ fn each_state_of_a_fleet_has_its_condition_and_gives_its_cluster_a_health() {
         ),
         ([5, 4, 0], 9, AtMax, [0, 0], (C::AtMaximum, Good, H::Up)),
         ([5, 4, 0], 9, AtMax, [0, 7], (C::AtMaximum, Good, H::Up)),
+        ([0, 9, 0], 9, AtMax, [9, 0], (C::AtLimit, Warn, H::AtLimit)),
         ([5, 4, 0], 9, AtMax, [1, 7], (C::AtLimit, Bad, H::AtLimit)),
         (
             [5, 0, 4],
@@ -132,6 +133,10 @@ fn a_full_fleet_is_red_while_calls_are_refused_although_none_waits() {
     world.fleets[0].unmet = 20;
     assert_eq!(world.diagnose().summary.clusters.main.level, Tone::Warn);
     world.traffic.latest = counts([0, 0, 30, 0, 0]);
+    assert_eq!(world.diagnose().summary.clusters.main.level, Tone::Bad);
+    world.fleets[0].ready = 9;
+    assert_eq!(world.diagnose().summary.clusters.main.level, Tone::Good);
+    world.fleets[0].age_seconds = 20;
     assert_eq!(world.diagnose().summary.clusters.main.level, Tone::Bad);
 }
 
