@@ -19,8 +19,8 @@ pub struct Stamps {
     incomplete: HashMap<Key, SystemTime>,
     ended_matches: LruCache<Receipt, ()>,
     /// The stamps that a server still had when it was Ready again. An allocation that bypasses the
-    /// gateway leaves them in place. The API server shows that of a match which a gateway began
-    /// through an agent, but not of any other.
+    /// gateway leaves them in place. `managedFields` usually reveals that too, but not if the last
+    /// match had no match label, or if the same program began both matches.
     left_over: LruCache<Receipt, ()>,
 }
 

@@ -88,11 +88,8 @@ impl Upstreams {
         let open = (specs.iter().map(|spec| spec.policy)).filter(|it| !it.drain && it.weight > 0);
         let open: HashSet<_> = open.map(|policy| &policy.cluster_name).collect();
         for (name, routes) in &next.current {
-            routes[0]
-                .cluster
-                .metrics
-                .drained
-                .set((!open.contains(name)).into());
+            let metrics = &routes[0].cluster.metrics;
+            metrics.drained.set((!open.contains(name)).into());
         }
         let previous = std::mem::replace(&mut *state, next);
         self.retire(previous, &mut state);
