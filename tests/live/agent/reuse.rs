@@ -70,7 +70,7 @@ async fn a_match_stays_ended_even_at_a_copy_that_starts_after_the_reuse() {
 #[needs(agones, curl)]
 #[tokio::test]
 async fn a_match_goes_on_whoever_else_writes_its_server() {
-    let eu = LiveCluster::start("agent-writers").await;
+    let eu = LiveCluster::start("agent-same-match").await;
     eu.add_fleet(lobbies("arena", 1, 4)).await;
     let agent = eu.agent(&[]).await;
     let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
