@@ -64,9 +64,7 @@ fn of_replicas(facts: &Facts, verdicts: &[ReplicaVerdict]) -> Vec<Finding> {
         findings.push(Finding::new(Tone::Warn, headline, behind.join(" · ")));
     }
 
-    let mut differing =
-        replicas().filter(|(_, it)| it.level == Tone::Warn && it.behind_in.is_empty());
-    if let Some((replica, verdict)) = differing.next() {
+    if let Some((replica, verdict)) = replicas().find(|(_, verdict)| verdict.only_differs) {
         let detail = format!(
             "{} {}. They started with different files, so nothing shows which are newer.",
             replica.report.name, verdict.configuration

@@ -66,22 +66,28 @@ pub fn judge(facts: &Facts) -> Vec<FleetVerdict> {
             routes.entry(pool).or_default().push(route);
         }
     }
+    let calls_are_refused = facts.is_refusing() && !facts.is_mostly_mismatches();
     let verdicts = facts.fleets.iter().map(|fleet| {
         let routes = routes.get(&(&fleet.cluster, &fleet.namespace));
-        let condition = condition(fleet, routes.map_or(&[], Vec::as_slice), facts);
-        let level = level(fleet, condition, facts);
+        let is_wanted = is_wanted(fleet, calls_are_refused);
+        let condition = condition(fleet, routes.map_or(&[], Vec::as_slice), is_wanted, facts);
+        let level = level(fleet, condition, is_wanted);
         FleetVerdict { condition, level }
     });
     verdicts.collect()
 }
 
 /// `routes` are those by which new matches may come to the fleet.
-fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts], facts: &Facts) -> Condition {
+fn condition(
+    fleet: &FleetCapacity,
+    routes: &[&RouteFacts],
+    is_wanted: bool,
+    facts: &Facts,
+) -> Condition {
     // A fleet that shrinks counts its ending servers as `starting`, so that figure cannot tell
     // whether servers are on their way.
     let is_refilling = fleet.ready == 0 && fleet.target > in_use(fleet);
-    let is_wanted = is_wanted(fleet, facts);
-    let has_all = fleet.replicas >= fleet.max && fleet.starting == 0;
+    let is_fully_grown = fleet.replicas >= fleet.max && fleet.starting == 0;
     match fleet.state {
         _ if routes.is_empty() => Condition::Drained,
         _ if routes.iter().all(|it| it.link.fault().is_some()) => Condition::Unreachable,
@@ -92,7 +98,7 @@ fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts], facts: &Facts) -> Co
         FleetState::NotReporting => Condition::Silent,
         FleetState::NotDelivering => Condition::Stuck,
         _ if is_exhausted(fleet) => Condition::AtLimit,
-        FleetState::AtMax if is_wanted && (fleet.unmet > 0 || has_all) => Condition::AtLimit,
+        FleetState::AtMax if is_wanted && (fleet.unmet > 0 || is_fully_grown) => Condition::AtLimit,
         _ if is_wanted || is_refilling => Condition::Starting,
         FleetState::AtMax => Condition::AtMaximum,
         _ if fleet.replicas == 0 => Condition::AtZero,
@@ -102,19 +108,16 @@ fn condition(fleet: &FleetCapacity, routes: &[&RouteFacts], facts: &Facts) -> Co
 
 /// Whether calls lack its servers now. `unmet` alone does not show that, because it includes the
 /// calls that are only expected, and stays high for minutes after a rush.
-fn is_wanted(fleet: &FleetCapacity, facts: &Facts) -> bool {
+fn is_wanted(fleet: &FleetCapacity, calls_are_refused: bool) -> bool {
     let has_just_had_servers = fleet.ready > 0 && fleet.age_seconds < FRESH_REPORT_SECONDS;
-    let is_refusing = facts.is_refusing() && !facts.is_mostly_mismatches() && !has_just_had_servers;
-    fleet.waiting > 0 || fleet.unmet > 0 && is_refusing
+    fleet.waiting > 0 || fleet.unmet > 0 && calls_are_refused && !has_just_had_servers
 }
 
-fn level(fleet: &FleetCapacity, condition: Condition, facts: &Facts) -> Tone {
+fn level(fleet: &FleetCapacity, condition: Condition, is_wanted: bool) -> Tone {
     match condition {
         Condition::Unreachable => Tone::Bad,
         // Calls wait or are refused, and no other fleet can take them.
-        Condition::AtLimit | Condition::Stuck if is_wanted(fleet, facts) && fleet.unmet > 0 => {
-            Tone::Bad
-        }
+        Condition::AtLimit | Condition::Stuck if is_wanted && fleet.unmet > 0 => Tone::Bad,
         Condition::AtLimit | Condition::Stuck | Condition::Starting | Condition::Silent => {
             Tone::Warn
         }
@@ -182,7 +185,7 @@ pub fn note(facts: &Facts, verdicts: &[FleetVerdict]) -> Option<Finding> {
     if facts.waiting() > 0 {
         totals.push(format!("{}.", waiting_calls(facts.waiting())));
     }
-    // A fleet that cannot be reached or asked has no room either, but more room would not help it.
+    // An unreachable fleet is red too, but more room would not help its calls.
     let mut short = (verdicts.iter()).filter(|it| it.condition != Condition::Unreachable);
     if short.any(|it| it.level == Tone::Bad) {
         totals.push("No fleet has room for all the calls.".into());

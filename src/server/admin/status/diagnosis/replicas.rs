@@ -16,8 +16,19 @@ pub struct ReplicaVerdict {
     pub level: Tone,
     /// The kinds of configuration of which another replica has a newer version.
     pub behind_in: Vec<ConfigKind>,
+    /// Its only trouble is that another replica's version differs, and neither is known to be newer.
+    #[serde(skip)]
+    pub only_differs: bool,
     /// How its configuration compares, in words that complete "the replica".
     pub configuration: String,
+}
+
+/// What the replicas have loaded of one kind of configuration.
+struct Versions<'a> {
+    kind: ConfigKind,
+    all: &'a [&'a Report],
+    /// With the replica that loaded it.
+    latest_edit: Option<(&'a Report, &'a Content)>,
 }
 
 pub fn judge(replicas: &[Replica]) -> Vec<ReplicaVerdict> {
@@ -25,16 +36,13 @@ pub fn judge(replicas: &[Replica]) -> Vec<ReplicaVerdict> {
     let is_compared = |replica: &Replica| replica.is_running() && replica.differs_in.is_some();
     let compared = replicas.iter().filter(|replica| is_compared(replica));
     let compared = Vec::from_iter(compared.map(|replica| &replica.report));
+    let versions = ConfigKind::ALL.map(|kind| Versions::of(kind, &compared));
 
     let verdicts = replicas.iter().map(|replica| {
         let own = &replica.report;
-        let kinds = || ConfigKind::ALL.into_iter().filter(|_| is_compared(replica));
-        let lags = Vec::from_iter(
-            kinds().filter_map(|kind| Some((kind, ahead_of(own, kind, &compared)?))),
-        );
-        let rivals = Vec::from_iter(
-            kinds().filter_map(|kind| Some((kind, rival_of(own, kind, &compared)?))),
-        );
+        let kinds = || versions.iter().filter(|_| is_compared(replica));
+        let lags = Vec::from_iter(kinds().filter_map(|it| Some((it.kind, it.ahead_of(own)?))));
+        let rivals = Vec::from_iter(kinds().filter_map(|it| Some((it.kind, it.rival_of(own)?))));
         let named = |others: &[(ConfigKind, &Report)]| {
             let names = others
                 .iter()
@@ -57,33 +65,42 @@ pub fn judge(replicas: &[Replica]) -> Vec<ReplicaVerdict> {
         ReplicaVerdict {
             level,
             behind_in: lags.iter().map(|(kind, _)| *kind).collect(),
+            only_differs: own.refused.is_empty() && lags.is_empty() && !rivals.is_empty(),
             configuration,
         }
     });
     verdicts.collect()
 }
 
-/// The replica whose version of this kind is known to be newer, if there is one.
-fn ahead_of<'a>(own: &Report, kind: ConfigKind, all: &[&'a Report]) -> Option<&'a Report> {
-    let own = own.content(kind)?;
-    let (editor, latest) = (all.iter())
-        .filter_map(|it| Some((*it, it.content(kind)?)))
-        .filter(|(_, content)| !content.replaced.is_empty())
-        .max_by_key(|(report, content)| (content.since_ms, &report.name))?;
-    (latest.digest != own.digest && is_older(own, latest)).then_some(editor)
+impl<'a> Versions<'a> {
+    fn of(kind: ConfigKind, all: &'a [&'a Report]) -> Self {
+        let latest_edit = (all.iter())
+            .filter_map(|it| Some((*it, it.content(kind)?)))
+            .filter(|(_, content)| !content.replaced.is_empty())
+            .max_by_key(|(report, content)| (content.since_ms, &report.name));
+        Self {
+            kind,
+            all,
+            latest_edit,
+        }
+    }
+
+    /// The replica whose version is known to be newer, if there is one.
+    fn ahead_of(&self, own: &Report) -> Option<&'a Report> {
+        let (own, (editor, latest)) = (own.content(self.kind)?, self.latest_edit?);
+        (latest.digest != own.digest && is_older(own, latest)).then_some(editor)
+    }
+
+    /// A replica that has another version, where nothing shows which of the two is newer.
+    fn rival_of(&self, own: &Report) -> Option<&'a Report> {
+        let may_be_newest = |report: &Report| self.ahead_of(report).is_none();
+        let differs = |other: &Report| other.digest(self.kind) != own.digest(self.kind);
+        (self.all.iter().copied()).find(|it| differs(it) && may_be_newest(own) && may_be_newest(it))
+    }
 }
 
 /// Only an edit that a running replica has loaded shows an order. A later start does not, because a
 /// replica can start on old files.
 fn is_older(own: &Content, latest_edit: &Content) -> bool {
     own.since_ms <= latest_edit.since_ms || latest_edit.replaced.contains(&own.digest)
-}
-
-/// A replica that has another version, where nothing shows which of the two is newer.
-fn rival_of<'a>(own: &Report, kind: ConfigKind, all: &[&'a Report]) -> Option<&'a Report> {
-    let may_be_newest = |report: &Report| ahead_of(report, kind, all).is_none();
-    let mut others = all.iter().filter(|it| it.digest(kind) != own.digest(kind));
-    others
-        .find(|it| may_be_newest(own) && may_be_newest(it))
-        .copied()
 }
