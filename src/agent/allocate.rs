@@ -33,10 +33,6 @@ impl Agent {
         allocation: Allocation,
         expires: Instant,
     ) -> Result<pb::AllocationResponse, Failure> {
-        let wanted = allocation.wanted();
-        if wanted.is_some_and(|all| all.iter().all(|each| self.view.is_left_over(each))) {
-            return Err(Failure::NoServer);
-        }
         let receipts = allocation.parts.iter().map(|part| part.receipt).collect();
         let running = timeout_at(expires, self.running.begin(receipts)).await;
         let call = Arc::new(Call {

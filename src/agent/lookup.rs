@@ -18,16 +18,9 @@ use crate::{
 impl Agent {
     pub(crate) async fn look_up(
         self: &Arc<Self>,
-        Lookup {
-            namespace,
-            mut wanted,
-        }: Lookup,
+        Lookup { namespace, wanted }: Lookup,
     ) -> Result<pb::AllocationResponse, Failure> {
         self.view.check_current(&namespace)?;
-        wanted.retain(|each| !self.view.is_left_over(each));
-        if wanted.is_empty() {
-            return Err(Failure::NoServer);
-        }
         let found = timeout(CALL_TIME, self.locate_surely(&namespace, &wanted)).await;
         if let Some(found) = found.unwrap_or_else(|_| Err(cannot_read(NO_ANSWER.into())))? {
             return Ok(answer(&found.server));

@@ -42,14 +42,9 @@ impl Receipt {
 
 impl Receipts {
     pub fn on(server: &GameServer) -> Self {
-        match server.state {
-            State::Allocated => Self::of_latest_match(server),
-            _ => Self::default(),
+        if server.state != State::Allocated {
+            return Self::default();
         }
-    }
-
-    /// That match may have ended.
-    pub fn of_latest_match(server: &GameServer) -> Self {
         let text = server.annotations.get(RECEIPTS_ANNOTATION);
         let bytes = text.and_then(|text| BASE64_STANDARD_NO_PAD.decode(text).ok());
         let receipts = (bytes.as_deref())

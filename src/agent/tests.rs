@@ -523,26 +523,6 @@ async fn a_share_label_counts_in_its_own_match_and_a_receipt_whenever_that_began
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_attempt_of_the_last_match_is_found_on_a_server_that_allocated_itself() {
-    let etcd = Etcd::new(1, 1, 4);
-    let agent = Api::agent(&etcd, ms(1));
-    for player in ["ana", "bo"] {
-        send(&agent, seat(player, true)).await.unwrap();
-    }
-    assert!(send(&agent, lookup(ATTEMPT_LABEL, "ana")).await.is_ok());
-    for state in [State::Ready, State::Allocated] {
-        let server = etcd.lock().log.last().unwrap().server.clone();
-        etcd.lock().put(GameServer { state, ..server });
-    }
-    sleep(ms(5)).await;
-    send(&agent, seat("cy", true)).await.unwrap();
-    for (player, is_there) in [("ana", false), ("bo", false), ("cy", true)] {
-        let found = send(&agent, lookup(ATTEMPT_LABEL, player)).await;
-        assert_eq!(found.is_ok(), is_there, "{player}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_server_that_has_dropped_receipts_casts_doubt_only_on_attempts_of_that_time() {
     let etcd = Etcd::new(1, 1, 4);
     let mut server = etcd.lock().log[0].server.clone();

@@ -86,6 +86,11 @@ pub const ORPHANED_STAMP_ANNOTATION: &str = "allocgate.dev/orphaned-stamp";
 pub const UNJOINED_ANNOTATION: &str = "allocgate.dev/unjoined-at-generation";
 pub const ORPHANED: &str = "orphaned";
 
+/// Whether a label with this key holds a stamp.
+pub fn is_stamp_label(key: &str) -> bool {
+    key == ATTEMPT_LABEL || key == MATCH_LABEL || key.starts_with(SHARE_LABEL)
+}
+
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 /// Cuts someone else's text down to `limit` bytes and an ellipsis.

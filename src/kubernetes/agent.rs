@@ -7,7 +7,7 @@ use std::{
 };
 
 use allocgate_agent::{ApiServer, Event, Stale, Stored, View, WriteError};
-use allocgate_api::{MATCH_LABEL, OWN_PREFIX};
+use allocgate_api::MATCH_LABEL;
 use allocgate_model::{self as model, State};
 use futures_util::{
     FutureExt,
@@ -19,11 +19,13 @@ use kube::{
 };
 use serde_json::json;
 use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     connection_failure,
     game_server::{GameServer, event_about},
     reap::Reaper,
+    reuse::LeftOvers,
     watch::{Change, Checks, Watch, empty_list},
 };
 
@@ -40,14 +42,21 @@ const CACHE_TIME: Duration = Duration::from_millis(150);
 
 pub struct GameServers {
     client: Client,
-    watches: HashMap<String, Watch>,
+    namespaces: HashMap<String, Namespace>,
+}
+
+struct Namespace {
+    watch: Watch,
+    left_overs: Arc<LeftOvers>,
+    _removals: AbortOnDropHandle<()>,
 }
 
 impl GameServers {
     /// Keeps the view up to date until it is dropped, and the reaper too. The client must not retry.
     pub fn watch(client: Client, view: &Arc<View>, reaper: Option<&Reaper>) -> Self {
         let watch = |namespace: &str| {
-            let mut tell_view = feed(view.clone(), namespace.into());
+            let left_overs = Arc::<LeftOvers>::default();
+            let mut tell_view = feed(view.clone(), namespace.into(), left_overs.clone());
             let mut tell_reaper = reaper.map(|reaper| reaper.feed(namespace));
             let tell = move |change| {
                 tell_view(&change);
@@ -56,10 +65,16 @@ impl GameServers {
                 }
             };
             let api = Api::namespaced(client.clone(), namespace);
-            (namespace.into(), Watch::start(api, None, CHECKS, tell))
+            let removals = tokio::spawn(left_overs.clone().remove(api.clone()));
+            let followed = Namespace {
+                watch: Watch::start(api, None, CHECKS, tell),
+                left_overs,
+                _removals: AbortOnDropHandle::new(removals),
+            };
+            (namespace.into(), followed)
         };
         Self {
-            watches: view.namespaces().map(watch).collect(),
+            namespaces: view.namespaces().map(watch).collect(),
             client,
         }
     }
@@ -67,30 +82,41 @@ impl GameServers {
     fn api(&self, namespace: &str) -> Api<GameServer> {
         Api::namespaced(self.client.clone(), namespace)
     }
+
+    fn stored(&self, namespace: &str, object: &GameServer) -> Stored {
+        stored(object, &self.namespaces[namespace].left_overs)
+    }
 }
 
-fn feed(view: Arc<View>, namespace: String) -> impl FnMut(&Change<GameServer>) {
+fn feed(
+    view: Arc<View>,
+    namespace: String,
+    left_overs: Arc<LeftOvers>,
+) -> impl FnMut(&Change<GameServer>) {
     let mut logged = None;
-    move |change| match change {
-        Change::ListBegan => view.begin_list(&namespace),
-        Change::Listed(object) => view.listed(stored(object)),
-        Change::ListEnded(version) => view.end_list(&namespace, *version),
-        Change::Applied(object) => view.watched(stored(object)),
-        Change::Deleted(object) => {
-            let mut gone = stored(object);
-            gone.server.state = State::Starting;
-            view.watched(gone);
-        }
-        Change::Current => {
-            view.set_current(&namespace);
-            logged = None;
-            tracing::info!(namespace, "the view is current");
-        }
-        Change::Stale(cause) | Change::Forbidden(cause) => {
-            let (why, is_forbidden) = (cause.clone(), matches!(change, Change::Forbidden(_)));
-            view.set_stale(&namespace, Stale { why, is_forbidden });
-            if logged.replace(cause.clone()).as_ref() != Some(cause) {
-                tracing::warn!(namespace, cause, "the view is stale, so calls are refused");
+    move |change| {
+        left_overs.follow(change);
+        match change {
+            Change::ListBegan => view.begin_list(&namespace),
+            Change::Listed(object) => view.listed(stored(object, &left_overs)),
+            Change::ListEnded(version) => view.end_list(&namespace, *version),
+            Change::Applied(object) => view.watched(stored(object, &left_overs)),
+            Change::Deleted(object) => {
+                let mut gone = stored(object, &left_overs);
+                gone.server.state = State::Starting;
+                view.watched(gone);
+            }
+            Change::Current => {
+                view.set_current(&namespace);
+                logged = None;
+                tracing::info!(namespace, "the view is current");
+            }
+            Change::Stale(cause) | Change::Forbidden(cause) => {
+                let (why, is_forbidden) = (cause.clone(), matches!(change, Change::Forbidden(_)));
+                view.set_stale(&namespace, Stale { why, is_forbidden });
+                if logged.replace(cause.clone()).as_ref() != Some(cause) {
+                    tracing::warn!(namespace, cause, "the view is stale, so calls are refused");
+                }
             }
         }
     }
@@ -121,16 +147,14 @@ impl ApiServer for GameServers {
             },
             "status": status,
         }));
-        let params = PatchParams {
-            field_manager: Some(COMPONENT.into()),
-            ..PatchParams::default()
-        };
         Box::pin(async move {
             let written = self
                 .api(&after.namespace)
-                .patch(&after.name, &params, &patch)
+                .patch(&after.name, &patch_params(), &patch)
                 .await;
-            written.map(|object| stored(&object)).map_err(write_error)
+            written
+                .map(|object| self.stored(&after.namespace, &object))
+                .map_err(write_error)
         })
     }
 
@@ -141,7 +165,7 @@ impl ApiServer for GameServers {
     ) -> BoxFuture<'a, Result<Option<Stored>, String>> {
         Box::pin(async move {
             let found = self.api(namespace).get_opt(name).await.map_err(describe)?;
-            Ok(found.as_ref().map(stored))
+            Ok(found.map(|object| self.stored(namespace, &object)))
         })
     }
 
@@ -168,12 +192,12 @@ impl ApiServer for GameServers {
             let plain = sleep(CACHE_TIME).then(|()| api.list(&params));
             let lists = [from_cache.boxed(), plain.boxed()];
             let (found, _) = select_ok(lists).await.map_err(describe)?;
-            Ok(found.iter().map(stored).collect())
+            Ok(found.iter().map(|it| self.stored(namespace, it)).collect())
         })
     }
 
     fn catch_up<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), String>> {
-        self.watches[namespace].catch_up().boxed()
+        self.namespaces[namespace].watch.catch_up().boxed()
     }
 
     fn record(&self, event: Event) -> BoxFuture<'_, Result<(), String>> {
@@ -201,7 +225,14 @@ fn changed<'m, V: PartialEq>(
     differing.map(|key| (key, after.get(key))).collect()
 }
 
-fn write_error(error: kube::Error) -> WriteError {
+pub(crate) fn patch_params() -> PatchParams {
+    PatchParams {
+        field_manager: Some(COMPONENT.into()),
+        ..PatchParams::default()
+    }
+}
+
+pub(crate) fn write_error(error: kube::Error) -> WriteError {
     let kind = match &error {
         kube::Error::Api(status) => match status.code {
             404 | 409 => return WriteError::Conflict,
@@ -222,17 +253,12 @@ fn describe(error: kube::Error) -> String {
     }
 }
 
-fn stored(object: &GameServer) -> Stored {
+fn stored(object: &GameServer, left_overs: &LeftOvers) -> Stored {
     let status = object.status.clone().unwrap_or_default();
     let mut server = model::GameServer {
         namespace: object.namespace().unwrap_or_default(),
         name: object.name_any(),
-        state: match status.state.as_deref() {
-            _ if object.metadata.deletion_timestamp.is_some() => State::Starting,
-            Some("Ready") => State::Ready,
-            Some("Allocated") => State::Allocated,
-            _ => State::Starting,
-        },
+        state: object.state(),
         labels: object.labels().clone(),
         annotations: object.annotations().clone(),
         node_name: status.node_name.unwrap_or_default(),
@@ -241,10 +267,14 @@ fn stored(object: &GameServer) -> Stored {
             .map(|it| it.capacity.unwrap_or(0).saturating_sub(it.count())),
         ..Default::default()
     };
-    // It was allocated again without a gateway. A Ready server shows its old labels, so that the
-    // write which allocates it removes them.
-    if object.has_outlived_match && server.state == State::Allocated {
-        server.labels.retain(|key, _| !key.starts_with(OWN_PREFIX));
+    // A Ready server shows its old labels, so that the write which allocates it removes them.
+    if server.state == State::Allocated {
+        for mark in left_overs.on(object) {
+            match mark.is_label() {
+                true => server.labels.remove(mark.key),
+                false => server.annotations.remove(mark.key),
+            };
+        }
     }
     let addresses = status.addresses.into_iter().flatten();
     server.addresses = addresses.map(|it| (it.r#type, it.address)).collect();

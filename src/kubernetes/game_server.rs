@@ -6,6 +6,7 @@ use std::{
 };
 
 use allocgate_api::{MATCH_LABEL, ORPHANED};
+use allocgate_model::State;
 use k8s_openapi::{
     NamespaceResourceScope,
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -127,6 +128,18 @@ impl From<Sent> for GameServer {
             spec,
             status,
             has_outlived_match,
+        }
+    }
+}
+
+impl GameServer {
+    /// [`State::Starting`] stands for every state in which it cannot be allocated.
+    pub fn state(&self) -> State {
+        match self.status.as_ref().and_then(|it| it.state.as_deref()) {
+            _ if self.metadata.deletion_timestamp.is_some() => State::Starting,
+            Some("Ready") => State::Ready,
+            Some("Allocated") => State::Allocated,
+            _ => State::Starting,
         }
     }
 }

@@ -13,6 +13,7 @@ mod game_server;
 mod managers;
 mod mirror;
 pub mod reap;
+mod reuse;
 pub mod setup;
 pub mod source;
 mod watch;

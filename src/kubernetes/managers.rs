@@ -1,9 +1,8 @@
 //! Reads from `managedFields` whether a server is still in the match that its labels name.
 //!
-//! A server can return to Ready and be allocated again without a gateway, as by the game's own
-//! `Allocate`. It then still has the last match's labels. But the API server records which program
-//! last changed each field. The write that begins a match changes both the match label and the
-//! state, so one program holds both until the match ends.
+//! This reveals a [reuse](crate::reuse) that no watch has shown. The API server records which
+//! program last changed each field. The write that begins a match changes both the match label and
+//! the state, so one program holds both until the match ends.
 
 use serde::{Deserialize, de::IgnoredAny};
 

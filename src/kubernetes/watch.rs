@@ -36,7 +36,7 @@ const REPLAY_TIME: Duration = Duration::from_millis(25);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// No object can have this name, so asking for it costs the API server almost nothing.
 const NO_NAME: &str = "-";
-const NO_ANSWER: &str = "the API server does not answer";
+pub const NO_ANSWER: &str = "the API server does not answer";
 
 pub enum Change<K> {
     /// Every object follows as [`Self::Listed`].

@@ -52,19 +52,19 @@ fn store_certificates(home: &Namespace, listener: &Issued, trusted: &Authority) 
     }
 }
 
-async fn install(home: &Namespace, values: Value) -> AgentPod {
+pub async fn install(home: &Namespace, values: Value) -> AgentPod {
     store_certificates(home, &PKI.allocator, &PKI.clusters);
     AgentPod::install(home, values).await
 }
 
 /// A call for any Ready server, with a gateway's certificate.
-fn call(agent: &AgentPod, games: &Namespace) -> Call {
+pub fn call(agent: &AgentPod, games: &Namespace) -> Call {
     let address = Some(agent.port.address);
     let call = Call::to(address, address).json(json!({"namespace": games.name}));
     call.trust(&PKI.clusters.cert_pem()).identity(&PKI.secret)
 }
 
-fn server(name: &str, state: &str, labels: Value) -> Value {
+pub fn server(name: &str, state: &str, labels: Value) -> Value {
     json!({
         "apiVersion": "agones.dev/v1",
         "kind": "GameServer",

@@ -12,6 +12,7 @@ mod stores;
 pub mod support;
 
 mod agent;
+mod agent_reuse;
 mod autoscaling;
 mod from_outside;
 mod install;

@@ -112,9 +112,7 @@ impl View {
 
     /// A list replaces even a later version, because versions go back when etcd is restored.
     pub fn listed(&self, stored: Stored) {
-        let mut servers = self.servers.lock();
-        servers.stamps.note_left_over(&stored.server);
-        servers.store(Arc::new(stored));
+        self.servers.lock().store(Arc::new(stored));
     }
 
     pub fn end_list(&self, namespace: &str, version: u64) {
@@ -132,7 +130,6 @@ impl View {
     pub fn watched(&self, stored: Stored) {
         let (namespace, version) = (stored.server.namespace.clone(), stored.version);
         let mut servers = self.servers.lock();
-        servers.stamps.note_left_over(&stored.server);
         servers.store_if_later(Arc::new(stored));
         servers.watched_up_to.insert(namespace, version);
     }
@@ -227,11 +224,6 @@ impl View {
         let found =
             candidates.find(|it| it.server.namespace == namespace && has_stamp(&it.server, wanted));
         found.cloned()
-    }
-
-    /// Whether a server has been Ready again since it got this stamp.
-    pub(crate) fn is_left_over(&self, wanted: &WantedStamp) -> bool {
-        self.servers.lock().stamps.is_left_over(&wanted.stamp)
     }
 
     /// Whether this is a match that the view has had, and has seen end.

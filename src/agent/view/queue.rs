@@ -10,9 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use allocgate_api::{
-    ATTEMPT_LABEL, Failure, MATCH_LABEL, OWN_PREFIX, RECEIPTS_ANNOTATION, SHARE_LABEL, pb,
-};
+use allocgate_api::{Failure, MATCH_LABEL, OWN_PREFIX, RECEIPTS_ANNOTATION, is_stamp_label, pb};
 use allocgate_model::{GameServer, IgnoredAction, Labels, State, metadata_patch, selector};
 use jiff::Timestamp;
 use tokio::{
@@ -351,8 +349,7 @@ impl Claim {
     fn apply(&self, server: &mut GameServer) -> Vec<IgnoredAction> {
         // A caller that is no gateway would not overwrite the last match's stamps.
         if server.state == State::Ready {
-            let stamps = [ATTEMPT_LABEL, MATCH_LABEL, SHARE_LABEL];
-            (server.labels).retain(|key, _| !stamps.iter().any(|own| key.starts_with(own)));
+            server.labels.retain(|key, _| !is_stamp_label(key));
         }
         match self.patch().filter(|_| self.part().only_labels) {
             Some(patch) => {

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, time::SystemTime};
 
-use allocgate_api::{ATTEMPT_LABEL, MATCH_LABEL, SHARE_LABEL};
+use allocgate_api::MATCH_LABEL;
 use allocgate_model::{GameServer, State};
 use foldhash::HashMap;
 use lru::LruCache;
@@ -18,10 +18,6 @@ pub struct Stamps {
     /// The servers that have dropped receipts, each with the time before which some are missing.
     incomplete: HashMap<Key, SystemTime>,
     ended_matches: LruCache<Receipt, ()>,
-    /// The stamps that a server still had when it was Ready again. An allocation that bypasses the
-    /// gateway leaves them in place. `managedFields` usually reveals that too, but not if the last
-    /// match had no match label, or if the same program began both matches.
-    left_over: LruCache<Receipt, ()>,
 }
 
 impl Default for Stamps {
@@ -30,7 +26,6 @@ impl Default for Stamps {
             receipts: HashMap::default(),
             incomplete: HashMap::default(),
             ended_matches: LruCache::sparse(MAX_ENDED_MATCHES),
-            left_over: LruCache::sparse(MAX_ENDED_MATCHES),
         }
     }
 }
@@ -49,24 +44,6 @@ impl Stamps {
         if let Some(ended) = match_on(before).filter(|stamp| Some(*stamp) != match_on(after)) {
             self.ended_matches.put(Receipt::of(ended), ());
         }
-    }
-
-    /// Takes any version of a server, even one that is out of date.
-    pub fn note_left_over(&mut self, server: &GameServer) {
-        if server.state != State::Ready {
-            return;
-        }
-        let labels = server.labels.iter().filter(|(key, _)| {
-            [ATTEMPT_LABEL, MATCH_LABEL].contains(&key.as_str()) || key.starts_with(SHARE_LABEL)
-        });
-        let labels = labels.map(|(_, stamp)| Receipt::of(stamp));
-        for receipt in Receipts::of_latest_match(server).all().chain(labels) {
-            self.left_over.put(receipt, ());
-        }
-    }
-
-    pub fn is_left_over(&self, stamp: &str) -> bool {
-        self.left_over.contains(&Receipt::of(stamp))
     }
 
     pub fn server_with(&self, receipt: Receipt) -> Option<&Key> {

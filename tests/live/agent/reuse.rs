@@ -6,29 +6,105 @@ use super::*;
 enum Bypass {
     Sdk,
     Allocator,
-    Agent,
+}
+
+async fn reuse(eu: &LiveCluster, game: &Sdk<'_>, server: &str, bypass: Bypass) {
+    game.ready().await;
+    match bypass {
+        Bypass::Sdk => drop(game.call("POST", "/allocate", json!({})).await),
+        Bypass::Allocator => assert_eq!(eu.call().rest().await.server(), server),
+    }
+    let is_allocated = |server: &Value| server["status"]["state"] == "Allocated";
+    eu.until_server(server, "the reuse", is_allocated).await;
+}
+
+/// Returns the server as it then is.
+async fn until_unstamped(eu: &LiveCluster, server: &str) -> Option<Value> {
+    let is_unstamped = |it: &Value| !it["metadata"]["labels"].to_string().contains("allocgate");
+    eu.until_server(server, "the old stamps to go", is_unstamped)
+        .await;
+    eu.server(server).await
+}
+
+/// A list waits for the agent's watch, and for the gateway to reach a new copy.
+async fn until_listed(gateway: &Gateway, server: &str) {
+    let is_listed = async || match_names(&list_matches(gateway.call(), "").await.json) == [server];
+    eventually("the new match to be listed", is_listed).await;
+}
+
+async fn assert_ended(gateway: &Gateway, handle: &str) {
+    let join = gateway.call().header("allocgate-allocation", handle);
+    for reply in [
+        find(gateway.call(), handle, Via::CurlHttp2).await,
+        join.rest().await,
+        release(gateway.call(), handle, Via::CurlHttp2).await,
+    ] {
+        reply.assert_status(404, Code::NotFound);
+    }
 }
 
 #[needs(agones, curl)]
 #[tokio::test]
-async fn a_match_stays_ended_even_at_a_copy_that_starts_after_the_reuse() {
+async fn a_match_stays_ended_at_the_copy_that_saw_the_reuse_and_at_later_ones() {
     let eu = LiveCluster::start("agent-reuse").await;
     eu.add_fleet(lobbies("arena", 1, 4)).await;
     let server = name_of(&eu.servers("Ready").await[0]).to_owned();
     let game = eu.sdk(&server).await;
     let mut agent = eu.agent(&[]).await;
+    // An endpoint in common shows each gateway that the other's handles are for its cluster.
+    let common = ReservedPort::default();
+    let through = |endpoint: String| {
+        let endpoints = vec![endpoint, common.address.to_string()];
+        [eu.policy().connection("allocationEndpoints", endpoints)]
+    };
+    let gateway = gateway(&through(agent.address().to_string())).await;
+    let without_agent = Gateway::start(&through(eu.allocator.endpoint())).await;
+    // In none of these cases can `managedFields` reveal the reuse.
+    for (first, bypass, is_released) in [
+        (&without_agent, Bypass::Allocator, false),
+        (&gateway, Bypass::Sdk, false),
+        (&gateway, Bypass::Sdk, true),
+    ] {
+        let handle = handle_of(&first.call().rest().await);
+        if is_released {
+            release(gateway.call(), &handle, Via::CurlHttp2).await;
+        }
+        let cleared = json!({"metadata": {"managedFields": [{}]}});
+        if matches!(bypass, Bypass::Sdk) {
+            eu.patch("gameservers", &server, cleared).await;
+        }
+        reuse(&eu, &game, &server, bypass).await;
+        until_listed(&gateway, &server).await;
+        assert_ended(&gateway, &handle).await;
+
+        let before = until_unstamped(&eu, &server).await;
+        agent = agent.restart().await;
+        until_listed(&gateway, &server).await;
+        assert_ended(&gateway, &handle).await;
+        assert_eq!(eu.server(&server).await, before);
+
+        // The new match is open to backfills like any other.
+        let player = format!("{bypass:?}-{is_released}");
+        let backfill = seat(&any_seat(gateway.call(), "arena"), player);
+        assert_eq!(backfill.rest().await.server(), server);
+        game.ready().await;
+    }
+}
+
+#[needs(agones, curl)]
+#[tokio::test]
+async fn a_match_stays_ended_though_no_copy_saw_the_reuse() {
+    let eu = LiveCluster::start("agent-unseen-reuse").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let server = name_of(&eu.servers("Ready").await[0]).to_owned();
+    let game = eu.sdk(&server).await;
+    let mut agent = eu.agent(&[]).await;
     let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
-    for bypass in [Bypass::Sdk, Bypass::Allocator, Bypass::Agent] {
+    for bypass in [Bypass::Sdk, Bypass::Allocator] {
         let keyed = (gateway.call()).header("idempotency-key", format!("{bypass:?}"));
         let handle = handle_of(&keyed.clone().rest().await);
-        game.ready().await;
-        match bypass {
-            Bypass::Sdk => drop(game.call("POST", "/allocate", json!({})).await),
-            Bypass::Allocator => assert_eq!(eu.call().rest().await.server(), server),
-            Bypass::Agent => assert_eq!(agent.call().rest().await.server(), server),
-        }
-        let is_allocated = |server: &Value| server["status"]["state"] == "Allocated";
-        eu.until_server(&server, "the reuse", is_allocated).await;
+        agent.signal("KILL");
+        reuse(&eu, &game, &server, bypass).await;
         // An apply takes a share in the old label and the new state, and changes neither.
         let labels = eu.server(&server).await.unwrap()["metadata"]["labels"].take();
         let applied = json!({
@@ -36,35 +112,29 @@ async fn a_match_stays_ended_even_at_a_copy_that_starts_after_the_reuse() {
             "metadata": {"name": server, "labels": labels}, "status": {"state": "Allocated"},
         });
         eu.apply("gameservers", &server, applied).await;
-        let before = eu.server(&server).await.unwrap();
-        for _copy in ["that saw it Ready", "that did not"] {
-            // A list waits for the agent's watch.
-            let page = list_matches(gateway.call(), "").await;
-            assert_eq!(match_names(&page.json), [server.as_str()]);
-            let join = gateway.call().header("allocgate-allocation", &handle);
-            for reply in [
-                find(gateway.call(), &handle, Via::CurlHttp2).await,
-                join.rest().await,
-                release(gateway.call(), &handle, Via::CurlHttp2).await,
-            ] {
-                reply.assert_status(404, Code::NotFound);
-            }
-            agent = agent.restart().await;
-            let is_back =
-                async || match_names(&list_matches(gateway.call(), "").await.json).len() == 1;
-            eventually("the gateway to reach the new copy", is_back).await;
-        }
-        keyed
-            .rest()
-            .await
-            .assert_status(429, Code::ResourceExhausted);
-        assert_eq!(eu.server(&server).await.unwrap(), before, "{bypass:?}");
 
-        // The new match is open to backfills like any other.
-        let backfill = seat(&any_seat(gateway.call(), "arena"), format!("{bypass:?}"));
-        assert_eq!(backfill.rest().await.server(), server);
+        agent = agent.restart().await;
+        until_listed(&gateway, &server).await;
+        assert_ended(&gateway, &handle).await;
+        (keyed.rest().await).assert_status(429, Code::ResourceExhausted);
+        until_unstamped(&eu, &server).await;
         game.ready().await;
     }
+}
+
+#[needs(agones, curl)]
+#[tokio::test]
+async fn a_direct_call_to_the_agent_begins_a_new_match() {
+    let eu = LiveCluster::start("agent-direct-reuse").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let agent = eu.agent(&[]).await;
+    let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
+    let began = gateway.call().rest().await;
+    eu.sdk(began.server()).await.ready().await;
+    let again = agent.call().rest().await;
+    assert_eq!(again.server(), began.server());
+    assert!(!again.json.to_string().contains("allocgate.dev/match"));
+    assert_ended(&gateway, &handle_of(&began)).await;
 }
 
 #[needs(agones, curl)]
