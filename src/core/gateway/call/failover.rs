@@ -43,6 +43,11 @@ pub trait Waiting: Send {
         false
     }
 
+    /// Whether another round is sure to follow, if this one gives no server.
+    fn has_later_round(&self) -> bool {
+        false
+    }
+
     /// The longest that one cluster may keep the call from the others.
     fn patience(&self) -> Duration {
         Duration::MAX
@@ -206,8 +211,11 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         while let Some((choice, target)) = crowded.next() {
             let now = Instant::now();
             let mut connect_by = self.hedge_time(now);
-            // After the last crowded cluster there is no other to save time for.
-            if crowded.len() == 0 && !self.waiting.has_seen_empty() {
+            if self.waiting.has_later_round() {
+                // The next round may have a new plan, or a cluster that the call has waited for.
+                connect_by = connect_by.min(now + PATIENCE);
+            } else if crowded.len() == 0 && !self.waiting.has_seen_empty() {
+                // After the last crowded cluster there is no other to save time for.
                 connect_by = connect_by.max(self.deadline_less(ANSWER, now));
             }
             if self.may_ask(choice, &target, now) {

@@ -41,6 +41,8 @@ struct EndedAttempt<'c> {
     is_from_earlier_call: bool,
     cluster: usize,
     allocates_until: Instant,
+    /// No lookup can find its server, so the call waits only until it can no longer allocate.
+    is_cleared_by_time: bool,
     search: Arc<Search>,
     /// The lookups that run beside the call's attempts. They begin when they are first polled.
     looking: Option<BoxFuture<'c, Found>>,
@@ -177,8 +179,11 @@ impl<'c> InDoubt<'c> {
 impl<'c> EndedAttempt<'c> {
     fn new(call: &Call<'_>, record: SentAttempt, is_from_earlier_call: bool) -> Self {
         let lookup = record.lookup(call.request.is_backfill());
+        // A join must not be applied twice, and `fail` forbids a second server.
+        let may_repeat = call.joins.is_none() && !call.rules.fail_on_unknown;
         Self {
             is_from_earlier_call,
+            is_cleared_by_time: may_repeat && (record.untracked || !call.rules.stamped),
             cluster: Choice::cluster_named(&record.place.cluster),
             allocates_until: Instant::now() + record.time_left_to_allocate(),
             search: Arc::new(Search::new(
@@ -229,7 +234,9 @@ impl<'c> EndedAttempt<'c> {
     }
 
     fn is_cleared(&self) -> bool {
-        self.record.cleared || self.search.tally().clears_attempt(self.allocates_until)
+        self.record.cleared
+            || self.search.tally().clears_attempt(self.allocates_until)
+            || self.is_cleared_by_time && Instant::now() >= self.allocates_until
     }
 
     /// The record, with this call's lookups if they have cleared the attempt. Any others may have

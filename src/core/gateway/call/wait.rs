@@ -60,7 +60,7 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
             if is_over && self.waiting.has_seen_empty && !self.was_given_back() {
                 return Continue(self.failure());
             }
-            if is_over || !self.has_hope(now) {
+            if is_over || !self.has_hope() {
                 self.waiting.leave_queues();
                 self.await_slow_attempts().await?;
                 return Continue(self.failure());
@@ -84,8 +84,8 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
     async fn next_round(&mut self, previous: Option<Routed>) -> Flow<Option<Routed>> {
         let routed = self.plan(previous);
         let planned = routed.as_ref().map(|routed| &routed.planned);
-        // During a rest, `asked` is kept, so that the call does not ask the same cluster again.
-        if !self.waiting.begin_round(planned, Instant::now()) {
+        self.waiting.begin_round(planned, Instant::now());
+        if !self.waiting.is_resting() {
             self.asked.clear();
             self.race.forget_outdated();
             if self.waiting.stage < Stage::Ending {
@@ -100,11 +100,11 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
 
     /// A call whose clusters are all down fails at once. One that has seen a cluster work sits out
     /// an outage.
-    fn has_hope(&self, now: Instant) -> bool {
+    fn has_hope(&self) -> bool {
         self.waiting.has_more_to_ask()
             || self.final_verdict().is_worth_waiting()
             || self.race.running().next().is_some()
-            || self.waiting.has_cluster_to_return_to(now)
+            || self.waiting.has_cluster_to_return_to()
     }
 
     /// A call that has waited is told what the clusters last said, and not merely that time is up.

@@ -106,8 +106,7 @@ impl<'c> Waiter<'c> {
         }
     }
 
-    /// Returns whether the call is still resting from its last turn.
-    pub fn begin_round(&mut self, planned: Option<&Planned>, now: Instant) -> bool {
+    pub fn begin_round(&mut self, planned: Option<&Planned>, now: Instant) {
         self.stage = match self.stage {
             Stage::LastRound | Stage::Ending => Stage::Ending,
             _ if now >= self.last_round_at() => Stage::LastRound,
@@ -126,6 +125,13 @@ impl<'c> Waiter<'c> {
             ..Round::default()
         };
         self.rests_until.take_if(|at| now >= *at);
+        if !self.is_resting() {
+            self.lost_answers.retain(|_, lost| now < lost.until);
+        }
+    }
+
+    /// Whether the call still skips the clusters that it has just asked. See [`MAX_REST`].
+    pub fn is_resting(&self) -> bool {
         self.rests_until.is_some()
     }
 
@@ -180,9 +186,9 @@ impl<'c> Waiter<'c> {
         !self.round.without_turn.is_empty() || self.round.opens_at.is_some()
     }
 
-    /// Whether a cluster that lost an answer is working, and can soon be asked again.
-    pub fn has_cluster_to_return_to(&self, now: Instant) -> bool {
-        (self.lost_answers.values()).any(|lost| lost.answers_lookups && now < lost.until)
+    /// Whether a cluster that lost an answer is working, and no round could ask it again yet.
+    pub fn has_cluster_to_return_to(&self) -> bool {
+        self.lost_answers.values().any(|lost| lost.answers_lookups)
     }
 
     fn ticket(&mut self, target: &Target) -> &mut Ticket {
@@ -213,6 +219,10 @@ impl<'c> Waiter<'c> {
 impl Waiting for Waiter<'_> {
     fn has_seen_empty(&self) -> bool {
         self.has_seen_empty
+    }
+
+    fn has_later_round(&self) -> bool {
+        self.stage < Stage::LastRound
     }
 
     fn patience(&self) -> Duration {

@@ -95,3 +95,19 @@ fn contention_elsewhere_does_not_push_a_lost_server_out_of_its_key() {
         .run(0);
     assert!(run.last_served() < 44_000);
 }
+
+#[test]
+fn without_tracking_a_key_returns_to_its_cluster_once_the_lost_attempt_cannot_allocate() {
+    for (fail_on_unknown, served) in [(false, 1), (true, 0)] {
+        let mut world = Scenario::new(&[Batched(0)]);
+        (world.rules.stamped, world.rules.fail_on_unknown) = (false, fail_on_unknown);
+        let caller = Caller {
+            retries: Some(500),
+            ..within(3000)
+        };
+        let world = world.at(0, 0, Add(5)).at(0, 0, FailNext(Reset(0)));
+        let run = world.call(1, caller).run(0);
+        assert_eq!(run.served().len(), served);
+        assert_eq!(run.asked(0, 1..15_000), 0);
+    }
+}

@@ -162,6 +162,38 @@ fn a_waiting_call_follows_a_drain_and_its_end() {
 }
 
 #[test]
+fn calls_that_wait_at_a_crowded_cluster_follow_a_drain_and_spill() {
+    at_every_offset(2, |world| {
+        let mut world = (world.at(0, 0, Add(1000)).at(0, 1, Add(1000)))
+            .at(0, 0, MaxInFlight(Some(20)))
+            .call(400, waits(600_000));
+        world.policies[1].spill_after = Some(ms(500_000));
+        let alone = world.run(0).last_served();
+        assert!(alone <= 400 / 20 * BATCH + 2000, "{alone}");
+
+        world.policies[1].spill_after = Some(ms(3000));
+        let spilled = world.run(0).last_served();
+        assert!(spilled <= 6500, "{spilled}");
+
+        world.policies[1].spill_after = Some(ms(500_000));
+        let run = world.at(2000, 0, Drain(true)).run(0);
+        assert_eq!(run.asked(0, 3200..600_000), 0);
+        assert!(run.last_served() <= 6000, "{}", run.last_served());
+    });
+}
+
+#[test]
+fn a_call_returns_to_the_cluster_that_lost_its_answer_however_long_another_takes_to_fail() {
+    at_every_offset(2, |world| {
+        let world = world.at(0, 0, Add(5)).at(0, 0, FailNext(Internal));
+        let run = (world.at(0, 1, Fail(Some(NoConnection))))
+            .call(1, waits(60_000))
+            .run(0);
+        assert!(run.last_served() < 8000, "{:?}", run.served());
+    });
+}
+
+#[test]
 fn distinct_selectors_share_one_rate_of_polls() {
     let mut world = Scenario::new(&[Steady(1); 3]);
     world.callers.extend((0..1000).map(|kind| Caller {
