@@ -20,6 +20,7 @@ mod metrics;
 mod receipts;
 mod request;
 mod running;
+mod simulated;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -37,6 +38,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::{
     api_server::{ApiServer, Event, Stored, WriteError},
+    simulated::{SharedModel, SimulatedAgent},
     view::{Stale, View},
 };
 use self::{

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allocgate_agent::Refusal;
+use allocgate_agent::{Refusal, SimulatedAgent};
 use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, pb};
 use allocgate_model::{Cluster, Refused, Taken, looked_up_stamp};
 use allocgate_net::tls::Peer;
@@ -24,7 +24,6 @@ use tonic::Code;
 
 use super::{
     SimulatorSettings,
-    agent::SimulatedAgent,
     faults::{Fault, Faults, Loss},
     journal::{Journal, Received},
     running_cluster::RunningCluster,
@@ -125,7 +124,7 @@ pub struct Allocator {
     pub journal: Mutex<Journal>,
     pub cluster: Arc<RunningCluster>,
     /// If there is one, it serves the calls in place of Agones's allocator.
-    pub agent: Option<SimulatedAgent>,
+    pub agent: Option<SimulatedAgent<RunningCluster>>,
     releases: watch::Sender<()>,
     next_batch: Mutex<Batch>,
     batch_delay: Duration,

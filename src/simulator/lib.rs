@@ -4,7 +4,6 @@
 //! It runs on a thread of its own, so a caller may block. A control takes effect before it returns.
 //! Dropping the [`Simulator`] closes its port.
 
-mod agent;
 mod allocator;
 mod autoscaling;
 mod faults;

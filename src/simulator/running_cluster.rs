@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use allocgate_agent::SharedModel;
 use allocgate_model::Cluster;
 use parking_lot::Mutex;
 
@@ -32,5 +33,11 @@ impl RunningCluster {
     fn now(&self) -> Duration {
         let paused_at = *self.paused_at.lock();
         paused_at.unwrap_or_else(|| self.started.elapsed())
+    }
+}
+
+impl SharedModel for RunningCluster {
+    fn with<T>(&self, act: impl FnOnce(&mut Cluster, Duration) -> T) -> T {
+        RunningCluster::with(self, act)
     }
 }

@@ -4,9 +4,11 @@ use std::{
     collections::VecDeque,
     future::pending,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
-use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, grpc, headers, pb};
+use allocgate_agent::{SharedModel, SimulatedAgent};
+use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, grpc, headers, parts, pb};
 use allocgate_model::{
     self as model, ClusterSettings, Fleet, GameServer, Refused, Taken, looked_up_stamp,
 };
@@ -50,6 +52,8 @@ pub enum Speed {
     Batched(u64),
     /// Each request takes this long, and is a batch of its own.
     Steady(u64),
+    /// The real agent serves it, and each write takes this long.
+    Agent(u64),
 }
 
 /// A request as the cluster saw it. Times are in milliseconds since the start.
@@ -76,6 +80,30 @@ pub struct SimulatedCluster {
     me: Weak<Self>,
     start: Instant,
     state: Mutex<State>,
+    agent: Option<SimulatedAgent<AgentsModel>>,
+}
+
+struct AgentsModel {
+    cluster: Weak<SimulatedCluster>,
+    write_time: Duration,
+}
+
+/// What a request says, for whichever of the two serves it.
+struct Received {
+    request: pb::AllocationRequest,
+    message: Bytes,
+    write_within: Option<Duration>,
+}
+
+impl SharedModel for AgentsModel {
+    fn with<T>(&self, act: impl FnOnce(&mut model::Cluster, Duration) -> T) -> T {
+        let cluster = self.cluster.upgrade().unwrap();
+        act(&mut cluster.state().model, ms(cluster.now()))
+    }
+
+    fn write_time(&self) -> Duration {
+        self.write_time
+    }
 }
 
 pub struct State {
@@ -118,6 +146,19 @@ impl SimulatedCluster {
             me: me.clone(),
             start: Instant::now(),
             state: Mutex::new(state),
+            agent: match speed {
+                Speed::Agent(write_time) => {
+                    let (cluster, write_time) = (me.clone(), ms(write_time));
+                    Some(SimulatedAgent::new(
+                        Arc::new(AgentsModel {
+                            cluster,
+                            write_time,
+                        }),
+                        &[],
+                    ))
+                }
+                _ => None,
+            },
         })
     }
 
@@ -167,7 +208,11 @@ impl SimulatedCluster {
     }
 
     fn receive(&self, fields: &HeaderMap, frame: &Bytes) -> BoxFuture<'static, RawReply> {
-        let request = pb::AllocationRequest::decode(&frame[grpc::PREFIX_LEN..]).unwrap();
+        let message = frame.slice(grpc::PREFIX_LEN..);
+        // Only an agent is sent several parts. The last is for Ready servers, and has the stamp that
+        // lookups name first.
+        let last_part = parts::split(&message).last().unwrap();
+        let request = pb::AllocationRequest::decode(last_part).unwrap();
         let looks_for = looked_up_stamp(&request);
         let label = request
             .metadata
@@ -195,7 +240,12 @@ impl SimulatedCluster {
             cluster: self.me.upgrade().unwrap(),
             index: state.requests.len() - 1,
         };
-        exchange.answer(request, fault, self.next_batch()).boxed()
+        let received = Received {
+            request,
+            message,
+            write_within: headers::write_within(fields),
+        };
+        exchange.answer(received, fault, self.next_batch()).boxed()
     }
 
     fn next_batch(&self) -> Instant {
@@ -203,37 +253,55 @@ impl SimulatedCluster {
         self.start
             + ms(match self.speed {
                 Speed::Steady(takes) => now + takes,
+                Speed::Agent(_) => now + 1,
                 Speed::Batched(offset) => now + BATCH - (now + BATCH - offset) % BATCH,
             })
     }
 
-    async fn allocate(
-        self: Arc<Self>,
-        at: Instant,
-        request: pb::AllocationRequest,
-        index: usize,
-    ) -> RawReply {
+    async fn allocate(self: Arc<Self>, at: Instant, received: Received, index: usize) -> RawReply {
         sleep_until(at).await;
+        let (answer, from) = match &self.agent {
+            Some(agent) => {
+                let served = (agent.current()).serve(&received.message, received.write_within);
+                let answer = served.await.map_err(|it| (it.code, it.status.message));
+                (answer, Peer::Agent)
+            }
+            None => (self.allocate_in_batch(&received.request), Peer::Allocator),
+        };
+        let server = match answer {
+            Ok(server) => server,
+            Err((code, message)) => {
+                return RawReply::Status {
+                    code,
+                    message,
+                    from,
+                };
+            }
+        };
+        let (mut state, now) = (self.state(), self.now());
+        let was_ready = !state.requests[index].is_lookup
+            && (state.requests.iter())
+                .all(|other| other.server.as_ref() != Some(&server.game_server_name));
+        state.note_ready(now, -isize::from(was_ready));
+        state.requests[index].server = Some(server.game_server_name.clone());
+        state.requests[index].allocated_at = Some(now);
+        let message = server.encode_to_vec().into();
+        RawReply::Message { message, from }
+    }
+
+    fn allocate_in_batch(
+        &self,
+        request: &pb::AllocationRequest,
+    ) -> Result<pb::AllocationResponse, (u32, String)> {
         let (state, now) = (&mut *self.state(), self.now());
         if state.batch.0 != now || matches!(self.speed, Speed::Steady(_)) {
             state.batch = (now, Taken::new());
         }
-        match state.model.allocate(&request, &mut state.batch.1, ms(now)) {
-            Ok(server) => {
-                let was_ready = !state.requests[index].is_lookup
-                    && (state.requests.iter())
-                        .all(|other| other.server.as_ref() != Some(&server.game_server_name));
-                state.note_ready(now, -isize::from(was_ready));
-                state.requests[index].server = Some(server.game_server_name.clone());
-                state.requests[index].allocated_at = Some(now);
-                RawReply::Message {
-                    message: server.encode_to_vec().into(),
-                    from: Peer::Allocator,
-                }
-            }
-            Err(Refused::NoServer) => status(Code::ResourceExhausted as u32, NO_SERVER_MESSAGE),
-            Err(Refused::Invalid(why)) => status(INVALID_REQUEST_STATUS, &why),
-        }
+        let answer = state.model.allocate(request, &mut state.batch.1, ms(now));
+        answer.map_err(|refused| match refused {
+            Refused::NoServer => (Code::ResourceExhausted as u32, NO_SERVER_MESSAGE.into()),
+            Refused::Invalid(why) => (INVALID_REQUEST_STATUS, why),
+        })
     }
 }
 
@@ -252,22 +320,18 @@ struct Exchange {
 
 impl Exchange {
     /// As from Agones 1.57, a request that is cancelled while it waits for its batch is dropped.
-    /// Only the faults that say so allocate all the same.
-    async fn answer(
-        self,
-        request: pb::AllocationRequest,
-        fault: Option<Fault>,
-        batch: Instant,
-    ) -> RawReply {
+    /// Only the faults that say so allocate all the same. An agent never hears of a cancellation.
+    async fn answer(self, received: Received, fault: Option<Fault>, batch: Instant) -> RawReply {
         let allocate_after = |delay| {
             self.cluster
                 .clone()
-                .allocate(batch + ms(delay), request, self.index)
+                .allocate(batch + ms(delay), received, self.index)
         };
         let at_the_batch =
             |code: u32, message| sleep_until(batch).map(move |()| status(code, message));
         let (why, is_its_fault) = (String::from("simulated"), true);
         let reply = match fault {
+            None if self.cluster.agent.is_some() => tokio::spawn(allocate_after(0)).await.unwrap(),
             None => allocate_after(0).await,
             Some(Fault::Late(delay)) => tokio::spawn(allocate_after(delay)).await.unwrap(),
             Some(Fault::Hang | Fault::NoConnection) => pending().await,
@@ -336,7 +400,7 @@ impl Allocator for Connection {
     }
 
     fn is_agent(&self) -> bool {
-        false
+        self.cluster.agent.is_some()
     }
 
     fn report(&self) -> Vec<AddressReport> {

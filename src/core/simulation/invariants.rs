@@ -410,7 +410,7 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
             .filter(|first| first.by == call.by)
             .find_map(|first| Some((first, first.server()?)))
             .unwrap();
-        let mut servers = run.clusters.iter().flat_map(|cluster| &cluster.allocated);
+        let mut servers = run.clusters[Run::cluster_of(name)].allocated.iter();
         let server = servers.find(|server| server.name == *name).unwrap();
         let context = || {
             format!(
@@ -446,12 +446,16 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
                 assert!(answered == name && seated == party.len(), "{}", context());
                 assert!(call.handle == first.handle, "wrong handle: {}", context());
             }
-            _ if call.failed_with(Failure::Ended) => assert!(
-                server.is_orphaned()
-                    || is_shared && scenario.callers.iter().any(|caller| caller.backfills),
-                "not ended: {}",
-                context()
-            ),
+            _ if call.failed_with(Failure::Ended) => {
+                let may_be_hidden = is_shared
+                    && scenario.callers.iter().any(|caller| caller.backfills)
+                    && !matches!(scenario.speeds[Run::cluster_of(name)], Speed::Agent(_));
+                assert!(
+                    server.is_orphaned() || may_be_hidden,
+                    "not ended: {}",
+                    context()
+                );
+            }
             _ if call.failed_with(Failure::DoesNotFit(String::new())) => {
                 let room = server.lists["players"].available() as usize;
                 assert!(

@@ -256,7 +256,7 @@ impl World {
                 .filter(|_| self.now() == 0)
             {
                 let usual = match self.clusters[*to].speed {
-                    Speed::Steady(takes) => takes,
+                    Speed::Steady(takes) | Speed::Agent(takes) => takes,
                     Speed::Batched(_) => 300,
                 };
                 route.cluster.pace.answered(Instant::now(), ms(usual));
@@ -403,12 +403,15 @@ impl Run {
         self.calls.iter().filter(|call| call.then.is_none())
     }
 
+    pub fn cluster_of(server: &str) -> usize {
+        server[1..server.find('-').unwrap()].parse().unwrap()
+    }
+
     /// When each allocation that got a server did, and from which cluster.
     pub fn served(&self) -> Vec<(u64, usize)> {
-        let cluster = |server: &str| server[1..server.find('-').unwrap()].parse().unwrap();
         Vec::from_iter(
             self.allocations()
-                .filter_map(|call| Some((call.replied_at(), cluster(call.server()?)))),
+                .filter_map(|call| Some((call.replied_at(), Self::cluster_of(call.server()?)))),
         )
     }
 

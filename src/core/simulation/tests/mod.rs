@@ -1,3 +1,4 @@
+mod agents;
 mod failover;
 mod in_doubt;
 mod keys_and_lookups;

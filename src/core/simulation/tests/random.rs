@@ -25,9 +25,10 @@ const FAULTS: [Fault; 12] = [
 ];
 
 fn random_world(rng: &mut Rng) -> Scenario {
-    let speed = |rng: &mut Rng| match rng.bool() {
-        true => Batched(rng.u64(..BATCH)),
-        false => Steady(rng.choice([1, 50, 450]).unwrap()),
+    let speed = |rng: &mut Rng| match rng.u8(..3) {
+        0 => Batched(rng.u64(..BATCH)),
+        1 => Steady(rng.choice([1, 50, 450]).unwrap()),
+        _ => Agent(rng.choice([5, 50, 450]).unwrap()),
     };
     let mut scenario = Scenario::new(&Vec::from_iter((0..rng.usize(1..5)).map(|_| speed(rng))));
     scenario.rules = Rules {

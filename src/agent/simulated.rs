@@ -1,27 +1,36 @@
 //! The real agent, with the model in place of Kubernetes.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use allocgate_agent::{Agent, ApiServer, Event, Stored, View, WriteError};
 use allocgate_api::{DEFAULT_NAMESPACE, MATCH_LABEL};
-use allocgate_model::{Fleet, GameServer, State};
+use allocgate_model::{Cluster, Fleet, GameServer, State};
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, MutexGuard};
+use tokio::time::sleep;
 
-use super::running_cluster::RunningCluster;
+use crate::{Agent, ApiServer, Event, Stored, View, WriteError};
 
 const MAX_IN_FLIGHT: usize = 10_000;
 
-pub struct SimulatedAgent {
+/// A model that is shared with whoever else changes it, and its clock.
+pub trait SharedModel: Send + Sync + 'static {
+    fn with<T>(&self, act: impl FnOnce(&mut Cluster, Duration) -> T) -> T;
+
+    /// How long each write takes to land.
+    fn write_time(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+pub struct SimulatedAgent<M> {
     agent: Arc<Agent>,
-    api: ModelApi,
+    api: ModelApi<M>,
 }
 
 /// The model has no versions and no watch. So each request first compares its servers with those
 /// that were last seen, and tells the view of the differences.
-#[derive(Clone)]
-struct ModelApi {
-    cluster: Arc<RunningCluster>,
+struct ModelApi<M> {
+    cluster: Arc<M>,
     view: Arc<View>,
     seen: Arc<Mutex<Seen>>,
 }
@@ -33,21 +42,22 @@ struct Seen {
     version: u64,
 }
 
-impl SimulatedAgent {
+impl<M: SharedModel> SimulatedAgent<M> {
     /// It serves the default namespace, and those of these fleets.
-    pub fn new(cluster: Arc<RunningCluster>, fleets: &[Fleet]) -> Self {
+    pub fn new(cluster: Arc<M>, fleets: &[Fleet]) -> Self {
         let namespaces = fleets.iter().map(|fleet| fleet.namespace.clone());
         let view = View::new(namespaces.chain([DEFAULT_NAMESPACE.into()]).collect());
         view.namespaces()
             .for_each(|namespace| view.set_current(namespace));
-        let api = ModelApi {
-            cluster,
+        let seen = Arc::<Mutex<Seen>>::default();
+        let api = || ModelApi {
+            cluster: cluster.clone(),
             view: view.clone(),
-            seen: Arc::default(),
+            seen: seen.clone(),
         };
         Self {
-            agent: Agent::new(view, api.clone(), MAX_IN_FLIGHT, &Default::default()),
-            api,
+            agent: Agent::new(view.clone(), api(), MAX_IN_FLIGHT, &Default::default()),
+            api: api(),
         }
     }
 
@@ -58,7 +68,7 @@ impl SimulatedAgent {
     }
 }
 
-impl ModelApi {
+impl<M: SharedModel> ModelApi<M> {
     fn look(&self) -> MutexGuard<'_, Seen> {
         let mut seen = self.seen.lock();
         let mut gone = std::mem::take(&mut seen.servers);
@@ -90,16 +100,21 @@ impl ModelApi {
     }
 }
 
-impl ApiServer for ModelApi {
+impl<M: SharedModel> ApiServer for ModelApi<M> {
     fn write<'a>(
         &'a self,
         before: &'a Stored,
         after: &'a GameServer,
     ) -> BoxFuture<'a, Result<Stored, WriteError>> {
-        let is_written =
-            (self.cluster).with(|cluster, now| cluster.write(&before.server, after.clone(), now));
-        let stored = self.look().servers.get(&after.name).cloned();
-        async move { stored.filter(|_| is_written).ok_or(WriteError::Conflict) }.boxed()
+        Box::pin(async {
+            if !self.cluster.write_time().is_zero() {
+                sleep(self.cluster.write_time()).await;
+            }
+            let is_written = (self.cluster)
+                .with(|cluster, now| cluster.write(&before.server, after.clone(), now));
+            let stored = self.look().servers.get(&after.name).cloned();
+            stored.filter(|_| is_written).ok_or(WriteError::Conflict)
+        })
     }
 
     fn get<'a>(
