@@ -10,6 +10,8 @@ pub static MAX_LATENCY: HeaderName = HeaderName::from_static("allocgate-max-late
 pub static REGIONS: HeaderName = HeaderName::from_static("allocgate-regions");
 pub static CLUSTERS: HeaderName = HeaderName::from_static("allocgate-clusters");
 pub static PREFER: HeaderName = HeaderName::from_static("allocgate-prefer");
+/// The headers that narrow or reorder a call's clusters.
+pub static PLACEMENT: [&HeaderName; 5] = [&LATENCY, &MAX_LATENCY, &REGIONS, &CLUSTERS, &PREFER];
 pub static WAIT: HeaderName = HeaderName::from_static("allocgate-wait");
 /// A server's handle: given with it, and sent to join it.
 pub static ALLOCATION: HeaderName = HeaderName::from_static("allocgate-allocation");

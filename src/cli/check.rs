@@ -299,12 +299,9 @@ impl Checker {
 
     /// For a queue whose constant regions or clusters rule out all the policies of its namespace.
     fn why_no_cluster(&self, rule: &Rule) -> Option<String> {
-        let (regions, clusters) = (rule.constant(&REGIONS), rule.constant(&CLUSTERS));
-        regions.or(clusters)?;
-        let placement = Placement::parse(None, None, regions)
-            .ok()?
-            .among(clusters, None)
-            .ok()?;
+        let constants = [&REGIONS, &CLUSTERS].map(|name| Some((name, rule.constant(name)?)));
+        let placement = Placement::parse(constants.into_iter().flatten()).ok();
+        let placement = placement.filter(|it| *it != Placement::default())?;
         let (policies, namespace) = (&self.policies, rule.matcher.namespace.as_ref());
         let is_selected = |at: &usize| namespace.is_none_or(|it| *it == policies[*at].namespace);
         let selected = Vec::from_iter((0..policies.len()).filter(is_selected));

@@ -136,15 +136,7 @@ pub async fn run(args: ExplainArgs) -> Result<ExitCode, Error> {
     let request = Request {
         namespace,
         labels: labels("--selector", &args.selector)?,
-        placement: Placement::parse(
-            text(&headers::LATENCY).as_deref(),
-            text(&headers::MAX_LATENCY).as_deref(),
-            text(&headers::REGIONS).as_deref(),
-        )?
-        .among(
-            text(&headers::CLUSTERS).as_deref(),
-            text(&headers::PREFER).as_deref(),
-        )?
+        placement: Placement::parse(headers::PLACEMENT.into_iter().filter_map(|name| Some((name, text(name)?))))?
         .waiting(wait.unwrap_or_default()),
         backfill: args.backfill,
         wait: wait.filter(|wait| !wait.is_zero()),

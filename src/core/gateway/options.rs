@@ -27,15 +27,9 @@ pub struct Options<'h> {
     pub traced: bool,
 }
 
-/// The headers that narrow or reorder a call's clusters, as they were sent.
+/// The values of [`headers::PLACEMENT`], in that order, as they were sent.
 #[derive(Clone, Copy, Default, PartialEq, Hash)]
-pub struct PlacementHeaders<'h> {
-    latency: Option<&'h HeaderValue>,
-    max_latency: Option<&'h HeaderValue>,
-    regions: Option<&'h HeaderValue>,
-    clusters: Option<&'h HeaderValue>,
-    prefer: Option<&'h HeaderValue>,
-}
+pub struct PlacementHeaders<'h>([Option<&'h HeaderValue>; headers::PLACEMENT.len()]);
 
 #[derive(Clone, Copy)]
 pub struct WaitFor {
@@ -80,16 +74,14 @@ impl<'h> Options<'h> {
                 text if text == headers::IDEMPOTENCY_KEY.as_str() => &mut key,
                 text if text == headers::WAIT.as_str() => &mut wait,
                 text if text == headers::VIA.as_str() => &mut via,
-                text if text == headers::LATENCY.as_str() => &mut placing.latency,
-                text if text == headers::MAX_LATENCY.as_str() => &mut placing.max_latency,
-                text if text == headers::REGIONS.as_str() => &mut placing.regions,
-                text if text == headers::CLUSTERS.as_str() => &mut placing.clusters,
-                text if text == headers::PREFER.as_str() => &mut placing.prefer,
-                text => {
-                    check_header_name(name)?;
-                    traced |= text == headers::TRACEPARENT.as_str();
-                    continue;
-                }
+                text => match placing.slot(text) {
+                    Some(slot) => slot,
+                    None => {
+                        check_header_name(name)?;
+                        traced |= text == headers::TRACEPARENT.as_str();
+                        continue;
+                    }
+                },
             };
             if slot.replace(value).is_some_and(|earlier| earlier != value) {
                 return Err(bad(name, "given more than once"));
@@ -156,22 +148,14 @@ pub fn check_header_name(name: &HeaderName) -> Result<(), Failure> {
     if !rest.is_some_and(|rest| rest.starts_with(['-', '_'])) || name == headers::VIA {
         return Ok(());
     }
-    let known = [
-        &headers::LATENCY,
-        &headers::MAX_LATENCY,
-        &headers::REGIONS,
-        &headers::CLUSTERS,
-        &headers::PREFER,
-        &headers::WAIT,
-        &headers::ALLOCATION,
-        &headers::IDEMPOTENCY_KEY,
-    ];
-    if known.contains(&name) {
+    let others = [&headers::WAIT, &headers::ALLOCATION, &headers::IDEMPOTENCY_KEY];
+    let known = || headers::PLACEMENT.into_iter().chain(others);
+    if known().any(|known| known == name) {
         return Ok(());
     }
     let name = clip(name.as_str(), MAX_TEXT_BYTES);
     let distance = |known: &&HeaderName| strsim::damerau_levenshtein(known.as_str(), &name);
-    let nearest = known.into_iter().min_by_key(distance).expect("not empty");
+    let nearest = known().min_by_key(distance).expect("not empty");
     Err(Failure::BadRequest(format!(
         "{name}: there is no such request header; did you mean {nearest}?"
     )))
@@ -179,14 +163,10 @@ pub fn check_header_name(name: &HeaderName) -> Result<(), Failure> {
 
 /// Checks one header as [`Options::parse`] and the keys will. The error begins with its name.
 pub fn check_header_value(name: &HeaderName, value: &HeaderValue) -> Result<(), String> {
-    let given = |wanted: &HeaderName| (name == wanted).then_some(value);
-    let placing = PlacementHeaders {
-        latency: given(&headers::LATENCY),
-        max_latency: given(&headers::MAX_LATENCY),
-        regions: given(&headers::REGIONS),
-        clusters: given(&headers::CLUSTERS),
-        prefer: given(&headers::PREFER),
-    };
+    let mut placing = PlacementHeaders::default();
+    if let Some(slot) = placing.slot(name.as_str()) {
+        *slot = Some(value);
+    }
     let checked = match name {
         _ if placing != PlacementHeaders::default() => placing.parse().map(drop),
         _ if name == headers::WAIT => parse_wait(Some(value)).map(drop),
@@ -207,18 +187,19 @@ fn parse_timeout(value: &HeaderValue) -> Result<Duration, Failure> {
     grpc::parse_timeout(value.as_bytes()).ok_or_else(|| bad(&grpc::TIMEOUT, expected))
 }
 
-impl PlacementHeaders<'_> {
+impl<'h> PlacementHeaders<'h> {
+    /// `None` if this is no placement header.
+    fn slot(&mut self, name: &str) -> Option<&mut Option<&'h HeaderValue>> {
+        let at = headers::PLACEMENT.iter().position(|it| it.as_str() == name)?;
+        Some(&mut self.0[at])
+    }
+
     fn parse(self) -> Result<Placement, Failure> {
-        let clusters = text(&headers::CLUSTERS, self.clusters)?;
-        let prefer = text(&headers::PREFER, self.prefer)?;
-        let placement = Placement::parse(
-            text(&headers::LATENCY, self.latency)?,
-            text(&headers::MAX_LATENCY, self.max_latency)?,
-            text(&headers::REGIONS, self.regions)?,
-        );
-        placement
-            .and_then(|placement| placement.among(clusters, prefer))
-            .map_err(Failure::BadRequest)
+        let mut given = Vec::new();
+        for (name, value) in headers::PLACEMENT.into_iter().zip(self.0) {
+            given.extend(text(name, value)?.map(|text| (name, text)));
+        }
+        Placement::parse(given).map_err(Failure::BadRequest)
     }
 }
 

@@ -65,7 +65,7 @@ impl Snapshot {
     /// `routes` has one route for each policy, and then one for `--local-allocator` if that is set.
     pub(super) fn new(policies: Arc<PolicySet>, mut routes: Vec<Arc<Route>>) -> Self {
         let local = routes.split_off(policies.all().len()).pop();
-        let local = local.map(|route| (route, Arc::new(Plan::only(LOCAL_CLUSTER))));
+        let local = local.map(|route| (route, Arc::new(Plan::only(local_policy()))));
         Self {
             policies,
             routes,

@@ -9,17 +9,10 @@ use super::{Queue, Rule};
 use crate::gateway::check_header_value;
 
 /// None of these says who the caller is or names a server, so a queue gives no call more rights.
-pub static SETTABLE: [&HeaderName; 9] = [
-    &headers::WAIT,
-    &headers::REGIONS,
-    &headers::LATENCY,
-    &headers::MAX_LATENCY,
-    &headers::CLUSTERS,
-    &headers::PREFER,
-    &headers::IDEMPOTENCY_KEY,
-    &headers::REQUEST_ID,
-    &grpc::TIMEOUT,
-];
+pub fn settable() -> impl Iterator<Item = &'static HeaderName> {
+    let others = [&headers::WAIT, &headers::IDEMPOTENCY_KEY, &headers::REQUEST_ID, &grpc::TIMEOUT];
+    headers::PLACEMENT.into_iter().chain(others)
+}
 
 /// These hold secrets, and a value that a queue takes can end up in a log or at a cluster.
 pub const SECRET: [&str; 4] = [

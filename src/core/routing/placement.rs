@@ -11,6 +11,7 @@ use allocgate_api::{
     parse_duration,
 };
 use allocgate_config::policy::Policy;
+use http::HeaderName;
 use percent_encoding::percent_decode_str;
 
 use super::LeftOut;
@@ -54,42 +55,27 @@ pub(super) enum Rank {
 }
 
 impl Placement {
-    /// Reads the values of `allocgate-latency`, `allocgate-max-latency` and `allocgate-regions`.
-    /// The error names the header and the cause.
-    pub fn parse(
-        latency: Option<&str>,
-        max_latency: Option<&str>,
-        regions: Option<&str>,
+    /// Reads the placement headers among these. The error names the header and the cause.
+    pub fn parse<'h>(
+        headers: impl IntoIterator<Item = (&'h HeaderName, impl AsRef<str>)>,
     ) -> Result<Self, String> {
         let mut placement = Self::default();
-        if let Some(text) = latency {
-            let read = bounded(text).and_then(|text| placement.add_players(text));
-            read.map_err(|cause| format!("{LATENCY}: {cause}"))?;
+        for (name, text) in headers {
+            (placement.read(name, text.as_ref())).map_err(|cause| format!("{name}: {cause}"))?;
         }
-        let caps = max_latency.map_or(Ok(Vec::new()), caps);
-        placement.caps = caps.map_err(|cause| format!("{MAX_LATENCY}: {cause}"))?;
-        let regions = regions.map(|text| name_list(text, "regions"));
-        placement.regions = regions
-            .transpose()
-            .map_err(|cause| format!("{REGIONS}: {cause}"))?;
         Ok(placement)
     }
 
-    /// Adds the values of `allocgate-clusters` and `allocgate-prefer`.
-    pub fn among(mut self, clusters: Option<&str>, prefer: Option<&str>) -> Result<Self, String> {
-        let clusters = clusters.map(|text| name_list(text, "clusters")).transpose();
-        self.clusters = clusters.map_err(|cause| format!("{CLUSTERS}: {cause}"))?;
-        self.prefers_selectors = match prefer.map(|text| text.trim().to_lowercase()).as_deref() {
-            None | Some("clusters") => false,
-            Some("selectors") => true,
-            Some(other) => {
-                let other = clip(other, 40);
-                return Err(format!(
-                    "{PREFER}: expected clusters or selectors, found {other:?}"
-                ));
-            }
-        };
-        Ok(self)
+    fn read(&mut self, name: &HeaderName, text: &str) -> Result<(), String> {
+        match name {
+            _ if name == LATENCY => self.add_players(bounded(text)?)?,
+            _ if name == MAX_LATENCY => self.caps = caps(text)?,
+            _ if name == REGIONS => self.regions = Some(name_list(text, "regions")?),
+            _ if name == CLUSTERS => self.clusters = Some(name_list(text, "clusters")?),
+            _ if name == PREFER => self.prefers_selectors = prefers_selectors(text)?,
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Drops the caps that a call which waits this long never reaches.
@@ -203,6 +189,14 @@ fn milliseconds(text: &str) -> Result<f64, String> {
 }
 
 /// Reads latency caps that loosen as the call waits, such as `50,100@10s,200@20s`.
+fn prefers_selectors(text: &str) -> Result<bool, String> {
+    match text.trim().to_lowercase().as_str() {
+        "clusters" => Ok(false),
+        "selectors" => Ok(true),
+        other => Err(format!("expected clusters or selectors, found {:?}", clip(other, 40))),
+    }
+}
+
 fn caps(text: &str) -> Result<Vec<(f64, Duration)>, String> {
     let mut caps: Vec<(f64, Duration)> = Vec::new();
     for item in text.split(',') {

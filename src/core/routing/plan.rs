@@ -129,13 +129,8 @@ impl Plan {
         Self { tiers, left_out }
     }
 
-    /// A plan whose only choice is this cluster, whatever the policies say.
-    pub fn only(cluster: &str) -> Self {
-        let policy = Policy {
-            cluster_name: cluster.into(),
-            weight: 1,
-            ..Policy::default()
-        };
+    /// A plan whose only choice is this policy.
+    pub fn only(policy: Policy) -> Self {
         Self::new(&[policy], &[0], &Placement::default(), false)
     }
 

@@ -1,3 +1,4 @@
+use allocgate_api::headers::{CLUSTERS, LATENCY, MAX_LATENCY, REGIONS};
 use std::collections::HashMap;
 
 use allocgate_config::policy::Policy;
@@ -18,7 +19,9 @@ fn regions_in_order(
     regions: Option<&str>,
 ) -> Vec<String> {
     let policies = [policy("eu", 1, 1), policy("us", 2, 1), policy("asia", 3, 1)];
-    let plan = plan(&policies, &Placement::parse(latency, max, regions).unwrap());
+    let given = [(&LATENCY, latency), (&MAX_LATENCY, max), (&REGIONS, regions)];
+    let given = given.into_iter().filter_map(|(name, text)| Some((name, text?)));
+    let plan = plan(&policies, &Placement::parse(given).unwrap());
     plan.choices()
         .map(|choice| policies[choice.policy].region.clone())
         .collect()
@@ -133,7 +136,7 @@ fn bad_placement_values_name_the_header() {
         "eu=3ms",
         &huge,
     ] {
-        let error = Placement::parse(Some(latency), None, None).unwrap_err();
+        let error = Placement::parse([(&LATENCY, latency)]).unwrap_err();
         assert!(error.starts_with("allocgate-latency: "), "{error}");
     }
     for caps in [
@@ -146,11 +149,11 @@ fn bad_placement_values_name_the_header() {
         "50,60@5",
         "50,",
     ] {
-        let error = Placement::parse(None, Some(caps), None).unwrap_err();
+        let error = Placement::parse([(&MAX_LATENCY, caps)]).unwrap_err();
         assert!(error.starts_with("allocgate-max-latency: "), "{error}");
     }
     assert!(
-        Placement::parse(None, None, Some(" , "))
+        Placement::parse([(&REGIONS, " , ")])
             .unwrap_err()
             .starts_with("allocgate-regions: ")
     );
@@ -189,7 +192,7 @@ fn a_mistyped_cluster_is_answered_with_the_clusters_names() {
         region: "europe".into(),
         ..policy("eu-1", 0, 1)
     }];
-    let placement = Placement::default().among(Some("eu1"), None).unwrap();
+    let placement = Placement::parse([(&CLUSTERS, "eu1")]).unwrap();
     let why = plan(&policies, &placement).why_no_cluster(&policies);
     assert!(why.ends_with("their clusters are: eu-1"), "{why}");
 }
