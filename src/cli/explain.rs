@@ -136,7 +136,11 @@ pub async fn run(args: ExplainArgs) -> Result<ExitCode, Error> {
     let request = Request {
         namespace,
         labels: labels("--selector", &args.selector)?,
-        placement: Placement::parse(headers::PLACEMENT.into_iter().filter_map(|name| Some((name, text(name)?))))?
+        placement: Placement::parse(
+            headers::PLACEMENT
+                .into_iter()
+                .filter_map(|name| Some((name, text(name)?))),
+        )?
         .waiting(wait.unwrap_or_default()),
         backfill: args.backfill,
         wait: wait.filter(|wait| !wait.is_zero()),

@@ -148,7 +148,11 @@ pub fn check_header_name(name: &HeaderName) -> Result<(), Failure> {
     if !rest.is_some_and(|rest| rest.starts_with(['-', '_'])) || name == headers::VIA {
         return Ok(());
     }
-    let others = [&headers::WAIT, &headers::ALLOCATION, &headers::IDEMPOTENCY_KEY];
+    let others = [
+        &headers::WAIT,
+        &headers::ALLOCATION,
+        &headers::IDEMPOTENCY_KEY,
+    ];
     let known = || headers::PLACEMENT.into_iter().chain(others);
     if known().any(|known| known == name) {
         return Ok(());
@@ -190,7 +194,9 @@ fn parse_timeout(value: &HeaderValue) -> Result<Duration, Failure> {
 impl<'h> PlacementHeaders<'h> {
     /// `None` if this is no placement header.
     fn slot(&mut self, name: &str) -> Option<&mut Option<&'h HeaderValue>> {
-        let at = headers::PLACEMENT.iter().position(|it| it.as_str() == name)?;
+        let at = headers::PLACEMENT
+            .iter()
+            .position(|it| it.as_str() == name)?;
         Some(&mut self.0[at])
     }
 

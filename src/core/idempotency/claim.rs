@@ -42,9 +42,9 @@ pub struct Claim {
 pub enum Update {
     AllocatedNothing(Stamp),
     /// A retry could still be given its server.
-    Keep(SentAttempt),
+    StillInDoubt(SentAttempt),
     /// It passes to recovery, although the key has no server yet.
-    GiveUp(SentAttempt),
+    PassToRecovery(SentAttempt),
 }
 
 struct Lease {
@@ -250,8 +250,8 @@ impl Lease {
         for update in updates {
             match update {
                 Update::AllocatedNothing(stamp) => self.record.replace(stamp, None),
-                Update::Keep(attempt) => self.record.replace(attempt.stamp, Some(attempt)),
-                Update::GiveUp(attempt) => {
+                Update::StillInDoubt(attempt) => self.record.replace(attempt.stamp, Some(attempt)),
+                Update::PassToRecovery(attempt) => {
                     self.to_give_up.push(attempt.stamp);
                     self.record.replace(attempt.stamp, Some(attempt));
                 }
@@ -302,7 +302,7 @@ impl Lease {
         }
         let certain = Instant::now() < self.certain_until;
         let same_record = current.and_then(|stored| match Record::read(&stored) {
-            Some(record) if record.made_by != self.record.made_by => None,
+            Some(record) if record.token != self.record.token => None,
             record => Some((stored, record)),
         });
         let trusted = match same_record {

@@ -18,7 +18,7 @@ pub struct Answer {
     #[serde(with = "base64_text")]
     pub message: Bytes,
     pub cluster: String,
-    /// `None` if the attempt has no stamp, so that the server can never be labelled.
+    /// Records of format 1 have none if the attempt had no stamp. That server is never labelled.
     pub attempt: Option<SentAttempt>,
 }
 
@@ -26,7 +26,8 @@ pub struct Answer {
 pub struct Record {
     /// A token that is drawn when the record is made. It tells this record from a later one for the
     /// same key.
-    pub made_by: String,
+    #[serde(rename = "made_by")]
+    pub token: String,
     /// SHA-256 of the canonical request.
     pub request: String,
     /// The token of the call that holds the key. With an owner, the record falls due when the
@@ -66,7 +67,7 @@ impl GivenUp {
 impl Record {
     pub fn new(request: &str) -> Self {
         Self {
-            made_by: store::token(),
+            token: store::token(),
             request: request.to_owned(),
             owner: None,
             in_doubt: Vec::new(),

@@ -190,7 +190,7 @@ async fn an_attempt_that_is_given_up_is_labelled_only_once_it_has_left_the_recor
         let rig = Rig::new();
         let claim = rig.claim("k").await;
         let answer = rig.allocate(&claim).await;
-        claim.update(Update::GiveUp(answer.attempt.clone().unwrap()));
+        claim.update(Update::PassToRecovery(answer.attempt.clone().unwrap()));
         if is_stale {
             rig.end_lease("k").await;
             deliver(rig.claim("k").await, &answer).await;

@@ -27,7 +27,7 @@ use tokio::time::{Instant, sleep_until};
 
 pub use self::{
     sent_attempt::{SentAttempt, wall_clock},
-    tally::{Sighting, Tally},
+    tally::{LookupEnd, Tally},
 };
 use crate::{
     routing::{Outcome, timing::OVERDUE},
@@ -94,7 +94,11 @@ impl Search {
         self.tally.lock().begin(Instant::now());
         let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
-        for Way { route, is_certain } in ways {
+        for Way {
+            route,
+            is_same_cluster,
+        } in ways
+        {
             let looked = route.look_up(self.lookup, self.wanted, self.purpose, self.time_limit);
             let Looked { outcome, is_exact } = looked.await;
             match outcome {
@@ -102,10 +106,10 @@ impl Search {
                     let route = route.clone();
                     return Some(Found { server, route });
                 }
-                Outcome::Contention { .. } => answer = Some(Sighting::Contention),
+                Outcome::Contention { .. } => answer = Some(LookupEnd::Contention),
                 Outcome::Allocated(_) | Outcome::Empty => {
-                    answer = is_certain.then_some(Sighting::Miss);
-                    self.tally.lock().is_surely_absent = *is_certain && is_exact;
+                    answer = is_same_cluster.then_some(LookupEnd::Miss);
+                    self.tally.lock().is_surely_absent = *is_same_cluster && is_exact;
                 }
                 failed => failure = failure.or_else(|| Some(failed.message().to_owned())),
             }
@@ -113,8 +117,8 @@ impl Search {
                 break;
             }
         }
-        let sighting = answer.or(failure.map(Sighting::Failed));
-        (self.tally.lock()).end(sighting.unwrap_or(Sighting::MissElsewhere), Instant::now());
+        let end = answer.or(failure.map(LookupEnd::Failed));
+        (self.tally.lock()).end(end.unwrap_or(LookupEnd::MissElsewhere), Instant::now());
         None
     }
 

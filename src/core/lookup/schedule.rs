@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    SentAttempt, Sighting, Tally,
+    LookupEnd, SentAttempt, Tally,
     tally::{MISSES_FOR_A_MATCH, MISSES_FOR_AN_ATTEMPT},
 };
 use crate::routing::{
     Evidence,
-    timing::{ANSWER, LATEST_ALLOCATION},
+    timing::{LATEST_ALLOCATION, ONE_BATCH},
 };
 
 /// How long a replica that has just been answered leaves a shared server to those that missed it.
@@ -66,8 +66,8 @@ pub fn until_cleared(
                 .unwrap_or(Duration::MAX)
                 .min(LONGEST_PAUSE_UNDER_A_KEY);
         // After a miss, one more clears the attempt as soon as it can no longer allocate.
-        if tally.last == Some(Sighting::Miss) {
-            next = next.min(allocates_until.max(began + ANSWER));
+        if tally.last == Some(LookupEnd::Miss) {
+            next = next.min(allocates_until.max(began + ONE_BATCH));
         }
         (!tally.clears_attempt(allocates_until)).then_some(next)
     }
@@ -85,8 +85,8 @@ pub fn after_lost_answer(
         let pause = pause_in_call(evidence, tally.made)?;
         let next = match tally.last_began {
             None => sent_at + pause,
-            Some(_) if tally.made == made_before => sent_at + ANSWER,
-            Some(_) if tally.failure().is_some() => return None,
+            Some(_) if tally.made == made_before => sent_at + ONE_BATCH,
+            Some(_) if tally.why_unanswered().is_some() => return None,
             Some(began) => began + pause,
         };
         (next < until).then_some(next)
@@ -100,7 +100,7 @@ pub fn for_match(tally: &Tally) -> Option<Instant> {
         return None;
     }
     match (&tally.last, tally.missed_between) {
-        (Some(Sighting::Miss | Sighting::MissElsewhere), Some((first, latest))) => {
+        (Some(LookupEnd::Miss | LookupEnd::MissElsewhere), Some((first, latest))) => {
             let in_order =
                 latest + PAUSE_FOR_OTHER_REPLICAS.saturating_sub(HEAD_START * misses as u32);
             Some(in_order.max(first + SPACING * (misses as u32 - 1)))
@@ -127,10 +127,10 @@ pub fn in_recovery(
     }
     move |tally| {
         // No two lookups fall in one batch, and none in the attempt's own.
-        let pause = Duration::from_millis(*left.get(tally.misses)?).max(ANSWER);
+        let pause = Duration::from_millis(*left.get(tally.misses)?).max(ONE_BATCH);
         Some(match tally.last_began {
-            None => now + pause - age.min(ANSWER),
-            Some(began) if tally.last == Some(Sighting::Miss) => began + pause,
+            None => now + pause - age.min(ONE_BATCH),
+            Some(began) if tally.last == Some(LookupEnd::Miss) => began + pause,
             Some(began) => began + PAUSE_AFTER_FAILURE,
         })
     }
@@ -141,7 +141,7 @@ pub fn at_shutdown(
     attempt: &SentAttempt,
     now: Instant,
 ) -> impl Fn(&Tally) -> Option<Instant> + use<> {
-    let first_at = now + ANSWER.saturating_sub(attempt.age());
+    let first_at = now + ONE_BATCH.saturating_sub(attempt.age());
     let is_known = attempt.evidence == Evidence::Server;
     let allocates_until = if is_known {
         now
@@ -151,11 +151,11 @@ pub fn at_shutdown(
     move |tally| {
         let began = match tally.last_began {
             None => return Some(first_at),
-            Some(began) if began < now => return Some(began + ANSWER),
+            Some(began) if began < now => return Some(began + ONE_BATCH),
             Some(began) => began,
         };
-        let is_hopeless = !is_known && began >= allocates_until && tally.failure().is_some();
-        (!is_hopeless && !tally.clears_attempt(allocates_until)).then_some(began + ANSWER)
+        let is_hopeless = !is_known && began >= allocates_until && tally.why_unanswered().is_some();
+        (!is_hopeless && !tally.clears_attempt(allocates_until)).then_some(began + ONE_BATCH)
     }
 }
 
@@ -165,7 +165,7 @@ mod tests {
 
     fn miss(tally: &mut Tally, now: Instant) -> Option<Instant> {
         tally.begin(now);
-        tally.end(Sighting::Miss, now);
+        tally.end(LookupEnd::Miss, now);
         for_match(tally)
     }
 

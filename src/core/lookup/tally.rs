@@ -14,7 +14,7 @@ pub const MISSES_FOR_AN_ATTEMPT: usize = 2;
 
 /// How a lookup ended that gave no server.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Sighting {
+pub enum LookupEnd {
     Miss,
     /// Only routes that may lead to another cluster answered, and they missed.
     MissElsewhere,
@@ -29,7 +29,7 @@ pub struct Tally {
     pub made: usize,
     pub last_began: Option<Instant>,
     /// The latest lookup that has ended.
-    pub last: Option<Sighting>,
+    pub last: Option<LookupEnd>,
     pub failures_in_a_row: usize,
     /// The misses since the server was last known to exist, in its own cluster and elsewhere.
     pub misses: usize,
@@ -48,39 +48,37 @@ impl Tally {
         self.last_began = Some(now);
     }
 
-    pub fn end(&mut self, sighting: Sighting, now: Instant) {
+    pub fn end(&mut self, end: LookupEnd, now: Instant) {
         let in_a_row = |count: usize, continues: bool| if continues { count + 1 } else { 0 };
-        self.misses_in_a_row = in_a_row(self.misses_in_a_row, sighting == Sighting::Miss);
-        self.failures_in_a_row = in_a_row(
-            self.failures_in_a_row,
-            matches!(sighting, Sighting::Failed(_)),
-        );
+        self.misses_in_a_row = in_a_row(self.misses_in_a_row, end == LookupEnd::Miss);
+        self.failures_in_a_row =
+            in_a_row(self.failures_in_a_row, matches!(end, LookupEnd::Failed(_)));
         let missed_between = Some((self.missed_between.map_or(now, |(first, _)| first), now));
-        match sighting {
-            Sighting::Miss => {
+        match end {
+            LookupEnd::Miss => {
                 self.misses += 1;
                 (self.missed_between, self.last_miss_began) = (missed_between, self.last_began);
             }
-            Sighting::MissElsewhere => {
+            LookupEnd::MissElsewhere => {
                 self.misses_elsewhere += 1;
                 self.missed_between = missed_between;
             }
-            Sighting::Contention => {
+            LookupEnd::Contention => {
                 (self.misses, self.misses_elsewhere, self.missed_between) = (0, 0, None);
             }
-            Sighting::Failed(_) => {}
+            LookupEnd::Failed(_) => {}
         }
-        self.last = Some(sighting);
+        self.last = Some(end);
     }
 
     /// Counts a request that selects one server as a lookup does, such as a join, and found none.
     pub fn count_miss(&mut self, way: &Way, began: Instant) {
-        let sighting = match way.is_certain {
-            true => Sighting::Miss,
-            false => Sighting::MissElsewhere,
+        let end = match way.is_same_cluster {
+            true => LookupEnd::Miss,
+            false => LookupEnd::MissElsewhere,
         };
         self.begin(began);
-        self.end(sighting, Instant::now());
+        self.end(end, Instant::now());
     }
 
     pub fn misses_anywhere(&self) -> usize {
@@ -88,19 +86,19 @@ impl Tally {
     }
 
     /// The error with which the latest lookup failed, if it did.
-    pub fn error(&self) -> Option<&str> {
+    pub fn last_error(&self) -> Option<&str> {
         match &self.last {
-            Some(Sighting::Failed(why)) => Some(why),
+            Some(LookupEnd::Failed(why)) => Some(why),
             _ => None,
         }
     }
 
     /// Why the latest lookup got no answer from the server's own cluster, if it did not.
-    pub fn failure(&self) -> Option<&str> {
+    pub fn why_unanswered(&self) -> Option<&str> {
         match self.last.as_ref()? {
-            Sighting::Failed(why) => Some(why),
-            Sighting::MissElsewhere => Some(NO_ROUTE),
-            Sighting::Miss | Sighting::Contention => None,
+            LookupEnd::Failed(why) => Some(why),
+            LookupEnd::MissElsewhere => Some(NO_ROUTE),
+            LookupEnd::Miss | LookupEnd::Contention => None,
         }
     }
 

@@ -274,7 +274,10 @@ fn read_headers(field: Field<'_>) -> Option<Vec<(&'static HeaderName, Source)>> 
 }
 
 fn settable_name(header: &Field<'_>) -> Option<&'static HeaderName> {
-    let (key, names) = (header.key(), Vec::from_iter(settable().map(HeaderName::as_str)));
+    let (key, names) = (
+        header.key(),
+        Vec::from_iter(settable().map(HeaderName::as_str)),
+    );
     let found = settable().find(|name| name.as_str().eq_ignore_ascii_case(key));
     found.or_else(|| {
         let meant = closest(key, &names).or_else(|| closest(&format!("allocgate-{key}"), &names));

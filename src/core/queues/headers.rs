@@ -10,7 +10,12 @@ use crate::gateway::check_header_value;
 
 /// None of these says who the caller is or names a server, so a queue gives no call more rights.
 pub fn settable() -> impl Iterator<Item = &'static HeaderName> {
-    let others = [&headers::WAIT, &headers::IDEMPOTENCY_KEY, &headers::REQUEST_ID, &grpc::TIMEOUT];
+    let others = [
+        &headers::WAIT,
+        &headers::IDEMPOTENCY_KEY,
+        &headers::REQUEST_ID,
+        &grpc::TIMEOUT,
+    ];
     headers::PLACEMENT.into_iter().chain(others)
 }
 

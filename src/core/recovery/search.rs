@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::queue::Job;
 use crate::{
-    lookup::{Search, SentAttempt, Sighting, Tally, schedule},
+    lookup::{LookupEnd, Search, SentAttempt, Tally, schedule},
     routing::timing::OVERDUE,
     upstream::{Purpose, Upstreams},
 };
@@ -55,14 +55,14 @@ pub async fn run(
             None => usual(&tally),
         };
         match next {
-            None if tally.failure().is_some() => return Conclusion::Interrupted,
+            None if tally.why_unanswered().is_some() => return Conclusion::Interrupted,
             None => return Conclusion::NotFound,
             Some(at) if is_closing => sleep_until(at).await,
             Some(at) if timeout_at(at, closing.cancelled()).await.is_ok() => continue,
             Some(_) => {}
         }
 
-        let has_route = (upstreams.ways_to(&attempt.place).iter()).any(|way| way.is_certain);
+        let has_route = (upstreams.ways_to(&attempt.place).iter()).any(|way| way.is_same_cluster);
         let limit = match has_route {
             true => MAX_SEARCH_TIME,
             false => WITHOUT_A_ROUTE,
@@ -81,7 +81,8 @@ pub async fn run(
         let mut lookup = Box::pin(search.once(&ways));
         let in_time = timeout(OVERDUE, &mut lookup).await.ok();
         // A lookup that hangs gives up its slot, so that the cluster's return is noticed at once.
-        let is_answered = |found: &Option<_>| found.is_some() || search.tally().failure().is_none();
+        let is_answered =
+            |found: &Option<_>| found.is_some() || search.tally().why_unanswered().is_none();
         slot.end(in_time.as_ref().is_some_and(is_answered));
         let found = match in_time {
             Some(found) => found,
@@ -94,10 +95,10 @@ pub async fn run(
 }
 
 fn giving_up(tally: &Tally, started: Instant) -> Conclusion {
-    Conclusion::Unanswered(match tally.failure() {
+    Conclusion::Unanswered(match tally.why_unanswered() {
         Some(cause) => cause.into(),
         None if tally.clears_attempt(started) => return Conclusion::NotFound,
-        None if tally.last == Some(Sighting::Contention) => {
+        None if tally.last == Some(LookupEnd::Contention) => {
             "other writes to the server kept getting in first".into()
         }
         None => "too many lookups were waiting for the cluster".into(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use allocgate_api::{CONTENTION_MESSAGE, NO_SERVER_MESSAGE, Server};
 use serde::{Deserialize, Serialize};
 
-use super::timing::{ANSWER, LATEST_ALLOCATION};
+use super::timing::{LATEST_ALLOCATION, ONE_BATCH};
 
 #[derive(Debug, Clone)]
 pub enum Outcome {
@@ -55,7 +55,7 @@ impl Evidence {
     /// How long after its sending the attempt can still allocate.
     pub fn allocates_within(self) -> Duration {
         match self {
-            Self::Error => ANSWER,
+            Self::Error => ONE_BATCH,
             Self::Server | Self::Silence | Self::Interruption => LATEST_ALLOCATION,
         }
     }

@@ -7,7 +7,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::timing::ANSWER;
+use super::timing::ONE_BATCH;
 
 /// The mean is forgotten this long after the last answer. Calls skip a cluster that looks too slow,
 /// so nothing else would ever correct its mean.
@@ -36,7 +36,7 @@ impl Pace {
     }
 
     pub fn answered(&self, now: Instant, took: Duration) {
-        let took = took.min(ANSWER);
+        let took = took.min(ONE_BATCH);
         let smoothed = |mean: Duration| (mean * (SMOOTHING - 1) + took) / SMOOTHING;
         let mean = self.usual(now).map_or(took, smoothed);
         self.mean_micros.store(mean.as_micros() as u64, Relaxed);
@@ -57,13 +57,13 @@ impl Pace {
 
     /// How long a request must have gone unanswered for that to say something about the cluster.
     pub fn long_silence(&self, now: Instant) -> Duration {
-        let beyond_usual = self.usual(now).map_or(ANSWER / 2, |usual| usual * 3 / 2);
-        beyond_usual.clamp(JITTER, ANSWER)
+        let beyond_usual = self.usual(now).map_or(ONE_BATCH / 2, |usual| usual * 3 / 2);
+        beyond_usual.clamp(JITTER, ONE_BATCH)
     }
 
     /// The time within which nearly every answer comes. It is far above the mean, because requests
     /// that happen to arrive just before their batches make the mean look short.
     pub fn at_worst(usual: Duration) -> Duration {
-        ANSWER.min(4 * usual + JITTER)
+        ONE_BATCH.min(4 * usual + JITTER)
     }
 }

@@ -193,7 +193,10 @@ fn prefers_selectors(text: &str) -> Result<bool, String> {
     match text.trim().to_lowercase().as_str() {
         "clusters" => Ok(false),
         "selectors" => Ok(true),
-        other => Err(format!("expected clusters or selectors, found {:?}", clip(other, 40))),
+        other => Err(format!(
+            "expected clusters or selectors, found {:?}",
+            clip(other, 40)
+        )),
     }
 }
 

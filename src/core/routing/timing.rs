@@ -6,9 +6,9 @@ use tokio::time::Instant;
 
 /// An idle allocator answers within one 500 ms batch. A lookup any sooner after an attempt can
 /// overtake it.
-pub const ANSWER: Duration = Duration::from_millis(600);
-/// Two batches. Leaving a cluster any sooner only leaks servers.
-pub const PATIENCE: Duration = Duration::from_millis(1100);
+pub const ONE_BATCH: Duration = Duration::from_millis(600);
+/// A call that left a cluster any sooner would only leak servers.
+pub const TWO_BATCHES: Duration = Duration::from_millis(1100);
 /// The slowest answer of a healthy allocator in a burst.
 pub const BURST_ANSWER: Duration = Duration::from_millis(1600);
 /// About twice the slowest answer. From here on, silence counts against the cluster.
@@ -37,11 +37,11 @@ impl Rules {
 
 /// When a call stops waiting for one cluster, and also tries the next.
 ///
-/// The cluster gets half of the time that is left, within [`PATIENCE`] and `at_most`. It gets all
+/// The cluster gets half of the time that is left, within [`TWO_BATCHES`] and `at_most`. It gets all
 /// of the time if the rest would be too short for another cluster to answer.
 pub fn hedge_time(now: Instant, deadline: Instant, at_most: Duration) -> Instant {
     unless_too_late(
-        now + PATIENCE.max((deadline - now) / 2).min(at_most),
+        now + TWO_BATCHES.max((deadline - now) / 2).min(at_most),
         deadline,
     )
 }
@@ -57,11 +57,11 @@ pub fn hedge_time_after_write(write_by: Instant, deadline: Instant, at_most: Dur
 
 /// A write that begins after this might take its seats when the caller has gone.
 pub fn last_time_to_write(now: Instant, deadline: Instant) -> Instant {
-    deadline - ANSWER.min((deadline - now) / 2)
+    deadline - ONE_BATCH.min((deadline - now) / 2)
 }
 
 fn unless_too_late(hedge: Instant, deadline: Instant) -> Instant {
-    match hedge + ANSWER / 2 <= deadline {
+    match hedge + ONE_BATCH / 2 <= deadline {
         true => hedge,
         false => deadline,
     }

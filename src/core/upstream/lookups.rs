@@ -64,8 +64,8 @@ type Find = (Lookup, DatedStamp);
 struct QueuedFind {
     wanted: Find,
     place: Place,
-    /// When another find takes this one along, it sends the channel on which the outcome will come.
-    taken_along: oneshot::Sender<oneshot::Receiver<Looked>>,
+    /// A find that puts this one in its batch sends the channel on which the outcome will come.
+    batched: oneshot::Sender<oneshot::Receiver<Looked>>,
 }
 
 impl Lookups {
@@ -82,22 +82,19 @@ impl Lookups {
         })
     }
 
-    /// Takes this find out of the queue, and with it an even share of the others. `None` if another
-    /// find has just taken this one along.
-    fn take_along(&self, own: u64) -> Option<Vec<(Find, oneshot::Sender<Looked>)>> {
+    /// Takes this find out of the queue, and with it an even share of the others. `None` if this
+    /// find is in another's batch already.
+    fn take_batch(&self, own: u64) -> Option<Vec<(Find, oneshot::Sender<Looked>)>> {
         let mut finds = self.finds.lock();
         let own = finds.remove(&own)?;
         let share = (finds.len() / self.limit).min(MAX_FINDS_IN_A_LOOKUP - 1);
         // Those that have given up are cleared out on the way.
         let others = finds.extract_if(.., |_, find| {
-            find.place == own.place || find.taken_along.is_closed()
+            find.place == own.place || find.batched.is_closed()
         });
         let still_waiting = others.filter_map(|(_, find)| {
             let (tell, told) = oneshot::channel();
-            find.taken_along
-                .send(told)
-                .ok()
-                .map(|()| (find.wanted, tell))
+            find.batched.send(told).ok().map(|()| (find.wanted, tell))
         });
         Some(still_waiting.take(share).collect())
     }
@@ -150,20 +147,20 @@ impl Route {
     /// selector for each. Agones tries those in order, and gives the first server that it finds.
     async fn find_together(&self, wanted: Find, time_limit: Duration) -> Looked {
         loop {
-            let (taken_along, mut is_taken_along) = oneshot::channel();
+            let (batched, mut is_taken_along) = oneshot::channel();
             let (number, place) = (fastrand::u64(..), self.place.clone());
             (self.lookups.finds.lock()).insert(
                 number,
                 QueuedFind {
                     wanted,
                     place,
-                    taken_along,
+                    batched,
                 },
             );
             let outcome = tokio::select! {
                 biased;
                 outcome = &mut is_taken_along => outcome,
-                _permit = self.lookups.callers.acquire() => match self.lookups.take_along(number) {
+                _permit = self.lookups.callers.acquire() => match self.lookups.take_batch(number) {
                     Some(others) => return self.find_with(wanted, others, time_limit).await,
                     None => is_taken_along.await,
                 },

@@ -35,7 +35,7 @@ pub struct Way {
     pub route: Arc<Route>,
     /// Whether this route shares an endpoint with the one that the server came through. If not,
     /// only the name is the same, and a policy edit may have pointed that at another cluster.
-    pub is_certain: bool,
+    pub is_same_cluster: bool,
 }
 
 pub struct Upstreams {
@@ -195,7 +195,7 @@ impl Upstreams {
         routes.dedup_by_key(|route| &route.place.endpoints);
         let best = routes.iter().take(MAX_ROUTES).map(|route| Way {
             route: route.in_namespace(&place.namespace),
-            is_certain: route.place.shares_an_endpoint(place),
+            is_same_cluster: route.place.shares_an_endpoint(place),
         });
         best.collect()
     }
@@ -220,9 +220,9 @@ impl Upstreams {
         let best = routes
             .into_iter()
             .take(MAX_ROUTES)
-            .map(|(route, is_certain)| Way {
+            .map(|(route, is_same_cluster)| Way {
                 route: route.in_namespace(namespaces.1),
-                is_certain,
+                is_same_cluster,
             });
         best.collect()
     }

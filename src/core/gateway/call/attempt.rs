@@ -2,7 +2,7 @@
 //! the answer is late or lost.
 //!
 //! An attempt decides nothing about the next one. Its future may be dropped at any point, which
-//! cancels the request, and [`Attempt::give_up`] then accounts for whatever it may have allocated.
+//! cancels the request, and [`Attempt::account_for`] then accounts for whatever it may have allocated.
 
 use std::{
     future::pending,
@@ -28,8 +28,8 @@ use crate::{
     gateway::options::request_id_text,
     lookup::{Search, SentAttempt, Tally, schedule, wall_clock},
     routing::{
-        Evidence, Outcome, Turn,
-        timing::{ANSWER, OVERDUE, hedge_time, last_time_to_write},
+        Evidence, Outcome, QueuedAttempt,
+        timing::{ONE_BATCH, OVERDUE, hedge_time, last_time_to_write},
     },
     upstream::{Purpose, Sent, Way},
 };
@@ -78,8 +78,8 @@ pub struct Budget {
     pub send_by: Instant,
     /// After this, the call would rather go to another cluster than have an agent begin its write.
     pub write_by: Instant,
-    /// The longest that it may keep the call from other clusters.
-    pub patience: Duration,
+    /// The longest that the call waits for it before it also tries another cluster.
+    pub max_hedge_delay: Duration,
 }
 
 impl Attempt {
@@ -163,13 +163,13 @@ impl Attempt {
         call: &Call<'_>,
         frame: Bytes,
         budget: Budget,
-        turn: Option<Turn>,
+        queued: Option<QueuedAttempt>,
     ) -> Result<(), Failure> {
         let route = &self.target.route;
         let (stream, _permit) = match route.connect(self.started, budget.connect_by).await {
             Ok(connected) => connected,
             Err(outcome) => {
-                self.end(call, outcome, Instant::now(), turn);
+                self.end(call, outcome, Instant::now(), queued);
                 return Ok(());
             }
         };
@@ -180,7 +180,7 @@ impl Attempt {
         call.check_may_go_on()?;
         let now = Instant::now();
         if now >= budget.send_by {
-            self.end(call, Outcome::TooLate, now, turn);
+            self.end(call, Outcome::TooLate, now, queued);
             return Ok(());
         }
 
@@ -197,7 +197,7 @@ impl Attempt {
             .store(sent.is_answered_by_agent, Relaxed);
         // This cancels a request that is still unanswered.
         drop(sent);
-        if let Outcome::Unknown(evidence, _) = self.end(call, outcome, at, turn) {
+        if let Outcome::Unknown(evidence, _) = self.end(call, outcome, at, queued) {
             Box::pin(self.look_for_lost_server(call, *evidence, now)).await;
         }
         Ok(())
@@ -232,10 +232,10 @@ impl Attempt {
         let lookups = async {
             // Once the caller has been answered, its retry may be waiting behind this call, so the
             // first lookup is not put off any longer.
-            let hedge = hedge_time(sent_at, call.options.deadline, budget.patience);
+            let hedge = hedge_time(sent_at, call.options.deadline, budget.max_hedge_delay);
             tokio::select! {
                 biased;
-                _ = call.is_answered.wait() => {}
+                _ = call.was_refused.wait() => {}
                 () = sleep_until(hedge.min(sent_at + OVERDUE)) => {}
             }
             match self
@@ -259,7 +259,7 @@ impl Attempt {
         let schedule = schedule::after_lost_answer(evidence, sent_at, self.tally().made, until);
         tokio::select! {
             biased;
-            _ = call.is_answered.wait() => {}
+            _ = call.was_refused.wait() => {}
             _ = timeout_at(until, self.look_up(call, schedule)) => {}
         }
     }
@@ -282,15 +282,24 @@ impl Attempt {
             ))
         });
         let own_route = || {
-            let (route, is_certain) = (self.target.route.clone(), true);
-            vec![Way { route, is_certain }]
+            let (route, is_same_cluster) = (self.target.route.clone(), true);
+            vec![Way {
+                route,
+                is_same_cluster,
+            }]
         };
         let found = search.run(own_route, schedule).await?;
         Some(self.found.get_or_init(|| Box::new(found.server)))
     }
 
     /// Tells the outcome to the cluster's memory, the wait queue, the metrics and the trace.
-    fn end(&self, call: &Call<'_>, outcome: Outcome, at: Instant, turn: Option<Turn>) -> &Outcome {
+    fn end(
+        &self,
+        call: &Call<'_>,
+        outcome: Outcome,
+        at: Instant,
+        queued: Option<QueuedAttempt>,
+    ) -> &Outcome {
         let outcome = match outcome {
             // A join's actions may have run, on the very server that a resend would get.
             Outcome::Contention {
@@ -315,7 +324,9 @@ impl Attempt {
         });
         if !has_follow_up {
             self.target.remember(call, &end.outcome, at);
-            turn.into_iter().for_each(|turn| turn.end(&end.outcome));
+            queued
+                .into_iter()
+                .for_each(|queued| queued.end(&end.outcome));
         }
         let record = attempt_record(self, at);
         cluster.metrics.attempt(record.outcome, record.took);
@@ -326,7 +337,7 @@ impl Attempt {
     }
 
     /// For an attempt whose future has ended without a server, or was dropped.
-    pub fn give_up(&self, call: &Call<'_>, in_doubt: &mut InDoubt<'_>) {
+    pub fn account_for(&self, call: &Call<'_>, in_doubt: &mut InDoubt<'_>) {
         let outcome = self.outcome().unwrap_or_else(|| {
             let why = "cancelled with no answer yet, because nobody could use it any more";
             let cancelled = match self.sent_at.get() {
@@ -422,5 +433,5 @@ impl Attempt {
 }
 
 fn usual_time(call: &Call<'_>) -> Duration {
-    ANSWER.min(call.rules.attempt_timeout)
+    ONE_BATCH.min(call.rules.attempt_timeout)
 }

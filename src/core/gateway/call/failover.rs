@@ -2,7 +2,7 @@
 //!
 //! - The next attempt starts when the last one has ended, or has had its share of the time.
 //! - A round asks each cluster once, apart from resends and the parts of a split request.
-//! - A busy agent gives a backfill back when its share of the time is over. It is asked again
+//! - A busy agent withdraws a backfill whose write has not begun in time. It is asked again
 //!   if no other cluster has a server.
 //! - A cluster is not asked while an attempt there is running, or while one of an earlier call with
 //!   the same key is in doubt. After losing an answer itself, a call does not ask that cluster again,
@@ -27,8 +27,8 @@ use super::{
 use crate::{
     gateway::snapshot::{Planned, Snapshot},
     routing::{
-        Choice, Order, Outcome, Pace, Turn, Verdict,
-        timing::{ANSWER, PATIENCE, hedge_time, hedge_time_after_write},
+        Choice, Order, Outcome, Pace, QueuedAttempt, Verdict,
+        timing::{ONE_BATCH, TWO_BATCHES, hedge_time, hedge_time_after_write},
     },
     upstream::Readiness,
 };
@@ -49,7 +49,7 @@ pub trait Waiting: Send {
     }
 
     /// The longest that one cluster may keep the call from the others.
-    fn patience(&self) -> Duration {
+    fn max_hedge_delay(&self) -> Duration {
         Duration::MAX
     }
 
@@ -72,7 +72,7 @@ pub trait Waiting: Send {
         false
     }
 
-    fn begin_attempt(&mut self, _: &Target, _now: Instant) -> Option<Turn> {
+    fn begin_attempt(&mut self, _: &Target, _now: Instant) -> Option<QueuedAttempt> {
         None
     }
 
@@ -103,7 +103,7 @@ pub struct Failover<'f, 'c, W> {
     pub asked: HashSet<(usize, Option<u8>)>,
     /// The next part for each cluster that had no server for the part before.
     follow_ups: VecDeque<Target>,
-    /// The agents that have given an attempt back, and have not been asked since. They may have a
+    /// The agents that have withdrawn an attempt, and have not been asked since. They may have a
     /// server, so this outlasts a round.
     withdrawn: VecDeque<Target>,
     first_attempt_of_round: usize,
@@ -173,7 +173,8 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         let mut put_off = Vec::new();
         for choice in Order::new(&planned.plan) {
             let mut target = Target::new(wanted.clone(), planned.route(&choice).clone(), &choice);
-            target.is_last = (planned.plan.choices()).all(|other| other.cluster == choice.cluster);
+            target.is_only_choice =
+                (planned.plan.choices()).all(|other| other.cluster == choice.cluster);
             let now = Instant::now();
             if !self.may_ask(&choice, &target, now) {
                 continue;
@@ -213,10 +214,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             let mut connect_by = self.hedge_time(now);
             if self.waiting.has_later_round() {
                 // The next round may have a new plan, or a cluster that the call has waited for.
-                connect_by = connect_by.min(now + PATIENCE);
+                connect_by = connect_by.min(now + TWO_BATCHES);
             } else if crowded.len() == 0 && !self.waiting.has_seen_empty() {
                 // After the last crowded cluster there is no other to save time for.
-                connect_by = connect_by.max(self.deadline_less(ANSWER, now));
+                connect_by = connect_by.max(self.deadline_less(ONE_BATCH, now));
             }
             if self.may_ask(choice, &target, now) {
                 self.ask(target, connect_by, now).await?;
@@ -309,15 +310,16 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             let budget = Budget {
                 connect_by,
                 send_by: self.send_by(&target, now),
-                write_by: match target.is_last {
+                write_by: match target.is_only_choice {
                     true => now + LONGEST_WRITE_WITHIN,
                     false => self.hedge_time(now).min(now + LONGEST_WRITE_WITHIN),
                 },
-                patience: self.waiting.patience(),
+                max_hedge_delay: self.waiting.max_hedge_delay(),
             };
-            let turn = self.waiting.begin_attempt(&target, now);
-            let attempt = self.race.start(target, budget, turn, now);
-            self.await_end_or_hedge(&attempt, budget.patience).await?;
+            let queued = self.waiting.begin_attempt(&target, now);
+            let attempt = self.race.start(target, budget, queued, now);
+            self.await_end_or_hedge(&attempt, budget.max_hedge_delay)
+                .await?;
 
             let Some(pause) = attempt
                 .outcome()
@@ -336,17 +338,17 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         Continue(())
     }
 
-    async fn await_end_or_hedge(&mut self, attempt: &Attempt, patience: Duration) -> Flow {
+    async fn await_end_or_hedge(&mut self, attempt: &Attempt, max_hedge_delay: Duration) -> Flow {
         let Call { options, rules, .. } = self.call;
         // The time counts from the sending, and again from the loss of the answer, for the lookups.
         let hedge_at = || match attempt.ended().map(|end| end.at).or(attempt.sent_at()) {
             Some(_) if rules.fail_on_unknown => options.deadline,
             Some(since) => match attempt.write_by.filter(|_| attempt.ended().is_none()) {
-                Some(time) => hedge_time_after_write(time, options.deadline, patience),
-                None => hedge_time(since, options.deadline, patience),
+                Some(time) => hedge_time_after_write(time, options.deadline, max_hedge_delay),
+                None => hedge_time(since, options.deadline, max_hedge_delay),
             },
             // It is still connecting, and has its own time limit for that.
-            None => Instant::now() + PATIENCE,
+            None => Instant::now() + TWO_BATCHES,
         };
         loop {
             match self.race.next_end(hedge_at).await? {
@@ -377,12 +379,12 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     pub async fn await_slow_attempts(&mut self) -> Flow {
         loop {
             let now = Instant::now();
-            let has_time = now < self.deadline_less(ANSWER, now);
+            let has_time = now < self.deadline_less(ONE_BATCH, now);
             if self.race.running().next().is_some() {
                 self.await_any_end(self.call.options.deadline).await?;
                 self.send_follow_ups().await?;
             } else if let Some(mut target) = self.withdrawn.pop_front_if(|_| has_time) {
-                target.is_last = true;
+                target.is_only_choice = true;
                 self.ask(target, self.hedge_time(now), now).await?;
             } else {
                 return Continue(());
@@ -436,14 +438,14 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         self.race.skipped.push((target.route.clone(), why));
     }
 
-    pub fn was_given_back(&self) -> bool {
+    pub fn has_withdrawn_attempts(&self) -> bool {
         !self.withdrawn.is_empty()
     }
 
     /// A waiting call's "no server" stands even if that cluster has failed since.
     pub fn final_verdict(&self) -> Verdict {
         let empty = self.waiting.has_seen_empty().then_some(Verdict::Empty);
-        let withdrawn = self.was_given_back().then_some(Verdict::Withdrawn);
+        let withdrawn = self.has_withdrawn_attempts().then_some(Verdict::Withdrawn);
         (empty.into_iter().chain(withdrawn)).fold(self.verdict.clone(), Verdict::min)
     }
 
@@ -456,17 +458,23 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     }
 
     fn hedge_time(&self, now: Instant) -> Instant {
-        hedge_time(now, self.call.options.deadline, self.waiting.patience())
+        hedge_time(
+            now,
+            self.call.options.deadline,
+            self.waiting.max_hedge_delay(),
+        )
     }
 
     /// The last moment at which a request to this cluster can still be answered in time.
     fn send_by(&self, target: &Target, now: Instant) -> Instant {
-        // A first attempt is the call's only chance, and it keeps the cluster's pace known.
+        // A first attempt is always sent. Otherwise a cluster that was once slow would never be
+        // measured again.
         let is_a_poll = self.waiting.has_seen_empty();
         if self.race.made == 0 && !is_a_poll {
             return self.call.options.deadline;
         }
-        // A cluster that is new to us is taken to work in batches as long as the last one's.
+        // For a cluster that has not been measured, the guess is half of what the last cluster took
+        // to say "no server".
         let guess = || match self
             .race
             .attempts
@@ -474,10 +482,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             .map(|last| (last.started, last.ended()))
         {
             Some((started, Some(end))) if matches!(end.outcome, Outcome::Empty) => {
-                ANSWER.min(end.at - started) / 2
+                ONE_BATCH.min(end.at - started) / 2
             }
             // The call has had earlier rounds, so a last try is not worth a leaked server.
-            _ if self.first_attempt_of_round > 0 => ANSWER,
+            _ if self.first_attempt_of_round > 0 => ONE_BATCH,
             _ => Duration::ZERO,
         };
         let usual = target.route.cluster.pace.usual(now).unwrap_or_else(guess);

@@ -25,7 +25,7 @@ use crate::{
     lookup::{Found, Search, SentAttempt, Tally, schedule},
     routing::{
         Choice, Evidence, Verdict,
-        timing::{PATIENCE, hedge_time},
+        timing::{TWO_BATCHES, hedge_time},
     },
     upstream::Purpose,
 };
@@ -103,7 +103,8 @@ impl<'c> InDoubt<'c> {
             true => options.deadline,
             false => hedge_time(now, options.deadline, Duration::MAX),
         });
-        let goes_on = move |next: Instant, tally: &Tally| next < until && tally.failure().is_none();
+        let goes_on =
+            move |next: Instant, tally: &Tally| next < until && tally.why_unanswered().is_none();
         let searches = self.attempts.iter().enumerate().map(|(at, attempt)| {
             let looking = attempt.look(self.call, goes_on);
             looking.map(move |found| Some((at, found?)))
@@ -215,11 +216,12 @@ impl<'c> EndedAttempt<'c> {
         call: &'c Call<'c>,
         goes_on: F,
     ) -> impl Future<Output = Option<Found>> + use<'c, F> {
-        // An attempt of this call has only just been looked for, or is about to be sent again.
+        // The first lookup for this call's own attempt is delayed. That attempt has just made its own
+        // lookups, or has met contention and is being sent again.
         let pause = if self.is_from_earlier_call {
             Duration::ZERO
         } else {
-            PATIENCE
+            TWO_BATCHES
         };
         let usual = schedule::until_cleared(Instant::now() + pause, self.allocates_until);
         let is_of_use = call.rules.stamped && !self.record.untracked && !self.record.cleared;
@@ -239,8 +241,8 @@ impl<'c> EndedAttempt<'c> {
             || self.is_cleared_by_time && Instant::now() >= self.allocates_until
     }
 
-    /// The record, with this call's lookups if they have cleared the attempt. Any others may have
-    /// failed, so they must not use up those that recovery will make.
+    /// The record, brought up to date. This call's lookups are counted only if they have cleared
+    /// the attempt, because recovery skips as many lookups as the record counts.
     fn latest_record(&self) -> SentAttempt {
         let mut record = self.record.clone();
         if self.search.clears_for_good(self.allocates_until) {

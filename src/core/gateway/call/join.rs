@@ -40,7 +40,8 @@ const TOO_LATE: Failure = Failure::Deadline(
 pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) -> Flow<Failure> {
     let wanted = Match::by_handle(handle, &call.gateway.upstreams);
     let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
-    // Joins that depend on the capacity spoil each other's guards, so they take turns anywhere.
+    // A join that depends on the capacity matches only an unchanged server, so two at once make each
+    // other miss. They run one at a time, even behind an agent.
     let takes_turns = Seats::depend_on_capacity(&call.request.decoded());
     let lock = call.gateway.lock_server(&wanted, takes_turns, call.permit);
     let mut lock = unless_too_late(call, lock).await?;
@@ -157,7 +158,7 @@ async fn send(call: &Call<'_>, target: &Target, race: &mut Race<'_>) -> Flow<Ver
             connect_by: hedge_time(now, deadline, Duration::MAX),
             send_by: deadline,
             write_by: deadline,
-            patience: Duration::MAX,
+            max_hedge_delay: Duration::MAX,
         };
         let attempt = race.start(target.clone(), budget, None, now);
         race.next_end(|| deadline).await?;

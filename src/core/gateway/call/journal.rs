@@ -56,13 +56,13 @@ impl<'g> Journal<'g> {
 
     /// Replaces what the key has recorded of this attempt.
     pub fn update(&self, attempt: SentAttempt) {
-        self.tell_key(Update::Keep(attempt));
+        self.tell_key(Update::StillInDoubt(attempt));
     }
 
     /// The attempt may have a server, which neither this call nor a retry will hand over.
     pub fn pass_to_recovery(&self, attempt: SentAttempt) {
         match &self.key {
-            Some(key) => key.claim.update(Update::GiveUp(attempt)),
+            Some(key) => key.claim.update(Update::PassToRecovery(attempt)),
             None => self.gateway.recovery.submit(attempt),
         }
     }

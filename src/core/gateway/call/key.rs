@@ -10,14 +10,9 @@ use super::{
     reply::{Responder, Summary},
 };
 use crate::{
-    gateway::{
-        Caller, Success,
-        admission::Permit,
-        options::Options,
-        wait_limit::{WaitPermit, no_room_to_wait},
-    },
+    gateway::{Caller, Success, admission::Permit, options::Options, wait_limit::no_room_to_wait},
     idempotency::{Answer, Begin, KeyError},
-    routing::timing::ANSWER,
+    routing::timing::ONE_BATCH,
     upstream::Cluster,
 };
 
@@ -28,21 +23,24 @@ pub enum Start<'g> {
     Search(Journal<'g>),
 }
 
+/// A call that has a key, and has been admitted.
+pub struct KeyedCall<'a> {
+    pub key: &'a HeaderValue,
+    pub request: &'a Request,
+    pub options: &'a Options<'a>,
+    pub permit: &'a Permit<'a>,
+    pub has_wait_permit: bool,
+}
+
 /// While another call holds the key, this one waits behind it. That counts as waiting, so that
 /// duplicates cannot fill the gateway. An error is for the caller, who has had no answer yet.
 pub async fn take<'g>(
-    key: &HeaderValue,
-    request: &Request,
-    options: &Options<'_>,
-    permit: &Permit<'_>,
-    wait_permit: &Option<WaitPermit<'_>>,
+    call: KeyedCall<'_>,
     responder: &mut Responder<'g, impl Caller>,
 ) -> Result<Start<'g>, Failure> {
     // The second try finds the key free, unless the store could not note that the match has ended.
     for _ in 0..2 {
-        if let Some(start) =
-            try_to_take(key, request, options, permit, wait_permit, responder).await?
-        {
+        if let Some(start) = try_to_take(&call, responder).await? {
             return Ok(start);
         }
     }
@@ -51,16 +49,13 @@ pub async fn take<'g>(
 
 /// `None` if the key holds a server whose match has just been found to have ended.
 async fn try_to_take<'g>(
-    key: &HeaderValue,
-    request: &Request,
-    options: &Options<'_>,
-    permit: &Permit<'_>,
-    wait_permit: &Option<WaitPermit<'_>>,
+    call: &KeyedCall<'_>,
     responder: &mut Responder<'g, impl Caller>,
 ) -> Result<Option<Start<'g>>, Failure> {
+    let &KeyedCall { key, options, .. } = call;
     let envelope = responder.envelope;
     let (gateway, arrived) = (envelope.gateway, envelope.arrived);
-    let (scope, canonical) = (envelope.principal.key_scope(), request.canonical());
+    let (scope, canonical) = (envelope.principal.key_scope(), call.request.canonical());
     let retry_id = gateway.retries.id(
         (&scope, key.as_bytes()),
         (&canonical, options.placement_headers),
@@ -70,17 +65,17 @@ async fn try_to_take<'g>(
     let shared_failure = || {
         let would_wait_on = options
             .wait
-            .is_some_and(|wait| Instant::now() + ANSWER < wait.until);
+            .is_some_and(|wait| Instant::now() + ONE_BATCH < wait.until);
         let (failure, reports) = gateway
             .retries
             .failure_since(arrived, retry_id)
             .filter(|_| !would_wait_on)?;
         Some((failure, Summary::of_reports(reports, options)))
     };
-    let mut may_wait = gateway.wait_limit.admit_on_first_need(permit);
+    let mut may_wait = gateway.wait_limit.admit_on_first_need(call.permit);
     let mut refusal = None;
     let stops_waiting = || {
-        if wait_permit.is_none() && !may_wait() {
+        if !call.has_wait_permit && !may_wait() {
             refusal = Some(no_room_to_wait());
         }
         if options.is_cut_off_by_shutdown(gateway) {

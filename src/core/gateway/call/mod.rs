@@ -88,7 +88,7 @@ struct Call<'c> {
     joins: Option<&'c Handle>,
     journal: &'c Journal<'c>,
     /// Set when the caller has been refused or has gone, for the attempts that run on under its key.
-    is_answered: SetOnce<()>,
+    was_refused: SetOnce<()>,
 }
 
 /// The attempt that has a server for this call.
@@ -173,8 +173,14 @@ async fn admit(
 
     let mut journal = Journal::without_key(gateway);
     if let Some(key) = options.key {
-        let taking = key::take(key, request, &options, &permit, &wait_permit, responder);
-        match Box::pin(taking).await? {
+        let keyed = key::KeyedCall {
+            key,
+            request,
+            options: &options,
+            permit: &permit,
+            has_wait_permit: wait_permit.is_some(),
+        };
+        match Box::pin(key::take(keyed, responder)).await? {
             key::Start::Answered => return Ok(()),
             key::Start::Search(keyed) => journal = keyed,
         }
@@ -189,7 +195,7 @@ async fn admit(
         options: &options,
         joins,
         journal: &journal,
-        is_answered: SetOnce::new(),
+        was_refused: SetOnce::new(),
     };
     let undelivered = call.run(wait_permit, responder).await;
     journal.close(undelivered).await;
@@ -224,7 +230,7 @@ impl<'c> Call<'c> {
                 let summary = Summary::of_failure(self, &race);
                 self.journal.note_failure(&failure, &summary);
                 responder.refuse(failure, &summary);
-                let _ = self.is_answered.set(());
+                let _ = self.was_refused.set(());
                 let late = self.accept(Box::pin(race.finish()).await?).ok()?;
                 Some(self.answer(&late))
             }
@@ -289,7 +295,8 @@ impl<'c> Call<'c> {
             ),
             Served::Recovered(recovered) => (&recovered.attempt.handle, true),
         };
-        // An attempt that carried all the parts has a handle even if it began no match.
+        // A backfill that went whole to an agent was given a handle in advance, which is of use
+        // only if the call has begun a new match.
         let is_for_this_match = |handle: &Handle| {
             !self.request.is_backfill()
                 || self.joins.is_some()

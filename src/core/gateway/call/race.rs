@@ -26,7 +26,7 @@ use super::{
     target::Target,
 };
 use crate::{
-    routing::{Outcome, Turn, Verdict},
+    routing::{Outcome, QueuedAttempt, Verdict},
     upstream::Route,
 };
 
@@ -74,13 +74,13 @@ impl<'c> Race<'c> {
         &mut self,
         target: Target,
         budget: Budget,
-        turn: Option<Turn>,
+        queued: Option<QueuedAttempt>,
         now: Instant,
     ) -> Arc<Attempt> {
         let call = self.call;
         let attempt = Arc::new(Attempt::new(call, self.made, target, budget, now));
         let frame = attempt.frame(call);
-        let future = attempt.clone().run(call, frame, budget, turn);
+        let future = attempt.clone().run(call, frame, budget, queued);
         self.running.push((attempt.clone(), future.boxed()));
         self.attempts.push(attempt.clone());
         self.made += 1;
@@ -121,7 +121,7 @@ impl<'c> Race<'c> {
         if attempt.server().is_some() {
             return Break(Ok(Served::Directly(attempt)));
         }
-        attempt.give_up(call, &mut self.in_doubt);
+        attempt.account_for(call, &mut self.in_doubt);
         or_stop(result)?;
         if call.rules.fail_on_unknown && matches!(attempt.outcome(), Some(Outcome::Unknown(..))) {
             return Break(Err(Verdict::UnknownOutcome.into()));
@@ -146,7 +146,7 @@ impl<'c> Race<'c> {
             let is_spared =
                 spare_unanswered && attempt.sent_at().is_some() && attempt.ended().is_none();
             if !is_spared {
-                attempt.give_up(self.call, &mut self.in_doubt);
+                attempt.account_for(self.call, &mut self.in_doubt);
             }
             is_spared
         });
@@ -159,7 +159,7 @@ impl<'c> Race<'c> {
             let (attempt, _) = poll_fn(|cx| self.poll_attempts(cx)).await;
             match attempt.server() {
                 Some(_) => late = Some(Served::Directly(attempt)),
-                None => attempt.give_up(call, &mut self.in_doubt),
+                None => attempt.account_for(call, &mut self.in_doubt),
             }
         }
         self.cancel(false);

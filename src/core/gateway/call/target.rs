@@ -8,13 +8,13 @@ use tokio::time::Instant;
 
 use super::Call;
 use crate::{
-    routing::{Choice, Kind, Outcome, Rules, timing::PATIENCE},
+    routing::{Choice, Kind, Outcome, Rules, timing::TWO_BATCHES},
     upstream::{Readiness, Route},
 };
 
 /// The most parts that a request may be split into, since each can cost an attempt at every cluster.
 const MAX_PARTS: usize = 16;
-/// How often a call in a crowd asks again for an open match, before it leaves the cluster.
+/// How often a backfill asks again for an open match, while calls like it are being served.
 const TRIES_IN_A_CROWD: usize = 3;
 /// Each part repeats the metadata and the actions, so a large request goes in parts even to an agent.
 const MAX_BYTES_OF_ALL_PARTS: usize = 256 << 10;
@@ -47,8 +47,8 @@ pub struct Target {
     pub has_all_parts: bool,
     /// Such a request was answered by Agones's own allocator after all.
     must_go_in_parts: bool,
-    /// The call has no other cluster to save time for.
-    pub is_last: bool,
+    /// The plan has no other cluster, or the others have been tried.
+    pub is_only_choice: bool,
 }
 
 /// The runs of selectors that ask for the same state, if the request has both states.
@@ -82,7 +82,7 @@ impl Target {
             route,
             cluster: choice.cluster,
             preferred: choice.selector,
-            is_last: false,
+            is_only_choice: false,
             part: 0,
             has_all_parts: false,
             must_go_in_parts: false,
@@ -97,7 +97,7 @@ impl Target {
             cluster: Choice::cluster_named(&route.place.cluster),
             route,
             preferred: None,
-            is_last: true,
+            is_only_choice: true,
             part: 0,
             has_all_parts: false,
             must_go_in_parts: false,
@@ -141,7 +141,7 @@ impl Target {
         // open match, or has begun one since.
         let is_in_a_crowd = || {
             let served_at = self.route.cluster.availability.last_served(self.kind());
-            served_at.is_some_and(|at| now < at + PATIENCE)
+            served_at.is_some_and(|at| now < at + TWO_BATCHES)
         };
         let (next, parts) = (self.part + 1, self.wanted.parts.len());
         self.goes_in_parts() && (next < parts || next < parts + TRIES_IN_A_CROWD && is_in_a_crowd())

@@ -29,7 +29,7 @@ pub async fn wait<'c>(
     let search = async {
         or_stop(call.check_may_go_on())?;
         let routed = failover.next_round(None).await?;
-        // Few calls get this far, so the others are spared its memory.
+        // Boxed, so that calls which the first round serves do not carry this large future.
         Box::pin(failover.further_rounds(call, routed, permit)).await
     };
     match search.await {
@@ -57,7 +57,7 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
             }
             let now = Instant::now();
             let is_over = self.waiting.stage >= Stage::LastRound && now >= self.waiting.until;
-            if is_over && self.waiting.has_seen_empty && !self.was_given_back() {
+            if is_over && self.waiting.has_seen_empty && !self.has_withdrawn_attempts() {
                 return Continue(self.failure());
             }
             if is_over || !self.has_hope() {
@@ -114,11 +114,12 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
             .race
             .running()
             .any(|attempt| attempt.sent_at().is_some());
-        let is_excused = has_seen_empty && !call.rules.fail_on_unknown;
-        if !(has_seen_empty || has_queued) || may_have_allocated && !is_excused {
+        // Recovery takes an attempt that is still running, so "no server" is true for the caller.
+        let can_say_no_server = has_seen_empty && !call.rules.fail_on_unknown;
+        if !(has_seen_empty || has_queued) || may_have_allocated && !can_say_no_server {
             return Continue(Verdict::DeadlinePassed);
         }
-        if self.was_given_back() {
+        if self.has_withdrawn_attempts() {
             return Continue(Verdict::Withdrawn);
         }
         // There is no time to send anything, so this round only collects what the queues know.

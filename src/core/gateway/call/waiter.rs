@@ -13,8 +13,8 @@ use super::{Call, attempt::Attempt, failover::Waiting, target::Target};
 use crate::{
     gateway::snapshot::Planned,
     routing::{
-        Choice, Kind, Outcome, Position, Ticket, Turn, Verdict,
-        timing::{ANSWER, BURST_ANSWER, OVERDUE, PATIENCE},
+        Choice, Kind, Outcome, Position, QueuedAttempt, Ticket, Verdict,
+        timing::{BURST_ANSWER, ONE_BATCH, OVERDUE, TWO_BATCHES},
     },
 };
 
@@ -30,10 +30,10 @@ const SPILLS_ALLOWED_FOR: u32 = 3;
 /// The stages of a wait, in order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
-    /// The call asks without a turn wherever no other calls are waiting.
+    /// The call asks a cluster at once, unless other calls are waiting there.
     FirstRound,
     Queueing,
-    /// It asks without a turn wherever nobody has just asked. This round gives the verdict.
+    /// It skips the queue, unless the cluster has just said "no server". This round gives the verdict.
     LastRound,
     /// It queues again, for the time that the last round has left.
     Ending,
@@ -138,7 +138,7 @@ impl<'c> Waiter<'c> {
     /// At the end of the wait, or early enough for the answers to beat the deadline.
     fn last_round_at(&self) -> Instant {
         let (arrived, deadline) = (self.call.envelope.arrived, self.call.options.deadline);
-        let needed = PATIENCE + ANSWER * self.round.spills.min(SPILLS_ALLOWED_FOR);
+        let needed = TWO_BATCHES + ONE_BATCH * self.round.spills.min(SPILLS_ALLOWED_FOR);
         self.until
             .min(arrived + (deadline - arrived).saturating_sub(needed))
     }
@@ -225,10 +225,10 @@ impl Waiting for Waiter<'_> {
         self.stage < Stage::LastRound
     }
 
-    fn patience(&self) -> Duration {
+    fn max_hedge_delay(&self) -> Duration {
         match self.stage {
             Stage::FirstRound => OVERDUE,
-            Stage::Queueing => PATIENCE,
+            Stage::Queueing => TWO_BATCHES,
             Stage::LastRound | Stage::Ending => BURST_ANSWER,
         }
     }
@@ -292,7 +292,7 @@ impl Waiting for Waiter<'_> {
     }
 
     /// The call leaves every queue while its attempt runs.
-    fn begin_attempt(&mut self, target: &Target, now: Instant) -> Option<Turn> {
+    fn begin_attempt(&mut self, target: &Target, now: Instant) -> Option<QueuedAttempt> {
         if !self.needs_ticket(target) {
             self.first_attempt = FirstAttempt::WithoutTicket;
             return None;
@@ -304,9 +304,9 @@ impl Waiting for Waiter<'_> {
         let ticket = self.ticket(target);
         let is_queueing = !is_first_round || ticket.has_backlog(now);
         let has_turn = is_queueing && ticket.turn_at(now).is_some_and(|at| at <= now);
-        let turn = ticket.begin_attempt(has_turn, now);
+        let queued = ticket.begin_attempt(has_turn, now);
         self.leave_queues();
-        Some(turn)
+        Some(queued)
     }
 
     fn note_attempt_ended(&mut self, attempt: &Attempt) {
@@ -315,11 +315,11 @@ impl Waiting for Waiter<'_> {
             attempt.ended().expect("it has ended"),
         );
         if attempt.number == 0 && self.first_attempt == FirstAttempt::WithoutTicket {
-            let turn = self
+            let queued = self
                 .ticket(&attempt.target)
                 .begin_attempt(false, attempt.started);
             if !end.has_follow_up {
-                turn.end(&end.outcome);
+                queued.end(&end.outcome);
             }
         }
         self.rests_until = Some(end.at + MAX_REST.min(2 * (end.at - attempt.started)));
@@ -330,7 +330,7 @@ impl Waiting for Waiter<'_> {
                 let tally = attempt.tally();
                 let lost = LostAnswer {
                     until: end.at + OVERDUE,
-                    answers_lookups: tally.last.is_some() && tally.failure().is_none(),
+                    answers_lookups: tally.last.is_some() && tally.why_unanswered().is_none(),
                 };
                 self.lost_answers.insert(cluster, lost);
             }

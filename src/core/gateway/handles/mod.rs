@@ -248,7 +248,7 @@ impl Gateway {
             return false;
         };
         let mut ways = self.upstreams.ways_to(&attempt.place);
-        ways.retain(|way| way.is_certain && way.route.is_agent());
+        ways.retain(|way| way.is_same_cluster && way.route.is_agent());
         let search = Search::new(wanted, lookup, Purpose::Caller);
         let _ = timeout_at(
             hedge_time(Instant::now(), deadline, OVERDUE),
@@ -282,7 +282,7 @@ impl Gateway {
     ) -> Result<(), Failure> {
         // Recovery believes a miss on this route, so a certain one is best even while it is down.
         let route = (wanted.ways.iter())
-            .min_by_key(|way| !way.is_certain)
+            .min_by_key(|way| !way.is_same_cluster)
             .map(|way| &way.route)
             .ok_or_else(|| Failure::busy(NO_ROUTE))?;
         let at_once = async {

@@ -60,7 +60,7 @@ impl Match {
         let search = Search::new(self.wanted, lookup, Purpose::Caller);
         let found = search.run(|| self.ways.clone(), schedule::for_match).await;
         let tally = search.tally();
-        match (found, tally.error()) {
+        match (found, tally.last_error()) {
             (Some(found), _) if found.server.tenancy == Tenancy::Orphaned => Err(Failure::Ended),
             (Some(found), _) => Ok(found),
             _ if tally.shows_match_ended() => Err(if_absent),
@@ -77,7 +77,7 @@ impl Match {
         let labelling = Search::new(self.wanted, Lookup::MarkOrphaned, Purpose::Caller);
         while labelling.once(&self.ways).await.is_none() {
             let tally = labelling.tally();
-            if let Some(why) = tally.error() {
+            if let Some(why) = tally.last_error() {
                 return Err(Failure::busy(why.to_owned()));
             }
             if self.find().await?.server.tenancy == Tenancy::Shared && self.is_match_label {

@@ -22,7 +22,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub use self::ticket::{Ticket, Turn};
+pub use self::ticket::{QueuedAttempt, Ticket};
 use self::{
     polls::Polls,
     queue::{Origin, WaitQueue},

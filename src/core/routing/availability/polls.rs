@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::{Kind, WaitQueue};
 use crate::routing::{
     Outcome,
-    timing::{ANSWER, PATIENCE},
+    timing::{ONE_BATCH, TWO_BATCHES},
 };
 
 /// In polls a second.
@@ -28,7 +28,7 @@ const TOP_RATE: u32 = 500;
 const ROUND_SECONDS: u32 = 3;
 /// An answer that takes longer, besides its round trip, shows that requests are piling up. Agones
 /// compares each selector with every server, so a large cluster cannot take the top rate.
-const PROMPT: Duration = ANSWER.saturating_add(Duration::from_millis(100));
+const PROMPT: Duration = ONE_BATCH.saturating_add(Duration::from_millis(100));
 /// Each such answer takes one part in this many off the rate.
 const RATE_FALLS_BY_ONE_IN: u32 = 10;
 /// A poll that a timer has woken this much too late does not put off the next one.
@@ -89,7 +89,7 @@ impl Polls {
             shapes: HashMap::default(),
             flood_served_at: None,
             rate: USUAL_RATE,
-            round_trip: PATIENCE,
+            round_trip: TWO_BATCHES,
             not_before: now,
         }
     }
@@ -151,7 +151,7 @@ impl Polls {
         if is_empty {
             self.round_trip = self.round_trip.min(took);
         }
-        let is_prompt = took <= PATIENCE.min(self.round_trip + PROMPT);
+        let is_prompt = took <= TWO_BATCHES.min(self.round_trip + PROMPT);
         let rate = match is_prompt && outcome.is_none_or(Outcome::is_healthy) {
             true => self.rate + u32::from(is_empty),
             false => self.rate - self.rate / RATE_FALLS_BY_ONE_IN,

@@ -1,5 +1,5 @@
-//! A waiting call's side of one queue. Dropping a ticket or a turn gives it back, so a call that
-//! ends in any way holds nobody up.
+//! A waiting call's side of one queue. Its ticket and its attempt leave the queue when they are
+//! dropped, so a call that ends in any way holds nobody up.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -12,18 +12,18 @@ use tokio::{sync::Notify, time::Instant};
 use super::{Availability, Kind, Position, State, WaitQueue};
 use crate::routing::{
     Outcome,
-    timing::{OVERDUE, PATIENCE},
+    timing::{OVERDUE, TWO_BATCHES},
 };
 
 pub struct Ticket {
     hold: Hold,
     position: Position,
-    is_waiting: bool,
-    is_standing: bool,
+    counts_as_waiting: bool,
+    is_enqueued: bool,
 }
 
 /// One running attempt of a waiting call. The queue learns from how it ends.
-pub struct Turn {
+pub struct QueuedAttempt {
     hold: Hold,
     began: Instant,
     outcome: Option<Outcome>,
@@ -40,8 +40,8 @@ impl Ticket {
         Self {
             hold: Hold::new(availability, kind),
             position,
-            is_waiting: false,
-            is_standing: false,
+            counts_as_waiting: false,
+            is_enqueued: false,
         }
     }
 
@@ -68,7 +68,7 @@ impl Ticket {
     /// Whether "no server" is the cluster's last word, and so recent that asking is pointless.
     pub fn is_empty_now(&self, now: Instant) -> bool {
         self.hold.read(|_, queue| {
-            queue.empty_at >= queue.served_at && within(queue.empty_at, PATIENCE, now)
+            queue.empty_at >= queue.served_at && within(queue.empty_at, TWO_BATCHES, now)
         })
     }
 
@@ -83,7 +83,7 @@ impl Ticket {
 
     /// From now on, newcomers see that this call is waiting, even while it is at another cluster.
     pub fn count_as_waiting(&mut self, shape: u64) {
-        if !std::mem::replace(&mut self.is_waiting, true) {
+        if !std::mem::replace(&mut self.counts_as_waiting, true) {
             self.hold.availability.waiting.fetch_add(1, Relaxed);
             (self.hold.state()).add_waiting_call(self.hold.kind, shape, Instant::now());
         }
@@ -91,19 +91,19 @@ impl Ticket {
 
     /// Stands in the queue. `wake` is notified when the call's turn may have come.
     pub fn enter(&mut self, wake: &Arc<Notify>) {
-        if !std::mem::replace(&mut self.is_standing, true) {
+        if !std::mem::replace(&mut self.is_enqueued, true) {
             (self.hold).edit(|queue, _| queue.enter(self.position, wake.clone()));
         }
     }
 
     pub fn leave(&mut self) {
-        if std::mem::take(&mut self.is_standing) {
+        if std::mem::take(&mut self.is_enqueued) {
             self.hold.edit(|queue, now| queue.leave(self.position, now));
         }
     }
 
     /// Without `has_turn`, the attempt goes out of turn, and takes nothing from the other calls.
-    pub fn begin_attempt(&self, has_turn: bool, now: Instant) -> Turn {
+    pub fn begin_attempt(&self, has_turn: bool, now: Instant) -> QueuedAttempt {
         let hold = Hold::new(&self.hold.availability, self.hold.kind);
         let mut state = hold.state();
         let queue = &state.queues[&hold.kind];
@@ -116,7 +116,7 @@ impl Ticket {
         state.edit(hold.kind, now, |queue| queue.begin_attempt(has_turn, now));
         state.wake_new_poller(poller_before);
         drop(state);
-        Turn {
+        QueuedAttempt {
             hold,
             began: now,
             outcome: None,
@@ -127,20 +127,20 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.leave();
-        if self.is_waiting {
+        if self.counts_as_waiting {
             self.hold.availability.waiting.fetch_sub(1, Relaxed);
             (self.hold.state()).remove_waiting_call(self.hold.kind, Instant::now());
         }
     }
 }
 
-impl Turn {
+impl QueuedAttempt {
     pub fn end(mut self, outcome: &Outcome) {
         self.outcome = Some(outcome.clone());
     }
 }
 
-impl Drop for Turn {
+impl Drop for QueuedAttempt {
     fn drop(&mut self) {
         let (mut state, now, outcome) = (self.hold.state(), Instant::now(), self.outcome.as_ref());
         state.polls.note_answer(outcome, now - self.began);

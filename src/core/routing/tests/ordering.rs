@@ -19,8 +19,14 @@ fn regions_in_order(
     regions: Option<&str>,
 ) -> Vec<String> {
     let policies = [policy("eu", 1, 1), policy("us", 2, 1), policy("asia", 3, 1)];
-    let given = [(&LATENCY, latency), (&MAX_LATENCY, max), (&REGIONS, regions)];
-    let given = given.into_iter().filter_map(|(name, text)| Some((name, text?)));
+    let given = [
+        (&LATENCY, latency),
+        (&MAX_LATENCY, max),
+        (&REGIONS, regions),
+    ];
+    let given = given
+        .into_iter()
+        .filter_map(|(name, text)| Some((name, text?)));
     let plan = plan(&policies, &Placement::parse(given).unwrap());
     plan.choices()
         .map(|choice| policies[choice.policy].region.clone())
