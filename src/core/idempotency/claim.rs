@@ -17,6 +17,7 @@ use super::KeyError;
 use super::ledger::{LEASE, Ledger};
 use super::record::{Answer, GivenUp, Record};
 use crate::lookup::SentAttempt;
+use crate::routing::timing::ONE_BATCH;
 use crate::store::{Revision, StoreError, Stored, Written};
 
 /// How long a finished call keeps trying to let go of its key while the store is down.
@@ -25,6 +26,9 @@ pub const STORE_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
 /// This is taken off our own view of the lease, for the store's clock running ahead of ours.
 const CLOCK_MARGIN: Duration = Duration::from_secs(1);
+/// A call gives up on the store this long before its lease is in doubt. That leaves one batch of
+/// Agones for the calls that waited behind it, so that nobody waits for a dead store over 4 s.
+const GIVES_UP_EARLY: Duration = ONE_BATCH;
 
 /// The right of one call to change a key's record. If it is dropped without [`Claim::finish`], the
 /// key stays taken until its lease ends.
@@ -208,14 +212,8 @@ async fn renew(
 ) {
     let mut pause = RENEWAL_PAUSE;
     loop {
-        let next = Instant::now() + pause;
-        sleep_until(if lost.initialized() {
-            next
-        } else {
-            next.min(certain_until)
-        })
-        .await;
         let renewal = async {
+            sleep(pause).await;
             let mut lease = lease.upgrade()?.lock_owned().await;
             let is_written = Box::pin(lease.write(false)).await.is_ok();
             (lease.state == State::Held).then_some((is_written, lease.certain_until))
@@ -223,7 +221,7 @@ async fn renew(
         // The call is told before its lease can have run out. The renewals go on all the same,
         // because the key can still keep a server that arrives late.
         let tell_the_call = async {
-            sleep_until(certain_until).await;
+            sleep_until(certain_until - GIVES_UP_EARLY).await;
             let _ = lost.set(KeyError::StoreDown);
             pending().await
         };

@@ -1,6 +1,7 @@
 //! A store that replicas share, with the delays and failures of a Redis.
 
 use std::{
+    ops::Range,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
@@ -12,18 +13,21 @@ use crate::store::{Memory, StoreError, Table, Write, Written};
 
 /// As for Redis.
 const TIMEOUT: Duration = Duration::from_millis(1500);
+/// A busy loop would stop the paused clock for ever, so it has to fail the test in another way.
+const MAX_REFUSALS: usize = 200_000;
 
 #[derive(Default)]
 pub struct SimulatedStore {
     memory: Memory,
-    paused_until: Mutex<Option<Instant>>,
+    pause: Mutex<Option<Range<Instant>>>,
+    refusals: AtomicUsize,
     /// The size of the largest record that was written, in bytes.
     pub largest_record: AtomicUsize,
 }
 
 impl SimulatedStore {
     pub fn pause(&self, time: Duration) {
-        *self.paused_until.lock() = Some(Instant::now() + time);
+        *self.pause.lock() = Some(Instant::now()..Instant::now() + time);
     }
 
     pub fn lose_data(&self) {
@@ -35,10 +39,16 @@ impl SimulatedStore {
     /// The records, once the store answers.
     pub async fn reach(&self) -> Result<&Memory, StoreError> {
         let now = Instant::now();
-        let resumes_at = self.paused_until.lock().filter(|until| *until > now);
-        match resumes_at {
+        let pause = self.pause.lock().clone();
+        match pause.filter(|pause| pause.contains(&now)) {
             None => tokio::task::yield_now().await,
-            Some(at) if at < now + TIMEOUT => sleep_until(at).await,
+            // Once a command and then a new connection have timed out, requests fail at once.
+            Some(pause) if now >= pause.start + 2 * TIMEOUT => {
+                let refusals = self.refusals.fetch_add(1, Relaxed);
+                assert!(refusals < MAX_REFUSALS, "the store is asked in a busy loop");
+                return Err(StoreError::Down);
+            }
+            Some(pause) if pause.end < now + TIMEOUT => sleep_until(pause.end).await,
             Some(_) => {
                 sleep(TIMEOUT).await;
                 return Err(StoreError::Down);

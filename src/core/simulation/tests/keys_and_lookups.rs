@@ -52,11 +52,11 @@ fn keyed_calls_that_wait_are_told_at_once_when_the_store_fails_them() {
             assert!(
                 keyed
                     .iter()
-                    .all(|call| call.replied_at() <= fails_at + 4000),
+                    .all(|call| call.replied_at() <= fails_at + 3500),
                 "{change:?}"
             );
             assert!(
-                behind.server().is_some() && behind.replied_at() <= fails_at + 4500,
+                behind.server().is_some() && behind.replied_at() <= fails_at + 4000,
                 "{change:?} {behind:?}"
             );
         }
