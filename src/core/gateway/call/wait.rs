@@ -104,7 +104,7 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
         self.waiting.has_more_to_ask()
             || self.final_verdict().is_worth_waiting()
             || self.race.running().next().is_some()
-            || self.waiting.has_cluster_to_return_to()
+            || self.waiting.has_seen_outage_begin()
     }
 
     /// A call that has waited is told what the clusters last said, and not merely that time is up.

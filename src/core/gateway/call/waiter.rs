@@ -53,8 +53,11 @@ pub struct Waiter<'c> {
     shape: Option<u64>,
     pub has_seen_empty: bool,
     rests_until: Option<Instant>,
-    /// By cluster: those that lost an answer, and those that called the request invalid.
-    lost_answers: HashMap<usize, LostAnswer>,
+    /// A cluster counted as up when the call asked it, or has answered one of its lookups.
+    has_seen_cluster_up: bool,
+    /// The clusters that have lost an answer, and until when the call stays away from each.
+    lost_answers: HashMap<usize, Instant>,
+    /// The clusters that have called the request invalid, and why.
     rejections: HashMap<usize, String>,
     round: Round,
 }
@@ -66,12 +69,6 @@ enum FirstAttempt {
     NotMade,
     WithoutTicket,
     WithTicket,
-}
-
-struct LostAnswer {
-    /// The call stays away from the cluster until then.
-    until: Instant,
-    answers_lookups: bool,
 }
 
 /// What the latest round has passed over.
@@ -100,6 +97,7 @@ impl<'c> Waiter<'c> {
             shape: None,
             has_seen_empty: false,
             rests_until: None,
+            has_seen_cluster_up: false,
             lost_answers: HashMap::default(),
             rejections: HashMap::default(),
             round: Round::default(),
@@ -125,9 +123,6 @@ impl<'c> Waiter<'c> {
             ..Round::default()
         };
         self.rests_until.take_if(|at| now >= *at);
-        if !self.is_resting() {
-            self.lost_answers.retain(|_, lost| now < lost.until);
-        }
     }
 
     /// Whether the call still skips the clusters that it has just asked. See [`MAX_REST`].
@@ -186,9 +181,10 @@ impl<'c> Waiter<'c> {
         !self.round.without_turn.is_empty() || self.round.opens_at.is_some()
     }
 
-    /// Whether a cluster that lost an answer is working, and no round could ask it again yet.
-    pub fn has_cluster_to_return_to(&self) -> bool {
-        self.lost_answers.values().any(|lost| lost.answers_lookups)
+    /// Whether a cluster has taken the call's request and lost the answer, in an outage that had not
+    /// begun when the call arrived.
+    pub fn has_seen_outage_begin(&self) -> bool {
+        self.has_seen_cluster_up && !self.lost_answers.is_empty()
     }
 
     fn ticket(&mut self, target: &Target) -> &mut Ticket {
@@ -254,7 +250,7 @@ impl Waiting for Waiter<'_> {
         if self
             .lost_answers
             .get(&cluster)
-            .is_some_and(|lost| now < lost.until)
+            .is_some_and(|until| now < *until)
         {
             return Some(Verdict::Failed);
         }
@@ -293,6 +289,7 @@ impl Waiting for Waiter<'_> {
 
     /// The call leaves every queue while its attempt runs.
     fn begin_attempt(&mut self, target: &Target, now: Instant) -> Option<QueuedAttempt> {
+        self.has_seen_cluster_up |= !target.route.is_down();
         if !self.needs_ticket(target) {
             self.first_attempt = FirstAttempt::WithoutTicket;
             return None;
@@ -328,11 +325,9 @@ impl Waiting for Waiter<'_> {
             Outcome::Invalid(message) => drop(self.rejections.insert(cluster, message.clone())),
             Outcome::Unknown(..) => {
                 let tally = attempt.tally();
-                let lost = LostAnswer {
-                    until: end.at + OVERDUE,
-                    answers_lookups: tally.last.is_some() && tally.why_unanswered().is_none(),
-                };
-                self.lost_answers.insert(cluster, lost);
+                self.has_seen_cluster_up |=
+                    tally.last.is_some() && tally.why_unanswered().is_none();
+                self.lost_answers.insert(cluster, end.at + OVERDUE);
             }
             _ => {}
         }

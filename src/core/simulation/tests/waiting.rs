@@ -194,6 +194,30 @@ fn a_call_returns_to_the_cluster_that_lost_its_answer_however_long_another_takes
 }
 
 #[test]
+fn a_wait_sits_out_an_outage_that_begins_with_its_first_request() {
+    for key in [None, Some(1)] {
+        let caller = Caller {
+            key,
+            ..waits(60_000)
+        };
+        for outage in [1000, 2000, 10_000] {
+            let world = Scenario::new(&[Batched(0); 2])
+                .at(0, 0, Add(5))
+                .at(0, 0, FailNext(Internal))
+                .at(1, 0, Fail(Some(NoConnection)))
+                .at(0, 1, Fail(Some(NoConnection)));
+            let run = (world.at(outage, 0, Fail(None)).call(1, caller.clone())).run(0);
+            let served = run.served();
+            assert!(
+                matches!(served[..], [(at, _)] if at < outage + 8000),
+                "{outage}: {:?}",
+                run.calls
+            );
+        }
+    }
+}
+
+#[test]
 fn distinct_selectors_share_one_rate_of_polls() {
     let mut world = Scenario::new(&[Steady(1); 3]);
     world.callers.extend((0..1000).map(|kind| Caller {
