@@ -188,7 +188,6 @@ fn milliseconds(text: &str) -> Result<f64, String> {
         })
 }
 
-/// Reads latency caps that loosen as the call waits, such as `50,100@10s,200@20s`.
 fn prefers_selectors(text: &str) -> Result<bool, String> {
     match text.trim().to_lowercase().as_str() {
         "clusters" => Ok(false),
@@ -200,6 +199,7 @@ fn prefers_selectors(text: &str) -> Result<bool, String> {
     }
 }
 
+/// Reads latency caps that loosen as the call waits, such as `50,100@10s,200@20s`.
 fn caps(text: &str) -> Result<Vec<(f64, Duration)>, String> {
     let mut caps: Vec<(f64, Duration)> = Vec::new();
     for item in text.split(',') {
