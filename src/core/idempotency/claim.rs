@@ -24,8 +24,8 @@ use crate::store::{Revision, StoreError, Stored, Written};
 pub const STORE_PATIENCE: Duration = Duration::from_secs(300);
 pub const STORE_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
-/// This is taken off our own view of the lease, for the store's clock running ahead of ours.
-const CLOCK_MARGIN: Duration = Duration::from_secs(1);
+/// Our own view of the lease is a second shorter, in case the store's clock runs ahead of ours.
+const CERTAIN_FOR: Duration = LEASE.saturating_sub(Duration::from_secs(1));
 /// A call gives up on the store this long before its lease is in doubt. That leaves one batch of
 /// Agones for the calls that waited behind it, so that nobody waits for a dead store over 4 s.
 const GIVES_UP_EARLY: Duration = ONE_BATCH;
@@ -93,7 +93,7 @@ impl Claim {
     ) -> Self {
         let (stored, earlier) = (record.answer.clone(), record.in_doubt.clone());
         let lost = Arc::new(SetOnce::new());
-        let certain_until = asked_at + LEASE - CLOCK_MARGIN;
+        let certain_until = asked_at + CERTAIN_FOR;
         let lease = Arc::new_cyclic(|lease| {
             let renewal = tokio::spawn(renew(lease.clone(), lost.clone(), certain_until));
             Mutex::new(Lease {
@@ -210,13 +210,18 @@ async fn renew(
     lost: Arc<SetOnce<KeyError>>,
     mut certain_until: Instant,
 ) {
-    let mut pause = RENEWAL_PAUSE;
+    // The pause counts from when the last write began, so that a slow store does not stretch it.
+    let next_renewal = |certain_until| certain_until - CERTAIN_FOR + RENEWAL_PAUSE;
+    let mut renew_at = next_renewal(certain_until);
     loop {
         let renewal = async {
-            sleep(pause).await;
+            sleep_until(renew_at).await;
             let mut lease = lease.upgrade()?.lock_owned().await;
-            let is_written = Box::pin(lease.write(false)).await.is_ok();
-            (lease.state == State::Held).then_some((is_written, lease.certain_until))
+            // The call's own writes renew the lease too.
+            if lease.certain_until <= certain_until {
+                let _ = Box::pin(lease.write(false)).await;
+            }
+            (lease.state == State::Held).then_some(lease.certain_until)
         };
         // The call is told before its lease can have run out. The renewals go on all the same,
         // because the key can still keep a server that arrives late.
@@ -230,16 +235,15 @@ async fn renew(
             renewed = renewal => renewed,
             never = tell_the_call => never,
         };
-        let Some((is_written, until)) = renewed else {
+        let Some(until) = renewed else {
             let _ = lost.set(KeyError::StoreDown);
             return;
         };
-        certain_until = until;
-        pause = if is_written {
-            RENEWAL_PAUSE
-        } else {
-            RENEWAL_PAUSE / 5
+        renew_at = match until > certain_until {
+            true => next_renewal(until),
+            false => Instant::now() + RENEWAL_PAUSE / 5,
         };
+        certain_until = until;
     }
 }
 
@@ -281,7 +285,7 @@ impl Lease {
                         self.to_give_up.clear();
                     }
                     self.revision = revision;
-                    self.certain_until = asked_at + LEASE - CLOCK_MARGIN;
+                    self.certain_until = asked_at + CERTAIN_FOR;
                     break;
                 }
                 Written::Conflict(current) => self.reconcile(current),

@@ -62,6 +62,7 @@ pub enum Change {
     /// Only the lookups that would label a server fail.
     FailLabels(Option<Fault>),
     PauseStore(u64),
+    SlowStore(u64),
     WipeStore,
     EndLongWaits,
     /// The last step of a shutdown, after the calls have ended.
@@ -288,6 +289,7 @@ impl World {
             (Change::FailLookups(fault), _) => cluster.state().lookup_fault = fault,
             (Change::FailLabels(fault), _) => cluster.state().label_fault = fault,
             (Change::PauseStore(time), Store::Simulated(store)) => store.pause(ms(time)),
+            (Change::SlowStore(time), Store::Simulated(store)) => *store.latency.lock() = ms(time),
             (Change::WipeStore, Store::Simulated(store)) => store.lose_data(),
             (Change::EndLongWaits, _) => self.gateways().for_each(Gateway::end_long_waits),
             (Change::ShutDown, _) => {

@@ -21,6 +21,8 @@ pub struct SimulatedStore {
     memory: Memory,
     pause: Mutex<Option<Range<Instant>>>,
     refusals: AtomicUsize,
+    /// How long each request takes.
+    pub latency: Mutex<Duration>,
     /// The size of the largest record that was written, in bytes.
     pub largest_record: AtomicUsize,
 }
@@ -39,9 +41,10 @@ impl SimulatedStore {
     /// The records, once the store answers.
     pub async fn reach(&self) -> Result<&Memory, StoreError> {
         let now = Instant::now();
-        let pause = self.pause.lock().clone();
+        let (pause, latency) = (self.pause.lock().clone(), *self.latency.lock());
         match pause.filter(|pause| pause.contains(&now)) {
-            None => tokio::task::yield_now().await,
+            None if latency.is_zero() => tokio::task::yield_now().await,
+            None => sleep(latency).await,
             // Once a command and then a new connection have timed out, requests fail at once.
             Some(pause) if now >= pause.start + 2 * TIMEOUT => {
                 let refusals = self.refusals.fetch_add(1, Relaxed);

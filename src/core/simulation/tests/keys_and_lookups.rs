@@ -74,6 +74,18 @@ fn a_short_pause_of_the_store_costs_no_waiting_call_its_server() {
 }
 
 #[test]
+fn a_store_that_is_slow_within_its_timeout_costs_no_waiting_call_its_key() {
+    for latency in [700, 1100, 1450] {
+        let mut world = Scenario::new(&[Batched(0)])
+            .call(3, keyed(waits(60_000)))
+            .at(1000, 0, SlowStore(latency))
+            .at(20_000, 0, Add(3));
+        world.replicas = Some(1);
+        assert_eq!(world.run(0).served().len(), 3, "{latency}");
+    }
+}
+
+#[test]
 fn duplicates_count_as_waiting_and_leave_room_for_other_calls() {
     for duplicate in [waits(60_000), within(30_000)] {
         let stuck = |caller| Caller {
