@@ -26,8 +26,8 @@ pub const STORE_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
 /// Our own view of the lease is a second shorter, in case the store's clock runs ahead of ours.
 const CERTAIN_FOR: Duration = LEASE.saturating_sub(Duration::from_secs(1));
-/// A call gives up on the store this long before its lease is in doubt. That leaves one batch of
-/// Agones for the calls that waited behind it, so that nobody waits for a dead store over 4 s.
+/// Once a renewal has failed, the call gives up this long before its lease is in doubt. That leaves
+/// one batch of Agones for the calls behind it, so that nobody waits for a dead store over 4 s.
 const GIVES_UP_EARLY: Duration = ONE_BATCH;
 
 /// The right of one call to change a key's record. If it is dropped without [`Claim::finish`], the
@@ -212,7 +212,7 @@ async fn renew(
 ) {
     // The pause counts from when the last write began, so that a slow store does not stretch it.
     let next_renewal = |certain_until| certain_until - CERTAIN_FOR + RENEWAL_PAUSE;
-    let mut renew_at = next_renewal(certain_until);
+    let (mut renew_at, mut give_up_at) = (next_renewal(certain_until), certain_until);
     loop {
         let renewal = async {
             sleep_until(renew_at).await;
@@ -226,7 +226,7 @@ async fn renew(
         // The call is told before its lease can have run out. The renewals go on all the same,
         // because the key can still keep a server that arrives late.
         let tell_the_call = async {
-            sleep_until(certain_until - GIVES_UP_EARLY).await;
+            sleep_until(give_up_at).await;
             let _ = lost.set(KeyError::StoreDown);
             pending().await
         };
@@ -239,9 +239,9 @@ async fn renew(
             let _ = lost.set(KeyError::StoreDown);
             return;
         };
-        renew_at = match until > certain_until {
-            true => next_renewal(until),
-            false => Instant::now() + RENEWAL_PAUSE / 5,
+        (renew_at, give_up_at) = match until > certain_until {
+            true => (next_renewal(until), until),
+            false => (Instant::now() + RENEWAL_PAUSE / 5, until - GIVES_UP_EARLY),
         };
         certain_until = until;
     }
