@@ -163,8 +163,15 @@ async fn a_call_that_is_under_way_at_the_restart_gets_its_server() {
     rig.eu.fail_next(1, Fault::HoldAnswer);
     let call = tokio::spawn(owner.call().header(KEY, "k").grpc());
     wait_for_requests(&rig.eu, 1).await;
-    owner.signal("STOP");
     rig.restart().await;
+    // The call has its server before it is frozen, because one that is still searching gives up
+    // once its lease is in doubt. Its hand-over waits while Redis hears from the replicas.
+    rig.eu.release();
+    owner
+        .wait_for_metric("allocgate_attempts_total", "outcome=allocated", 1.0)
+        .await;
+    tokio::time::sleep(ms(500)).await;
+    owner.signal("STOP");
     rig.expire_keys().await;
     // The other replica is back first, and has time to sweep the lease that has run out.
     assert!(
@@ -177,7 +184,6 @@ async fn a_call_that_is_under_way_at_the_restart_gets_its_server() {
     );
     tokio::time::sleep(ms(600)).await;
     owner.signal("CONT");
-    rig.eu.release();
     assert!(call.await.unwrap().is_allocated());
     assert_eq!(rig.eu.allocated().len(), 2);
 }
