@@ -23,7 +23,9 @@ use crate::store::{Revision, StoreError, Stored, Written};
 /// How long a finished call keeps trying to let go of its key while the store is down.
 pub const STORE_PATIENCE: Duration = Duration::from_secs(300);
 pub const STORE_RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// Counted from when the last write began, so that a slow store does not stretch it.
 const RENEWAL_PAUSE: Duration = LEASE.checked_div(4).unwrap();
+const PAUSE_AFTER_FAILED_RENEWAL: Duration = Duration::from_millis(250);
 /// Our own view of the lease is a second shorter, in case the store's clock runs ahead of ours.
 const CERTAIN_FOR: Duration = LEASE.saturating_sub(Duration::from_secs(1));
 /// Once a renewal has failed, the call gives up this long before its lease is in doubt. That leaves
@@ -60,8 +62,11 @@ struct Lease {
     /// has succeeded, because until then another call could inherit them and hand one over.
     to_give_up: Vec<Stamp>,
     revision: Revision,
-    /// Until then, no other call can have taken the record.
-    certain_until: Instant,
+    /// When the last write that succeeded began. For [`CERTAIN_FOR`] from then, no other call can
+    /// have taken the record.
+    renewed_at: Instant,
+    /// A write that lets go of the key failed, but may have gone through.
+    may_have_let_go: bool,
     state: State,
     lost: Arc<SetOnce<KeyError>>,
     /// The task that renews the lease. It is aborted when the lease is dropped, so that a finished
@@ -93,9 +98,8 @@ impl Claim {
     ) -> Self {
         let (stored, earlier) = (record.answer.clone(), record.in_doubt.clone());
         let lost = Arc::new(SetOnce::new());
-        let certain_until = asked_at + CERTAIN_FOR;
         let lease = Arc::new_cyclic(|lease| {
-            let renewal = tokio::spawn(renew(lease.clone(), lost.clone(), certain_until));
+            let renewal = tokio::spawn(renew(lease.clone(), lost.clone(), asked_at));
             Mutex::new(Lease {
                 ledger,
                 id: id.clone(),
@@ -104,7 +108,8 @@ impl Claim {
                 record,
                 to_give_up: Vec::new(),
                 revision,
-                certain_until,
+                renewed_at: asked_at,
+                may_have_let_go: false,
                 state: State::Held,
                 _renewal: AbortOnDropHandle::new(renewal),
             })
@@ -205,28 +210,29 @@ impl Claim {
 }
 
 /// Ends when the claim is finished or dropped, or the record is no longer its own.
-async fn renew(
-    lease: Weak<Mutex<Lease>>,
-    lost: Arc<SetOnce<KeyError>>,
-    mut certain_until: Instant,
-) {
-    // The pause counts from when the last write began, so that a slow store does not stretch it.
-    let next_renewal = |certain_until| certain_until - CERTAIN_FOR + RENEWAL_PAUSE;
-    let (mut renew_at, mut give_up_at) = (next_renewal(certain_until), certain_until);
+async fn renew(lease: Weak<Mutex<Lease>>, lost: Arc<SetOnce<KeyError>>, mut renewed_at: Instant) {
+    let mut has_failed = false;
     loop {
+        let (renew_at, patience) = match has_failed {
+            false => (renewed_at + RENEWAL_PAUSE, CERTAIN_FOR),
+            true => (
+                Instant::now() + PAUSE_AFTER_FAILED_RENEWAL,
+                CERTAIN_FOR - GIVES_UP_EARLY,
+            ),
+        };
         let renewal = async {
             sleep_until(renew_at).await;
             let mut lease = lease.upgrade()?.lock_owned().await;
             // The call's own writes renew the lease too.
-            if lease.certain_until <= certain_until {
+            if lease.renewed_at == renewed_at {
                 let _ = Box::pin(lease.write(false)).await;
             }
-            (lease.state == State::Held).then_some(lease.certain_until)
+            (lease.state == State::Held).then_some(lease.renewed_at)
         };
         // The call is told before its lease can have run out. The renewals go on all the same,
         // because the key can still keep a server that arrives late.
         let tell_the_call = async {
-            sleep_until(give_up_at).await;
+            sleep_until(renewed_at + patience).await;
             let _ = lost.set(KeyError::StoreDown);
             pending().await
         };
@@ -235,15 +241,12 @@ async fn renew(
             renewed = renewal => renewed,
             never = tell_the_call => never,
         };
-        let Some(until) = renewed else {
+        let Some(latest) = renewed else {
             let _ = lost.set(KeyError::StoreDown);
             return;
         };
-        (renew_at, give_up_at) = match until > certain_until {
-            true => (next_renewal(until), until),
-            false => (Instant::now() + RENEWAL_PAUSE / 5, until - GIVES_UP_EARLY),
-        };
-        certain_until = until;
+        has_failed = latest == renewed_at;
+        renewed_at = latest;
     }
 }
 
@@ -285,7 +288,7 @@ impl Lease {
                         self.to_give_up.clear();
                     }
                     self.revision = revision;
-                    self.certain_until = asked_at + CERTAIN_FOR;
+                    self.renewed_at = asked_at;
                     break;
                 }
                 Written::Conflict(current) => self.reconcile(current),
@@ -302,7 +305,7 @@ impl Lease {
             let _ = self.lost.set(KeyError::Released);
             return;
         }
-        let certain = Instant::now() < self.certain_until;
+        let certain = !self.may_have_let_go && self.renewed_at.elapsed() < CERTAIN_FOR;
         let same_record = current.and_then(|stored| match Record::read(&stored) {
             Some(record) if record.token != self.record.token => None,
             record => Some((stored, record)),
@@ -335,8 +338,7 @@ impl Lease {
 
     async fn let_go(&mut self) -> Result<(), StoreError> {
         if let Err(error) = self.write(true).await {
-            // The write that failed may have gone through, and then any call may have the key.
-            self.certain_until = Instant::now();
+            self.may_have_let_go = true;
             return Err(error);
         }
         match self.state {

@@ -147,7 +147,7 @@ impl Route {
     /// selector for each. Agones tries those in order, and gives the first server that it finds.
     async fn find_together(&self, wanted: Find, time_limit: Duration) -> Looked {
         loop {
-            let (batched, mut is_taken_along) = oneshot::channel();
+            let (batched, mut shared_lookup) = oneshot::channel();
             let (number, place) = (fastrand::u64(..), self.place.clone());
             (self.lookups.finds.lock()).insert(
                 number,
@@ -159,10 +159,10 @@ impl Route {
             );
             let outcome = tokio::select! {
                 biased;
-                outcome = &mut is_taken_along => outcome,
+                outcome = &mut shared_lookup => outcome,
                 _permit = self.lookups.callers.acquire() => match self.lookups.take_batch(number) {
                     Some(others) => return self.find_with(wanted, others, time_limit).await,
-                    None => is_taken_along.await,
+                    None => shared_lookup.await,
                 },
             };
             // Without an outcome, the shared lookup showed nothing about this match.

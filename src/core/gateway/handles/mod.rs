@@ -280,7 +280,8 @@ impl Gateway {
         permit: &Permit<'_>,
         deadline: Instant,
     ) -> Result<(), Failure> {
-        // Recovery believes a miss on this route, so a certain one is best even while it is down.
+        // Recovery believes a miss on this route. So a route that surely leads to the match's
+        // cluster is best, even while it is down.
         let route = (wanted.ways.iter())
             .min_by_key(|way| !way.is_same_cluster)
             .map(|way| &way.route)
