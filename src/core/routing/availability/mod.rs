@@ -102,9 +102,6 @@ impl Availability {
         *state.served.slot(kind) = Some((kind, now));
         if let Some(queue) = state.queues.get_mut(&kind) {
             (queue.served_at, queue.deferral) = (Some(now), None);
-            let (shape, poller_before) = (queue.origin.shape, state.poller());
-            state.polls.note_served(shape, now);
-            state.wake_new_poller(poller_before);
         }
     }
 

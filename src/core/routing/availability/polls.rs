@@ -5,10 +5,8 @@
 //!
 //! - Queues are grouped by their [`Odds`] of being real. The groups take turns, and within a group
 //!   the queue that has been due longest goes first.
-//! - The cluster gets fifty polls a second. It gets more only while that is too few for the queues
-//!   that may well be real, and while it answers as fast as an idle allocator does.
-//! - A flood that gets a server is no bug: its calls may each wait for a server of their own. Its
-//!   queues then count among those that may well be real.
+//! - The cluster gets fifty polls a second. It gets more only while that is too few to reach every
+//!   queue soon, and while it answers as fast as an idle allocator does.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -24,7 +22,7 @@ use crate::routing::{
 /// In polls a second.
 const USUAL_RATE: u32 = 50;
 const TOP_RATE: u32 = 500;
-/// The rate rises until every queue that may well be real is polled this often.
+/// The rate rises until every queue is polled this often.
 const ROUND_SECONDS: u32 = 3;
 /// An answer that takes longer, besides its round trip, shows that requests are piling up. Agones
 /// compares each selector with every server, so a large cluster cannot take the top rate.
@@ -36,8 +34,6 @@ const TIMER_SLACK: Duration = Duration::from_millis(2);
 /// A queue is part of a flood if this many of its shape exist, and the last one has just formed.
 const FLOOD_SIZE: usize = 16;
 const FLOOD_GAP: Duration = Duration::from_secs(1);
-/// Floods are taken to be real for this long after one has got a server.
-const FLOOD_TRUSTED_FOR: Duration = Duration::from_secs(60);
 
 /// How likely a queue is to get a server. [`WaitQueue::odds`] has the rule.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,8 +48,6 @@ pub struct Polls {
     groups: [Group; 3],
     /// For each shape of selectors, how many queues have it, and when the last of those formed.
     shapes: HashMap<u64, (usize, Instant)>,
-    /// When a queue of a flood's shape last got a server.
-    flood_served_at: Option<Instant>,
     rate: u32,
     /// The quickest answer so far, which hardly waited for its batch.
     round_trip: Duration,
@@ -87,7 +81,6 @@ impl Polls {
         Self {
             groups: Default::default(),
             shapes: HashMap::default(),
-            flood_served_at: None,
             rate: USUAL_RATE,
             round_trip: TWO_BATCHES,
             not_before: now,
@@ -120,13 +113,6 @@ impl Polls {
         }
     }
 
-    /// A queue of this shape has got a server.
-    pub fn note_served(&mut self, shape: u64, now: Instant) {
-        if (self.shapes.get(&shape)).is_some_and(|(queues, _)| *queues >= FLOOD_SIZE) {
-            self.flood_served_at = Some(now);
-        }
-    }
-
     pub fn next(&self) -> Option<Kind> {
         self.first_rank().map(|rank| rank.due.kind)
     }
@@ -139,7 +125,7 @@ impl Polls {
     }
 
     pub fn note_poll(&mut self, odds: Odds, now: Instant) {
-        let spacing = spacing(self.rate);
+        let spacing = Duration::from_secs(1) / self.rate;
         self.not_before = (self.not_before + spacing).max(now + spacing - TIMER_SLACK);
         self.groups[odds as usize].polled_at = Some(now);
     }
@@ -160,18 +146,8 @@ impl Polls {
     }
 
     fn rate_needed(&self) -> u32 {
-        let queues = |odds: Odds| self.groups[odds as usize].queues.len() as u32;
-        let rate = (queues(Odds::Likely) + queues(Odds::Unknown)) / ROUND_SECONDS;
-        match queues(Odds::Unlikely) {
-            0 => rate,
-            unlikely if self.trusts_floods() => rate + unlikely / ROUND_SECONDS,
-            // That group takes every other poll, up to the usual rate.
-            _ => rate + rate.min(USUAL_RATE),
-        }
-    }
-
-    fn trusts_floods(&self) -> bool {
-        (self.flood_served_at).is_some_and(|at| self.not_before < at + FLOOD_TRUSTED_FOR)
+        let queues: usize = self.groups.iter().map(|group| group.queues.len()).sum();
+        queues as u32 / ROUND_SECONDS
     }
 
     fn first_rank(&self) -> Option<Rank> {
@@ -181,17 +157,9 @@ impl Polls {
     }
 
     fn rank(&self, odds: Odds, due: Due) -> Rank {
-        let group_polled_at = self.groups[odds as usize].polled_at;
-        let mut may_poll_at = due.at.max(self.not_before);
-        // A flood that has got no server never gets more than the usual rate.
-        if let (Odds::Unlikely, Some(polled_at)) = (odds, group_polled_at)
-            && !self.trusts_floods()
-        {
-            may_poll_at = may_poll_at.max(polled_at + spacing(USUAL_RATE));
-        }
         Rank {
-            may_poll_at,
-            group_polled_at,
+            may_poll_at: due.at.max(self.not_before),
+            group_polled_at: self.groups[odds as usize].polled_at,
             due,
         }
     }
@@ -205,8 +173,4 @@ impl Due {
             kind,
         }
     }
-}
-
-fn spacing(rate: u32) -> Duration {
-    Duration::from_secs(1) / rate
 }

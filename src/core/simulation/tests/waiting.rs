@@ -225,7 +225,12 @@ fn distinct_selectors_share_one_rate_of_polls() {
         ..waits(6000)
     }));
     let run = world.run(0);
-    assert!((0..3).all(|cluster| (190..=201).contains(&run.asked(cluster, 1000..5000))));
+    // Each selector is polled once in three seconds, where a lone one would be fifteen times.
+    let polls = [0, 1, 2].map(|cluster| run.asked(cluster, 2500..5500));
+    assert!(
+        polls.iter().all(|it| (900..=1005).contains(it)),
+        "{polls:?}"
+    );
     assert_eq!(run.failed_with(Failure::NoServer), 1000);
 }
 
@@ -390,14 +395,14 @@ fn ordinary(at: u64) -> Caller {
 }
 
 #[test]
-fn a_flood_of_ids_keeps_no_ordinary_call_from_its_server_and_gets_the_usual_polls() {
+fn an_ordinary_call_goes_ahead_of_a_flood_of_ids() {
     for game in [numbered, with_an_id, a_numbered_arena] {
         let world = Scenario::new(&[Batched(0)]).call(1, ordinary(4500));
         let run = flooded(world, game).at(12_000, 0, Add(1)).run(0);
         let served = run.served();
-        assert!(matches!(served[..], [(..=16_000, _)]), "{served:?}");
+        assert!(matches!(served[..], [(..=13_500, _)]), "{served:?}");
         let polls = run.asked(0, 10_000..20_000);
-        assert!(polls <= 505, "{polls}");
+        assert!(polls <= 5005, "{polls}");
     }
 }
 
@@ -409,37 +414,40 @@ fn a_call_of_the_floods_own_shape_goes_ahead_if_it_came_apart_from_it_or_has_com
             ..ordinary(at)
         };
         let mut world = Scenario::new(&[Batched(0)]).call(calls, real);
-        // The flood's selectors differ from the real one only in a number. They match the same
-        // servers, so the real call gets one only if it is among the first hundred to poll.
+        // The flood's selectors differ from the real one only in a number.
         world.callers.extend((1..=1500).map(|nth| Caller {
             at: 3000 + 2 * nth,
             kind: 1000 + nth,
             ..waits(20_000)
         }));
-        let run = world.at(12_000, 0, Add(100)).run(0);
-        let mut real = run.calls.iter().filter(|call| call.caller.kind == 1000);
-        assert!(real.all(|call| call.server().is_some() && call.replied_at() <= 14_000));
+        let run = world.run(0);
+        let polls = run.attempts().into_iter().filter(|(_, request)| {
+            let is_real = run.calls[request.call.unwrap()].caller.kind == 1000;
+            is_real && (10_000..20_000).contains(&request.at)
+        });
+        // One of the flood is polled three or four times meanwhile.
+        let polls = polls.count();
+        assert!(polls >= 18, "{at}: {polls}");
     }
 }
 
 #[test]
-fn once_a_flood_has_got_a_server_each_of_its_queues_is_polled_within_five_seconds() {
+fn every_call_of_a_flood_polls_in_time_to_be_served_within_five_seconds() {
     let mut world = Scenario::new(&[Batched(0)]);
     world.callers.extend((1..=1500).map(|nth| Caller {
         at: 3000 + 2 * nth,
         kind: 1000 + nth,
-        ..waits(78_000)
+        ..waits(20_000)
     }));
-    let run = world.at(12_000, 0, Add(1)).run(0);
-    for from in [13_000, 60_000] {
+    // No server comes, so nothing ever shows which of these calls is real.
+    let run = world.run(0);
+    for ready_at in (6000..17_000).step_by(250) {
         let requests = run.clusters[0].requests.iter();
-        let polls = requests.filter(|request| (from..from + 4500).contains(&request.at));
+        let polls = requests.filter(|it| (ready_at..ready_at + 5000 - BATCH).contains(&it.at));
         let calls = std::collections::BTreeSet::from_iter(polls.map(|request| request.call));
-        assert_eq!(calls.len(), 1499, "{from}");
+        assert_eq!(calls.len(), 1500, "{ready_at}");
     }
-    assert!(run.asked(0, 20_000..30_000) <= 5005);
-    // Before the server, and a minute after it, nothing shows that the flood is real.
-    assert!(run.asked(0, 8000..12_000) <= 205 && run.asked(0, 74_000..78_000) <= 205);
+    assert!(run.asked(0, 10_000..20_000) <= 5005);
 }
 
 #[test]
