@@ -108,18 +108,20 @@ async fn a_higher_at_once_keeps_more_servers_for_the_same_calls() {
     let settings = [("a", "&at-once=0.5"), ("b", ""), ("c", "&at-once=0.9999")];
     let clusters = settings.map(|(name, _)| Cluster::start(name, 300));
     let gateway = start(&clusters.each_ref().map(scaled)).await;
-    let (mut served, mut spare) = (Vec::<Reply>::new(), [0; 3]);
+    let (mut served, mut spare) = (Vec::<Reply>::new(), [const { Vec::new() }; 3]);
     // One burst is no rate, so the calls go on for a few horizons.
-    for _ in 0..20 {
+    for _ in 0..30 {
         for ((name, at_once), spare) in settings.iter().zip(&mut spare) {
             let taken = served.iter().filter(|it| it.cluster() == *name).count();
             let review = review(&gateway, name, &format!("max=999&startup=1s{at_once}"));
             let size = replicas(review.json(review_of(name, taken as u32, 1))).await;
-            *spare = size - taken as u64;
+            spare.push(size - taken as u64);
         }
         served.extend(gateway.call().burst(15).await);
         tokio::time::sleep(ms(200)).await;
     }
+    // A busy machine makes the rate jump, which each fleet notices at another review.
+    let spare = spare.map(|reviews| reviews[10..].iter().sum::<u64>() / 20);
     assert!(
         0 < spare[0] && spare.is_sorted_by(|a, b| a < b),
         "{spare:?}"
