@@ -12,7 +12,7 @@ const CALLERS: usize = 100;
 
 /// Servers that Agones makes Ready without a pod, a hundred to a node. Pods would take most of the
 /// two cores, and play no part in an allocation.
-async fn add_servers(cluster: &LiveCluster, group: &str, count: usize, seats: usize) {
+pub async fn add_servers(cluster: &LiveCluster, group: &str, count: usize, seats: usize) {
     let server = |number: usize| {
         let mut spec = lobbies(group, 0, seats)["spec"]["template"]["spec"].take();
         spec["ports"] = json!([{"name": "default", "portPolicy": "Static", "hostPort": 7000 + number % 100, "containerPort": 7654}]);

@@ -3,6 +3,7 @@
 mod benchmark;
 mod crowds;
 mod faults;
+mod flood;
 mod matches;
 mod ports;
 mod reuse;

@@ -1,0 +1,103 @@
+//! How soon a waiting call is served while 1,500 others wait for selectors that match nothing.
+//! docs/performance.md has the method and the figures.
+
+use std::time::Instant;
+
+use tokio::time::sleep;
+
+use super::{benchmark::add_servers, *};
+
+const FLOOD: usize = 1500;
+/// The calls that get a server, of each of two kinds.
+const SERVED: usize = 8;
+
+fn an_id() -> String {
+    format!("match-{}", fastrand::u32(..))
+}
+
+fn a_word() -> String {
+    String::from_iter((0..12).map(|_| fastrand::lowercase()))
+}
+
+fn waiting_for(call: &Call, wanted: &str) -> Call {
+    let selectors = json!([{"matchLabels": {"wanted": wanted}}]);
+    let call = call.clone().field("gameServerSelectors", selectors);
+    call.header("allocgate-wait", "2m")
+        .hang_up_after(ms(120_000))
+}
+
+/// Returns the polls a second, and the longest time from a label to its call's answer, first for
+/// calls that are like the flood's and then for ordinary ones.
+async fn flood(cluster: &LiveCluster, gateway: &Gateway, value: fn() -> String) -> [f64; 3] {
+    let (call, servers) = (gateway.call(), cluster.servers("Ready").await);
+    let mut values = Vec::from_iter((0..FLOOD).map(|_| value()));
+    // Both kinds arrive in the middle of the flood, and neither has been served before.
+    let alike = values[FLOOD / 2..][..SERVED].to_vec();
+    let ordinary = Vec::from_iter((0..SERVED).map(|_| a_word()));
+    values.splice(FLOOD / 2..FLOOD / 2, ordinary.clone());
+    let mut calls = std::collections::HashMap::new();
+    for value in values {
+        let reply = waiting_for(&call, &value).grpc();
+        let answered = tokio::spawn(async move { (reply.await, Instant::now()) });
+        calls.insert(value, answered);
+        sleep(ms(1)).await;
+    }
+    sleep(ms(5000)).await;
+    let polls = async || gateway.metric("allocgate_attempts_total", "").await;
+    let before = polls().await;
+    sleep(ms(5000)).await;
+    let rate = (polls().await - before) / 5.0;
+
+    let mut labelled = Vec::new();
+    for (value, server) in alike.iter().chain(&ordinary).zip(&servers) {
+        let label = json!({"metadata": {"labels": {"wanted": value}}});
+        cluster.patch("gameservers", name_of(server), label).await;
+        labelled.push((calls.remove(value).unwrap(), Instant::now()));
+        sleep(ms(450)).await;
+    }
+    let mut longest = [0.0_f64; 2];
+    for (number, (answered, labelled_at)) in labelled.into_iter().enumerate() {
+        let (reply, answered_at) = answered.await.unwrap();
+        assert_eq!(reply.server(), name_of(&servers[number]));
+        let kind = &mut longest[number / SERVED];
+        *kind = kind.max((answered_at - labelled_at).as_secs_f64());
+    }
+    calls.values().for_each(|call| call.abort());
+    [rate, longest[0], longest[1]]
+}
+
+/// In seconds. No gateway can ask about all the selectors sooner than this.
+async fn time_to_answer_each_once(cluster: &LiveCluster) -> f64 {
+    let (call, began) = (cluster.call(), Instant::now());
+    for reply in join_all((0..FLOOD).map(|_| waiting_for(&call, &an_id()).grpc())).await {
+        reply.assert_says(NO_SERVER);
+    }
+    began.elapsed().as_secs_f64()
+}
+
+#[needs(agones)]
+#[tokio::test]
+#[ignore = "a measurement"]
+async fn waiting_calls_in_a_flood() {
+    for (name, servers) in [("flood-100", 100), ("flood-3000", 3000)] {
+        let cluster = LiveCluster::start(name).await;
+        add_servers(&cluster, "arena", servers, 4).await;
+        let direct = time_to_answer_each_once(&cluster).await;
+        println!("{servers} servers: Agones answers the flood's requests once in {direct:.1} s");
+        let agent = cluster.agent(&[]).await;
+        let policies = [
+            ("Agones", cluster.policy()),
+            ("agent", cluster.policy_for(&[&agent])),
+        ];
+        for (allocator, policy) in policies {
+            for (values, value) in [("ids", an_id as fn() -> String), ("words", a_word)] {
+                let gateway = Gateway::start(std::slice::from_ref(&policy)).await;
+                let [rate, alike, ordinary] = flood(&cluster, &gateway, value).await;
+                println!(
+                    "{servers} servers, {allocator}, a flood of {values}: {rate:.0} polls a second, \
+                     at most {alike:.1} s for its own calls and {ordinary:.1} s for ordinary ones"
+                );
+            }
+        }
+    }
+}
