@@ -1,10 +1,11 @@
-//! Takes an ended match's stamps off a server that has been allocated again without a gateway.
+//! Takes an ended match's stamps off a server that the game uses again.
 //!
 //! A server can return to Ready and then be allocated by the game's own `Allocate`, or by Agones's
 //! allocator. It keeps its labels, so the last match's handle would reach the new match. A stamp is
 //! *left over* if the watch has shown it on the server between matches, or if
 //! [`managers`](crate::managers) says so. The agent ignores such stamps at once. It also removes
-//! them, because a copy that starts later has not seen the server between its matches.
+//! them as soon as it can, because a copy that starts later has not seen the server between its
+//! matches.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -95,8 +96,8 @@ impl LeftOvers {
             self.known.lock().remove(&name);
             return;
         }
-        // A gateway overwrites the stamps when it allocates a Ready server, so that needs no write.
-        if server.state() == State::Allocated {
+        // Most servers in the other states are about to be deleted.
+        if matches!(server.state(), State::Ready | State::Allocated) {
             (self.removals.lock()).insert(name.clone(), removal(server, &left_over));
             self.has_removals.notify_one();
         }

@@ -32,6 +32,12 @@ async fn until_listed(gateway: &Gateway, server: &str) {
     eventually("the new match to be listed", is_listed).await;
 }
 
+/// An endpoint in `common` shows each gateway that another's handles are for its cluster.
+fn through(eu: &LiveCluster, endpoint: String, common: &ReservedPort) -> [Policy; 1] {
+    let endpoints = vec![endpoint, common.address.to_string()];
+    [eu.policy().connection("allocationEndpoints", endpoints)]
+}
+
 async fn assert_ended(gateway: &Gateway, handle: &str) {
     let join = gateway.call().header("allocgate-allocation", handle);
     for reply in [
@@ -51,14 +57,9 @@ async fn a_match_stays_ended_at_the_copy_that_saw_the_reuse_and_at_later_ones() 
     let server = name_of(&eu.servers("Ready").await[0]).to_owned();
     let game = eu.sdk(&server).await;
     let mut agent = eu.agent(&[]).await;
-    // An endpoint in common shows each gateway that the other's handles are for its cluster.
     let common = ReservedPort::default();
-    let through = |endpoint: String| {
-        let endpoints = vec![endpoint, common.address.to_string()];
-        [eu.policy().connection("allocationEndpoints", endpoints)]
-    };
-    let gateway = gateway(&through(agent.address().to_string())).await;
-    let without_agent = Gateway::start(&through(eu.allocator.endpoint())).await;
+    let gateway = gateway(&through(&eu, agent.address().to_string(), &common)).await;
+    let without_agent = Gateway::start(&through(&eu, eu.allocator.endpoint(), &common)).await;
     // In none of these cases can `managedFields` reveal the reuse.
     for (first, bypass, is_released) in [
         (&without_agent, Bypass::Allocator, false),
@@ -86,6 +87,37 @@ async fn a_match_stays_ended_at_the_copy_that_saw_the_reuse_and_at_later_ones() 
         // The new match is open to backfills like any other.
         let player = format!("{bypass:?}-{is_released}");
         let backfill = seat(&any_seat(gateway.call(), "arena"), player);
+        assert_eq!(backfill.rest().await.server(), server);
+        game.ready().await;
+    }
+}
+
+#[needs(agones, curl)]
+#[tokio::test]
+async fn a_match_stays_ended_if_the_only_copy_dies_between_the_matches() {
+    let eu = LiveCluster::start("agent-dies-between").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let server = name_of(&eu.servers("Ready").await[0]).to_owned();
+    let game = eu.sdk(&server).await;
+    let mut agent = eu.agent(&[]).await;
+    let common = ReservedPort::default();
+    let gateway = gateway(&through(&eu, agent.address().to_string(), &common)).await;
+    let without_agent = Gateway::start(&through(&eu, eu.allocator.endpoint(), &common)).await;
+    // Agones's allocator begins both matches, so `managedFields` cannot reveal the reuse.
+    for is_released in [false, true] {
+        let handle = handle_of(&without_agent.call().rest().await);
+        if is_released {
+            release(gateway.call(), &handle, Via::CurlHttp2).await;
+        }
+        game.ready().await;
+        until_unstamped(&eu, &server).await;
+        agent.signal("KILL");
+        assert_eq!(eu.call().rest().await.server(), server);
+
+        agent = agent.restart().await;
+        until_listed(&gateway, &server).await;
+        assert_ended(&gateway, &handle).await;
+        let backfill = seat(&any_seat(gateway.call(), "arena"), is_released.to_string());
         assert_eq!(backfill.rest().await.server(), server);
         game.ready().await;
     }
@@ -129,12 +161,18 @@ async fn a_direct_call_to_the_agent_begins_a_new_match() {
     eu.add_fleet(lobbies("arena", 1, 4)).await;
     let agent = eu.agent(&[]).await;
     let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
-    let began = gateway.call().rest().await;
+    let keyed = gateway.call().header("idempotency-key", "k");
+    let began = keyed.clone().rest().await;
     eu.sdk(began.server()).await.ready().await;
     let again = agent.call().rest().await;
     assert_eq!(again.server(), began.server());
     assert!(!again.json.to_string().contains("allocgate.dev/match"));
     assert_ended(&gateway, &handle_of(&began)).await;
+
+    let _agent = agent.restart().await;
+    until_listed(&gateway, began.server()).await;
+    assert_ended(&gateway, &handle_of(&began)).await;
+    (keyed.rest().await).assert_status(429, Code::ResourceExhausted);
 }
 
 #[needs(agones, curl)]
