@@ -666,3 +666,34 @@ async fn a_caller_cannot_forge_or_see_receipts() {
     let listed = agent.serve_list(&page.encode_to_vec()).await.unwrap();
     assert!(listed.servers.len() == 1 && !format!("{listed:?}").contains(RECEIPTS_ANNOTATION));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_match_that_ends_before_its_write_is_answered_does_not_begin_again() {
+    let mut unanswered_matches = 0;
+    for seed in 0..40 {
+        let etcd = Etcd::new(seed, 2, 4);
+        etcd.lock().faults = 60;
+        let agent = Api::agent(&etcd, ms(1));
+        let is_allocated = |it: &Stored| it.server.state == State::Allocated;
+        let game = async {
+            loop {
+                sleep(ms(15)).await;
+                let mut etcd = etcd.lock();
+                for Stored { mut server, .. } in etcd.latest().into_values().filter(is_allocated) {
+                    server.state = State::Ready;
+                    server.labels.clear();
+                    etcd.put(server);
+                }
+            }
+        };
+        let begin = json!({"metadata": {"labels": {MATCH_LABEL: "m", ATTEMPT_LABEL: "m"}}});
+        let result = tokio::select! {
+            result = send(&agent, begin) => result,
+            never = game => never,
+        };
+        let matches = etcd.lock().log.iter().filter(|it| is_allocated(it)).count();
+        assert!(matches <= 1, "seed {seed}: {matches} matches");
+        unanswered_matches += usize::from(matches == 1 && result.is_err());
+    }
+    assert!(unanswered_matches >= 5, "{unanswered_matches}");
+}

@@ -72,6 +72,10 @@ impl Agent {
                     return Written::Done;
                 }
                 Err(WriteError::Conflict) => match self.later_version(&batch.before).await {
+                    // The end of a match takes its receipts with it.
+                    Ok(_) if may_have_landed && self.view.saw_a_match_end(batch) => {
+                        return Written::Failed(IN_DOUBT);
+                    }
                     Ok(Some(now)) if may_have_landed => {
                         return judge_by_receipts(batch, &now, began);
                     }

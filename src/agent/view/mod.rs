@@ -228,7 +228,12 @@ impl View {
 
     /// Whether this is a match that the view has had, and has seen end.
     pub(crate) fn saw_end(&self, wanted: &WantedStamp) -> bool {
-        wanted.is_match() && self.servers.lock().stamps.saw_end(&wanted.stamp)
+        wanted.is_match()
+            && self
+                .servers
+                .lock()
+                .stamps
+                .saw_end(Receipt::of(&wanted.stamp))
     }
 
     /// Whether this match could be running, if the watch had silently stopped.

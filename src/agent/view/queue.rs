@@ -117,6 +117,12 @@ impl View {
         }
     }
 
+    /// Whether one of the batch's calls has begun a match which the view has since seen end.
+    pub(crate) fn saw_a_match_end(&self, batch: &Batch) -> bool {
+        let servers = self.servers.lock();
+        (batch.claims.iter()).any(|(claim, _)| servers.stamps.saw_end(claim.part().receipt))
+    }
+
     /// Answers the batch's calls, or puts them back. Returns whether the queue has more to write.
     pub(crate) fn settle(&self, server: &str, batch: Batch, written: Written) -> bool {
         let settle = |entry: &mut Entry| {

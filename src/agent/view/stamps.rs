@@ -50,8 +50,8 @@ impl Stamps {
         self.receipts.get(&receipt)
     }
 
-    pub fn saw_end(&self, stamp: &str) -> bool {
-        self.ended_matches.contains(&Receipt::of(stamp))
+    pub fn saw_end(&self, match_stamp: Receipt) -> bool {
+        self.ended_matches.contains(&match_stamp)
     }
 
     pub fn lacking_receipts_from(&self, time: SystemTime) -> impl Iterator<Item = &Key> {
