@@ -72,7 +72,7 @@ impl Metrics {
             call_duration: register(registry, HistogramVec::new(call_duration, &["operation"])),
             writes: counters(
                 "allocgate_agent_writes_total",
-                "Writes of GameServers, by how they ended.",
+                "Writes that calls make to GameServers, by how they ended.",
                 &["result"],
             ),
             write_duration: register(registry, Histogram::with_opts(write_duration)),

@@ -142,6 +142,10 @@ impl GameServer {
             _ => State::Starting,
         }
     }
+
+    pub fn is_reserved(&self) -> bool {
+        self.status.as_ref().and_then(|it| it.state.as_deref()) == Some("Reserved")
+    }
 }
 
 impl Resource for GameServer {

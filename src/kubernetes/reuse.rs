@@ -8,7 +8,7 @@
 //! matches.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
     time::Duration,
@@ -41,8 +41,6 @@ static FAILURE_LOG: LogLimit = LogLimit::new();
 pub struct LeftOvers {
     /// By server name. Most servers have no entry.
     known: Mutex<HashMap<String, Known>>,
-    /// By server name: the patch that removes them from its latest version.
-    removals: Mutex<BTreeMap<String, Value>>,
     has_removals: Notify,
 }
 
@@ -50,6 +48,14 @@ struct Known {
     fingerprints: Vec<u64>,
     /// A list has begun, and has not had this server yet.
     is_unlisted: bool,
+    removal: Option<Removal>,
+}
+
+/// The write that is still needed to take the stamps off a server's latest version.
+struct Removal {
+    patch: Value,
+    is_between_matches: bool,
+    failures: u32,
 }
 
 /// A label that holds a stamp, or the annotation that holds the receipts.
@@ -96,40 +102,66 @@ impl LeftOvers {
             self.known.lock().remove(&name);
             return;
         }
-        // Most servers in the other states are about to be deleted.
-        if matches!(server.state(), State::Ready | State::Allocated) {
-            (self.removals.lock()).insert(name.clone(), removal(server, &left_over));
-            self.has_removals.notify_one();
-        }
+        // In any other state, a server is about to be deleted or to become Ready.
+        let is_worth_a_write = server.state() != State::Starting || server.is_reserved();
+        let removal = is_worth_a_write.then(|| Removal {
+            patch: removal(server, &left_over),
+            is_between_matches: server.state() != State::Allocated,
+            failures: 0,
+        });
         let known = Known {
             fingerprints: left_over.iter().map(|mark| mark.fingerprint).collect(),
             is_unlisted: false,
+            removal,
         };
         self.known.lock().insert(name, known);
+        self.has_removals.notify_one();
     }
 
     /// Writes one server at a time, and never returns.
     pub async fn remove(self: Arc<Self>, api: Api<GameServer>) {
         loop {
-            self.has_removals.notified().await;
-            let removals = std::mem::take(&mut *self.removals.lock());
-            for (name, patch) in removals {
-                let Err(cause) = write(&api, &name, &patch).await else {
-                    continue;
-                };
-                if let Some(suppressed) = FAILURE_LOG.allow() {
-                    tracing::warn!(
-                        namespace = api.namespace(),
-                        name,
-                        cause,
-                        suppressed,
-                        "cannot remove an ended match's labels from a GameServer"
-                    );
-                }
-                self.removals.lock().entry(name).or_insert(patch);
-                self.has_removals.notify_one();
-                sleep(PAUSE_AFTER_FAILURE).await;
+            let Some((name, patch)) = self.next_removal() else {
+                self.has_removals.notified().await;
+                continue;
+            };
+            let written = write(&api, &name, &patch).await;
+            self.settle(&name, &patch, written.is_ok());
+            let Err(cause) = written else {
+                continue;
+            };
+            if let Some(suppressed) = FAILURE_LOG.allow() {
+                tracing::warn!(
+                    namespace = api.namespace(),
+                    name,
+                    cause,
+                    suppressed,
+                    "cannot remove an ended match's labels from a GameServer"
+                );
             }
+            sleep(PAUSE_AFTER_FAILURE).await;
+        }
+    }
+
+    /// A server that cannot be written holds up no other. One in a new match goes first, because a
+    /// later copy could not tell that its stamps are left over.
+    fn next_removal(&self) -> Option<(String, Value)> {
+        let known = self.known.lock();
+        let due = (known.iter()).filter_map(|(name, known)| Some((name, known.removal.as_ref()?)));
+        let (name, removal) = due.min_by_key(|(_, it)| (it.failures, it.is_between_matches))?;
+        Some((name.clone(), removal.patch.clone()))
+    }
+
+    fn settle(&self, name: &str, patch: &Value, is_done: bool) {
+        let mut known = self.known.lock();
+        let Some(Known { removal, .. }) = known.get_mut(name) else {
+            return;
+        };
+        // During the write, the watch may have brought a newer version with a removal of its own.
+        match removal.as_mut().filter(|it| it.patch == *patch) {
+            Some(_) if is_done => *removal = None,
+            Some(failed) => failed.failures += 1,
+            None => {}
         }
     }
 }

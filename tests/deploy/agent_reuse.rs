@@ -63,7 +63,7 @@ async fn no_attempt_of_the_last_match_is_found_on_a_server_that_allocated_itself
 
 #[needs(curl, etcd, helm, kubernetes, openssl)]
 #[tokio::test]
-async fn only_a_server_that_is_ready_or_in_a_new_match_loses_its_stamps() {
+async fn only_a_server_that_awaits_or_runs_a_new_match_loses_its_stamps() {
     let kubernetes = Kubernetes::shared().await;
     let [home, games] = ["stamps-home", "stamps-games"].map(|name| kubernetes.namespace(name));
     let stamps = |stamp: &str| json!({"map": "dunes", ATTEMPT_LABEL: stamp, MATCH_LABEL: stamp});
@@ -78,9 +78,12 @@ async fn only_a_server_that_is_ready_or_in_a_new_match_loses_its_stamps() {
         games.apply(server(name, "Starting", json!({})));
         let is_orphan = ["released", "was-orphan"].contains(&name);
         let label = if is_orphan { "orphaned" } else { "a" };
-        stamp(name, "Reserved", label, "a");
+        stamp(name, "RequestReady", label, "a");
     }
-    games.apply(server("ready", "Ready", stamps("a")));
+    let waiting = [("ready", "Ready"), ("reserved", "Reserved")];
+    for (name, state) in waiting {
+        games.apply(server(name, state, stamps("a")));
+    }
     let _agent = install(&home, json!({"namespaces": [games.name]})).await;
 
     stamp("restamped", "Allocated", "b", "a");
@@ -90,7 +93,9 @@ async fn only_a_server_that_is_ready_or_in_a_new_match_loses_its_stamps() {
         enter(&games, name, "Allocated");
         until_labels(&games, name, json!({"map": "dunes"})).await;
     }
-    until_labels(&games, "ready", json!({"map": "dunes"})).await;
+    for (name, _) in waiting {
+        until_labels(&games, name, json!({"map": "dunes"})).await;
+    }
     let labels = kept.map(|name| metadata(&games, name)["labels"].take());
     assert_eq!(labels, ["a", "b", "orphaned"].map(stamps));
 }
