@@ -190,6 +190,35 @@ async fn a_call_that_is_under_way_at_the_restart_gets_its_server() {
 
 #[needs(curl, redis, redis_releases)]
 #[tokio::test]
+async fn a_call_that_is_waiting_at_the_restart_gets_one_server_even_if_it_must_retry() {
+    let mut rig = Rig::start().await;
+    let gateway = rig.replica().await;
+    let call = (gateway.call().header(KEY, "k")).header("allocgate-wait", "20s");
+    let call = call.field(
+        "gameServerSelectors",
+        json!([{"matchLabels": {"map": "dunes"}}]),
+    );
+    let waiting = tokio::spawn(call.clone().grpc());
+    wait_for_requests(&rig.eu, 2).await;
+    rig.restart().await;
+    // A call with a key is served only once Redis has heard from the replicas.
+    let other = gateway.call().header(KEY, "other").grpc().await;
+    assert!(other.is_allocated());
+    let wanted = rig.eu.servers(State::Ready).remove(0).name;
+    rig.eu.edit_server(&wanted, |server| {
+        server.labels.insert("map".into(), "dunes".into());
+    });
+    let mut reply = waiting.await.unwrap();
+    if !reply.is_allocated() {
+        reply.assert_status(503, Code::Unavailable);
+        reply = call.grpc().await;
+    }
+    assert_eq!(reply.server(), wanted);
+    assert_eq!(rig.eu.allocated().len(), 2);
+}
+
+#[needs(curl, redis, redis_releases)]
+#[tokio::test]
 async fn an_older_volume_is_noticed_though_the_first_replica_back_saw_no_later_write() {
     let mut rig = Rig::start().await;
     let (behind, ahead) = (rig.replica().await, rig.replica().await);
