@@ -2,7 +2,8 @@
 //!
 //! When an answer is lost during a wait, the attempt makes its lookups as in any call, and then
 //! goes to recovery. Under a key the call keeps looking for it instead. The call waits on at the other
-//! clusters, and may ask that one again three seconds after the loss.
+//! clusters, and may ask that one again three seconds after the loss. Under
+//! `--on-unknown-outcome=fail`, the call fails instead.
 
 use std::ops::ControlFlow::{Break, Continue};
 
