@@ -69,8 +69,14 @@ impl Service {
             (false, REST_PATH) if request.method() == Method::POST => {
                 self.allocate(request, from_json).await
             }
-            (false, REST_PATH) => Reply::status(Code::Unimplemented, "Method Not Allowed"),
-            (false, _) => Reply::status(Code::NotFound, "Not Found"),
+            (false, REST_PATH) => {
+                discard_body(request).await;
+                Reply::status(Code::Unimplemented, "Method Not Allowed")
+            }
+            (false, _) => {
+                discard_body(request).await;
+                Reply::status(Code::NotFound, "Not Found")
+            }
         };
         let status = if is_grpc { grpc_status } else { rest_status };
         let mut response = match reply {
@@ -111,11 +117,7 @@ impl Service {
     }
 
     async fn health(&self, request: Request) -> Reply {
-        // An unread body would end the stream with a reset.
-        Limited::new(request.into_body(), MAX_BODY)
-            .collect()
-            .await
-            .ok();
+        discard_body(request).await;
         let health = self.allocator.faults.lock().health;
         self.allocator.journal.lock().health_checks += 1;
         let status = match health {
@@ -132,6 +134,11 @@ async fn read_body(body: Incoming) -> Result<Bytes, Reply> {
         Ok(body) => Ok(body.to_bytes()),
         Err(error) => Err(Reply::status(Code::InvalidArgument, error.to_string())),
     }
+}
+
+/// An unread body would reset the stream, and some clients report that in place of the answer.
+async fn discard_body(request: Request) {
+    let _ = read_body(request.into_body()).await;
 }
 
 fn unframe(body: Bytes) -> Result<Bytes, Reply> {

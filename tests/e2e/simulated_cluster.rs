@@ -36,6 +36,21 @@ async fn every_client_allocates_until_the_fleet_is_used_up() {
     }
 }
 
+#[needs(curl)]
+#[tokio::test]
+async fn a_wrong_path_or_method_is_answered_though_its_body_is_still_arriving() {
+    let cluster = Cluster::start("eu", 1);
+    let call = cluster.call().raw(" ".repeat(3 << 20));
+    for (path, method, status) in [
+        ("/gameserverallocation", "PUT", 501),
+        ("/other", "POST", 404),
+    ] {
+        let call = call.clone().path(path).arguments(&["-X", method]);
+        let reply = call.via(Via::CurlHttp2).await;
+        assert_eq!(reply.http, Some(status), "{reply:?}");
+    }
+}
+
 #[needs(grpcurl)]
 #[tokio::test]
 async fn an_invalid_request_gets_the_raw_status_422() {

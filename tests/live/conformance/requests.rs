@@ -53,9 +53,11 @@ async fn recorded_requests_get_the_same_answers() {
         allocated += usize::from(reply.is_allocated());
     }
     assert!(allocated >= 15, "{allocated}");
+    // Agones answers these without reading the body. Over HTTP/2 that can reset the stream, and
+    // curl then reports the reset.
     for (path, method) in [("/gameserverallocation", "PUT"), ("/other", "POST")] {
         let request = |call: Call| call.path(path).arguments(&["-X", method]);
-        twins.send(Via::CurlHttp2, request).await.unwrap();
+        twins.send(Via::CurlHttp1, request).await.unwrap();
     }
 }
 
