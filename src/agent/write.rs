@@ -72,7 +72,8 @@ impl Agent {
                     return Written::Done;
                 }
                 Err(WriteError::Conflict) => match self.later_version(&batch.before).await {
-                    // The end of a match takes its receipts with it.
+                    // An ended match leaves no receipts. The server would then look as if the write
+                    // had never landed, and the call would begin its match a second time.
                     Ok(_) if may_have_landed && self.view.saw_a_match_end(batch) => {
                         return Written::Failed(IN_DOUBT);
                     }

@@ -102,7 +102,8 @@ impl LeftOvers {
             self.known.lock().remove(&name);
             return;
         }
-        // In any other state, a server is about to be deleted or to become Ready.
+        // Only a Ready, Allocated or Reserved server is written. Any other is about to be deleted or
+        // to become Ready.
         let is_worth_a_write = server.state() != State::Starting || server.is_reserved();
         let removal = is_worth_a_write.then(|| Removal {
             patch: removal(server, &left_over),
