@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// Clumping starts as if this many calls had come one by one, so that a few calls do not set it.
-const SINGLE_CALLS_AT_FIRST: f64 = 100.0;
+const SINGLE_CALLS_AT_FIRST: f64 = 25.0;
 
 /// Fading sums over windows of one length: of the variance of a window's count, of the count, and of
 /// its square. Replicas tell each other thousands of these a second, and so in a short form.

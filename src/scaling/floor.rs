@@ -9,7 +9,7 @@ use super::{
     Seconds,
     fleet::{Access, Fleet},
     rule::Change,
-    traffic::LONGEST_SPAN,
+    traffic::USUAL_SPAN,
 };
 
 /// Signs of other replicas or callers are heeded for this many horizons.
@@ -127,7 +127,7 @@ fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
 
 /// Whether another replica's forecast may still rest on calls that this one has not seen.
 fn has_other_takers(fleet: &Fleet, now: Seconds) -> bool {
-    now < fleet.unseen_at + LONGEST_SPAN * fleet.horizon()
+    now < fleet.unseen_at + USUAL_SPAN * fleet.horizon()
 }
 
 fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {

@@ -5,21 +5,25 @@
 //! a standard deviation of `√(c·m)`, where `c` is 1 for calls that come one by one and more for
 //! calls that come in clumps. The stock is `m`, and `z` standard deviations as a margin.
 //!
-//! [`Traffic`] gives `m` and `c`. This file sets `z`, from the promised share and the misses.
+//! [`Traffic`] gives `m` and `c`, and the promised share gives `z`. The misses that are seen then
+//! correct the margin. [`Silences`] decides when the last server may go.
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     Seconds,
     late::MOST_LATE,
-    traffic::{AllClumps, CALM_HORIZONS, LONGEST_SPAN, Traffic},
+    silence::Silences,
+    traffic::{AllClumps, CALM_HORIZONS, Traffic, USUAL_SPAN},
 };
 
-/// Misses raise `z` by at most this much, since some have causes that no margin cures.
-const MOST_Z_ADDED: f64 = 24.0;
-/// They raise it by at most this much in a horizon, so only misses that keep coming raise it far.
-const MOST_Z_STEP: f64 = 2.0;
-/// No margin could have met a sudden rush, so the misses of its first horizons do not raise `z`.
+/// The correction is at most this, since some misses have causes that no margin cures.
+const MOST_CORRECTION: f64 = 24.0;
+/// It rises by at most this much in a horizon, so only misses that keep coming raise it far.
+const MOST_CORRECTION_STEP: f64 = 2.0;
+/// The stock of a fleet that keeps its last server, and expects almost no calls.
+const LEAST_STOCK: f64 = 0.01;
+/// No margin could have met a sudden rush, so the misses of its first horizons correct nothing.
 /// That holds only after a calm: rushes that keep coming are the fleet's ordinary traffic.
 const RUSH_HORIZONS: f64 = 4.0;
 
@@ -27,9 +31,11 @@ const RUSH_HORIZONS: f64 = 4.0;
 pub struct Forecast {
     traffic: Traffic,
     began_at: Seconds,
-    /// What misses have added to `z`, or their absence has taken off.
-    z_added: f64,
-    /// The calls and misses of this horizon and of the last. They change `z` a horizon late,
+    silences: Silences,
+    /// What misses have added to the margin, or their absence has taken off, in
+    /// [units](Self::correction_unit).
+    correction: f64,
+    /// The calls and misses of this horizon and of the last. They are settled a horizon late,
     /// because a rush is known as one only after its first misses.
     unsettled: [(f64, f64); 2],
     ran_dry: bool,
@@ -66,7 +72,9 @@ pub struct Terms {
 pub struct Lessons {
     expected: f32,
     clumps: AllClumps,
-    z_added: f32,
+    correction: f32,
+    /// The current silence and the longest.
+    silences: (f32, f32),
 }
 
 impl Forecast {
@@ -74,30 +82,41 @@ impl Forecast {
         Self {
             traffic: Traffic::new(now),
             began_at: now,
-            z_added: 0.0,
+            silences: Silences::default(),
+            correction: 0.0,
             unsettled: Default::default(),
             ran_dry: true,
             surprised_at: f64::MIN,
             expected: 0.0,
             stock: 0.0,
-            total_at_update: -1.0,
+            total_at_update: 0.0,
             called_at: now,
         }
     }
 
     pub fn taught(now: Seconds, horizon: Seconds, lessons: Lessons) -> Self {
+        let traffic = Traffic::steady(now, horizon, lessons.expected.into(), lessons.clumps);
+        let (silence, longest) = lessons.silences;
         Self {
-            traffic: Traffic::steady(now, horizon, lessons.expected.into(), lessons.clumps),
-            z_added: lessons.z_added.into(),
+            total_at_update: traffic.total(),
+            traffic,
+            silences: Silences::known(now - f64::from(silence), longest.into()),
+            correction: lessons.correction.into(),
+            // The first update lowers this to what the traffic needs.
+            stock: f64::MAX,
             ..Self::new(now)
         }
     }
 
-    pub fn lessons(&self) -> Lessons {
+    pub fn lessons(&self, now: Seconds) -> Lessons {
         Lessons {
             expected: self.expected as f32,
             clumps: self.traffic.clumps,
-            z_added: self.z_added as f32,
+            correction: self.correction as f32,
+            silences: (
+                self.silences.current(now) as f32,
+                self.silences.longest() as f32,
+            ),
         }
     }
 
@@ -113,7 +132,7 @@ impl Forecast {
 
     /// About how many servers calls have wanted for as long as the forecast remembers.
     pub fn recently_wanted(&self) -> f64 {
-        self.expected * LONGEST_SPAN
+        self.expected * USUAL_SPAN
     }
 
     pub fn set_call_size(&mut self, call_size: f64) {
@@ -158,49 +177,73 @@ impl Forecast {
         }
         self.ran_dry = terms.ran_dry;
 
+        let new_calls = (self.traffic.total() - self.total_at_update) / self.traffic.call_size;
+        self.total_at_update = self.traffic.total();
+        let has_new_calls = new_calls > 0.0 || least_rate > 0.0;
+        if has_new_calls {
+            self.called_at = now;
+            self.silences.end(now, new_calls, terms.at_once);
+        }
+
         // Agones replaces the servers of matches that end without waiting for the next sync.
         let replaced = terms.ending_rate.min(m / horizon) * terms.sync;
-        let (c, z) = (self.traffic.clumping(), normal_quantile(terms.at_once));
-        // A horizon can hold one batch more than its share. On average over the batches' timing, that
-        // adds this to the variance.
-        let of_batches = self.traffic.batch().min(m).powi(2) / 6.0;
-        let deviation = (c * (m + terms.late.min(MOST_LATE * m))
-            + of_batches
-            + self.traffic.call_size * replaced)
-            .sqrt();
-        // Small counts have a longer tail than the normal distribution (Cornish and Fisher).
-        // It is bounded so that a single call keeps one spare server, and not two.
-        let tail = (c * (z * z - 1.0) / 6.0).clamp(0.0, 2.0 * deviation);
-        let mut margin = (z + self.z_added) * deviation + tail;
+        let mut margin = self.margin(m, replaced, terms);
         // A sudden rush may end as suddenly, so it earns its whole margin only by lasting. The
         // traffic that a replica finds when it starts is no rush.
         if least_rate == 0.0 && self.surprised_at > self.began_at + 1.5 * horizon {
             margin *= ((now - self.surprised_at) / (RUSH_HORIZONS * horizon)).clamp(0.5, 1.0);
         }
-        let stock = if m > 1e-6 { m - replaced + margin } else { 0.0 };
+        // At a share of a half there is no margin, and so no server for a call that may not come.
+        let keeps_one = terms.at_once > 0.5 && self.silences.is_ordinary(now);
+        let is_used = keeps_one || self.silences.current(now) < USUAL_SPAN * horizon;
+        let stock = match is_used && m > 1e-6 {
+            true => m - replaced + margin,
+            false => 0.0,
+        };
+        let stock = stock.max(if keeps_one { LEAST_STOCK } else { 0.0 });
         // An average can rise a little as its span moves over old calls, which must start no server.
-        let has_new_calls = self.traffic.total() != self.total_at_update || least_rate > 0.0;
-        if has_new_calls {
-            self.called_at = now;
-        }
         if has_new_calls || stock < self.stock {
             (self.expected, self.stock) = (m, stock);
         }
-        self.total_at_update = self.traffic.total();
+    }
+
+    /// The servers for chance, beyond those for the `m` expected calls.
+    fn margin(&self, m: f64, replaced: f64, terms: Terms) -> f64 {
+        let (c, call_size) = (self.traffic.clumping(), self.traffic.call_size);
+        let z = normal_quantile(terms.at_once);
+        // A horizon can hold one batch more than its share. On average over the batches' timing, that
+        // adds this to the variance.
+        let of_batches = self.traffic.batch().min(m).powi(2) / 6.0;
+        let of_calls = c * (m + terms.late.min(MOST_LATE * m));
+        let deviation = (of_calls + of_batches + call_size * replaced).sqrt();
+        // Small counts have a longer tail than the normal distribution (Cornish and Fisher).
+        // It is bounded so that a single call keeps one spare server, and not two.
+        let tail = (c * (z * z - 1.0) / 6.0).clamp(0.0, 2.0 * deviation);
+        let corrected = z * deviation + self.correction * self.correction_unit(m);
+        corrected.max(0.0) + tail
+    }
+
+    /// The standard deviation of `m` calls that come one by one. It leaves out the clumping, or the
+    /// misses from before that was measured would widen the margin twice.
+    fn correction_unit(&self, m: f64) -> f64 {
+        let call_size = self.traffic.call_size;
+        (call_size * m.max(call_size)).sqrt()
     }
 
     fn settle_misses(&mut self, at_once: f64) {
         let [latest, (calls, misses)] = self.unsettled;
         self.unsettled = [Default::default(), latest];
         let misses = if self.ran_dry { misses } else { 0.0 };
-        let deviation = (self.traffic.clumping() * self.expected).sqrt();
         let z = normal_quantile(at_once);
         // Each miss beyond the promised share adds this many servers to the margin, and each one
         // fewer takes as many off. It is a fifth at 99%, and more where misses are rarer.
         let servers_per_miss = (z * z / 25.0).max(0.1);
         let servers = servers_per_miss * (misses - (1.0 - at_once) * calls);
-        let step = (servers / deviation.max(self.traffic.call_size)).min(MOST_Z_STEP);
-        self.z_added = (self.z_added + step).clamp(-z, MOST_Z_ADDED);
+        let step = (servers / self.correction_unit(self.expected)).min(MOST_CORRECTION_STEP);
+        // The formula is further off for calls in clumps, so their misses count up to twice.
+        let units_per_deviation = (self.traffic.clumping() / self.traffic.call_size).sqrt();
+        self.correction += step * units_per_deviation.min(2.0);
+        self.correction = (self.correction).clamp(-z * units_per_deviation, MOST_CORRECTION);
     }
 }
 

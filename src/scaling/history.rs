@@ -55,18 +55,24 @@ impl History {
         self.points.push_back((now, self.total));
     }
 
-    /// Of the points before `coarse_until`, keeps one in each `step`. Forgets what is before
-    /// `oldest`.
+    /// Of the points before `coarse_until`, keeps one in each `step`, and fewer of the very old ones.
+    /// Forgets what is before `oldest`.
     pub fn thin(&mut self, oldest: Seconds, coarse_until: Seconds, step: Seconds) {
         while self.points.get(1).is_some_and(|(at, _)| *at <= oldest) {
             self.points.pop_front();
         }
         let mut kept = f64::MIN;
         self.points.retain(|&(at, _)| {
-            let stays = at >= coarse_until || at >= kept + step;
+            let stays = at >= coarse_until || at >= kept + step.max((coarse_until - at) / 64.0);
             kept = if stays { at } else { kept };
             stays
         });
+    }
+
+    /// How far back from `now` one must go to find `count`. It is the whole history if that has less.
+    pub fn span_of(&self, now: Seconds, count: f64) -> Seconds {
+        let next = (self.points).partition_point(|(_, total)| *total <= self.total - count);
+        now - self.points[next.saturating_sub(1)].0
     }
 
     /// The count of the `span` that ends at `now`.

@@ -41,6 +41,7 @@ mod selector;
 mod series;
 mod share;
 mod shortage;
+mod silence;
 mod sites;
 mod spread;
 #[cfg(test)]

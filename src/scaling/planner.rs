@@ -156,7 +156,7 @@ impl Planner {
             at: fleet.last().at,
             report: fleet.report.clone(),
             answer: fleet.answer,
-            lessons: fleet.demand.forecast.lessons(),
+            lessons: fleet.demand.forecast.lessons(now),
         }));
         let (fleets, paths) = (&self.fleets, &mut self.paths);
         let has_fleet = |kind: &Arc<Kind>| paths.get(now, kind, fleets).fleets().next().is_some();

@@ -14,7 +14,7 @@ use super::{
 
 /// The spare servers are cut only when they are at least this many more than needed, because each cut may
 /// delete a server that is about to be Ready.
-const SLACK: f64 = 1.5;
+const SLACK: f64 = 1.25;
 /// A waiting call ends up to this long before the fleet's figures show that it took a server.
 const REPORT_LAG: Seconds = 3.0;
 

@@ -6,9 +6,13 @@
 use super::{Seconds, clumps::Clumps, history::History};
 
 /// Calls are averaged since the traffic last changed, over at most this many horizons.
-pub const LONGEST_SPAN: f64 = 32.0;
-/// A change is looked for this many horizons back.
-const CHANGE_SPANS: [f64; 7] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0];
+pub const USUAL_SPAN: f64 = 32.0;
+/// Where those hold fewer clumps than this, the average goes further back for them.
+const LEAST_CLUMPS: f64 = 8.0;
+/// Nothing is averaged over more than this, which is long enough to last through a quiet night.
+const LONGEST_MEMORY: Seconds = 8.0 * 3600.0;
+/// A change is looked for this many horizons back, and twice as far, and so on.
+const SHORTEST_CHANGE: f64 = 0.25;
 /// A count that strays by this many standard deviations is no chance.
 const BEYOND_CHANCE: f64 = 3.0;
 /// After a silence any call is a surprise, so a rise must rest on at least this many clumps.
@@ -20,10 +24,8 @@ const STEPS: u32 = 16;
 /// Clumping is measured in windows of these many horizons. A matchmaker that sends a batch on each
 /// tick looks steady in a horizon, and clumped only in the shorter windows.
 const CLUMP_WINDOWS: [f64; 3] = [1.0, 0.25, 1.0 / STEPS as f64];
-/// Clumping is measured over this many calls, but over no fewer horizons than the longest span.
-const CLUMP_MEMORY_CALLS: f64 = 1000.0;
-/// Where calls are rare, it is measured over no more than this many horizons.
-const CLUMP_MEMORY_HORIZONS: f64 = 256.0;
+/// Clumping is measured over this many calls, but over no fewer horizons than the usual span.
+const CLUMP_MEMORY_CALLS: f64 = 2000.0;
 /// A burst or a rush is taken for a single event if there has been none for this many horizons.
 pub const CALM_HORIZONS: f64 = 128.0;
 /// A horizon holds a burst if it is this many standard deviations, and clumps, above the usual.
@@ -67,7 +69,7 @@ impl Traffic {
     /// Traffic that has long brought `count` in each horizon.
     pub fn steady(now: Seconds, horizon: Seconds, count: f64, clumps: AllClumps) -> Self {
         Self {
-            history: History::steady(now, LONGEST_SPAN * horizon, LONGEST_SPAN * count),
+            history: History::steady(now, USUAL_SPAN * horizon, USUAL_SPAN * count),
             clumps,
             ..Self::new(now)
         }
@@ -90,8 +92,8 @@ impl Traffic {
     /// Moves the clock, and returns how many horizons have ended.
     pub fn advance(&mut self, now: Seconds, horizon: Seconds) -> u32 {
         let (step, mut ended) = (horizon / f64::from(STEPS), 0);
-        // Steps beyond the longest span would all be forgotten again.
-        self.step.0 = self.step.0.max(now - (LONGEST_SPAN + 1.0) * horizon);
+        // Steps beyond the usual span would only note the same count again.
+        self.step.0 = self.step.0.max(now - (USUAL_SPAN + 1.0) * horizon);
         while self.step.0 + step <= now {
             self.step = (self.step.0 + step, self.step.1.wrapping_add(1));
             let (at, number) = self.step;
@@ -101,7 +103,8 @@ impl Traffic {
                 self.measure_clumps(at, horizon);
             }
             if number.is_multiple_of(STEPS) {
-                let (oldest, coarse) = (at - LONGEST_SPAN * horizon, at - 3.0 * horizon);
+                let (oldest, coarse) =
+                    (at - self.memory(at, horizon) * horizon, at - 3.0 * horizon);
                 self.history.thin(oldest, coarse, horizon / 2.0);
                 ended += 1;
             }
@@ -111,6 +114,7 @@ impl Traffic {
 
     /// The count to expect in the next horizon.
     pub fn expect(&mut self, now: Seconds, horizon: Seconds) -> f64 {
+        let memory = self.memory(now, horizon);
         let past = Past {
             history: &self.history,
             now,
@@ -118,13 +122,14 @@ impl Traffic {
             // The gap between two batches must not pass for a fall, nor one batch for a rise.
             clumping: self.most_clumping(),
         };
-        if let Some((span, is_rise)) = past.find_change((now - self.changed_at) / horizon) {
+        let age = (now - self.changed_at) / horizon;
+        if let Some((span, is_rise)) = past.find_change(age, memory) {
             self.changed_at = now - span * horizon;
             if is_rise && span <= 2.0 {
                 self.jumped_at = now;
             }
         }
-        let span = ((now - self.changed_at) / horizon).clamp(0.5, LONGEST_SPAN);
+        let span = ((now - self.changed_at) / horizon).clamp(0.5, memory);
         // A fall is believed at once, but a rise is not multiplied beyond the calls that have come.
         let average = match span < 1.0 {
             true => past.average(span).min(past.average(1.0)),
@@ -143,6 +148,12 @@ impl Traffic {
     /// in [`Self::clumping`].
     pub fn batch(&self) -> f64 {
         self.most_clumping() - self.clumping()
+    }
+
+    /// The most horizons that calls are now averaged over.
+    fn memory(&self, now: Seconds, horizon: Seconds) -> f64 {
+        let enough = self.history.span_of(now, LEAST_CLUMPS * self.clumping());
+        (enough.min(LONGEST_MEMORY) / horizon).max(USUAL_SPAN)
     }
 
     /// The clumping in whichever length of window shows the most.
@@ -170,9 +181,8 @@ impl Traffic {
         let steps = f64::from(STEPS);
         let count = |span| self.history.within(now, span * horizon);
         let calls = (count(2.0) - count(1.0)) / self.call_size;
-        let faded = (calls / CLUMP_MEMORY_CALLS)
-            .clamp(1.0 / CLUMP_MEMORY_HORIZONS, 1.0 / LONGEST_SPAN)
-            / steps;
+        let per_horizon = (calls / CLUMP_MEMORY_CALLS).max(horizon / LONGEST_MEMORY);
+        let faded = per_horizon.min(1.0 / USUAL_SPAN) / steps;
         for (clumps, window) in self.clumps.iter_mut().zip(CLUMP_WINDOWS) {
             let [one, two, three] = [1.0, 2.0, 3.0].map(|n| count(n * window));
             clumps.measure([three - two, two - one, one], 1.0 / (window * steps), faded);
@@ -213,14 +223,15 @@ impl Past<'_> {
     }
 
     /// The span that differs most from the rest of the last `age` horizons, if that is no chance,
-    /// and whether it has more calls.
-    fn find_change(&self, age: f64) -> Option<(f64, bool)> {
+    /// and whether it has more calls. No more than `memory` horizons are compared.
+    fn find_change(&self, age: f64, memory: f64) -> Option<(f64, bool)> {
         // The longer traffic has been steady, the more often chance has had its try. So the bar rises,
         // from three standard deviations to about four and a half.
         let mut bar = 10.0 + 2.0 * age.clamp(1.0, 128.0).ln();
-        let (whole, mut change) = (age.min(LONGEST_SPAN), None);
+        let (whole, mut change) = (age.min(memory), None);
         let all = self.count(whole);
-        for span in CHANGE_SPANS.into_iter().filter(|span| *span < 0.75 * whole) {
+        let spans = std::iter::successors(Some(SHORTEST_CHANGE), |span| Some(2.0 * span));
+        for span in spans.take_while(|span| *span < 0.75 * whole) {
             let surprise =
                 |recent: f64, all: f64| deviance(recent, all, span / whole) / self.clumping;
             let recent = self.count(span);

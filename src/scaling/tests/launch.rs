@@ -111,7 +111,7 @@ fn a_rush_waits_about_one_start_up_and_costs_far_less_than_a_large_buffer() {
 
 #[test]
 fn a_steep_ramp_finds_most_servers_ready_and_the_rest_soon() {
-    let runs = runs(&ramp(), 15);
+    let runs = runs(&ramp(), 35);
     assert_median(&runs, |run| run.served_at_once(0.0), 0.88..);
     assert_median(&runs, Outcome::p95_wait, ..6.0 / 2.0);
 }
@@ -195,7 +195,7 @@ fn the_cloud_starts_before_the_first_tier_is_full_and_returns_to_zero() {
             length: 190.0,
             ..ramp()
         };
-        let runs = runs(&scenario, 3);
+        let runs = runs(&scenario, 9);
         assert_median(&runs, |run| run.served_at_once(30.0), at_once..);
         for cloud in runs.iter().map(|run| &run.clusters[1]) {
             let mut running = cloud.answers.iter().filter(|(_, replicas)| *replicas > 0);

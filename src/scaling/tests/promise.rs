@@ -17,10 +17,10 @@ const SYNC: Seconds = 30.0;
 const DAY: Seconds = 86_400.0;
 
 /// Traffic that swings tenfold over a day. A clump has `clump` calls on average.
-fn days(seed: u64, calls_a_day: f64, clump: f64) -> Vec<Seconds> {
+fn days(count: f64, seed: u64, calls_a_day: f64, clump: f64) -> Vec<Seconds> {
     let mut rng = Rng::with_seed(seed);
     let (mut calls, mut now) = (Vec::new(), 0.0);
-    while now < 2.0 * DAY {
+    while now < count * DAY {
         now -= rng.f64().ln() * DAY * clump / (1.82 * calls_a_day);
         if rng.f64() * 1.82 < 1.0 - 0.82 * (now / DAY * std::f64::consts::TAU).cos() {
             calls.push(now);
@@ -32,18 +32,41 @@ fn days(seed: u64, calls_a_day: f64, clump: f64) -> Vec<Seconds> {
     calls
 }
 
-/// Matches never end here, so no server is deleted unless the forecast falls.
-fn share_at_once(calls: &[Seconds], at_once: f64) -> f64 {
+struct Played {
+    /// For each call, whether it found a server.
+    hits: Vec<bool>,
+    /// The servers that were Ready or starting at each review.
+    spare: Vec<(Seconds, u32)>,
+}
+
+impl Played {
+    fn share_at_once(&self, from_call: usize) -> f64 {
+        let hits = &self.hits[from_call..];
+        hits.iter().filter(|hit| **hit).count() as f64 / hits.len() as f64
+    }
+
+    /// When the fleet last had a spare server.
+    fn emptied_at(&self) -> Seconds {
+        self.spare.iter().rfind(|(_, spare)| *spare > 0).unwrap().0
+    }
+}
+
+/// Plays the calls and two more days. Matches never end here, so no server is deleted unless the
+/// forecast falls.
+fn play(calls: &[Seconds], at_once: f64) -> Played {
     let query = format!("max=1000000000&startup={STARTUP}s&at-once={at_once}");
     let (mut fleet, mut rng) = (LoneFleet::new(&query).unwrap(), Rng::with_seed(0));
-    let (mut allocated, mut ready, mut waiting, mut hits) = (0, 0, 0, 0);
+    let (mut allocated, mut ready, mut waiting) = (0, 0, 0);
+    let (mut hits, mut spare) = (Vec::new(), Vec::new());
     let (mut starting, mut upcoming) = (VecDeque::new(), calls.iter().peekable());
-    for now in (0..(2.0 * DAY / SYNC) as u32).map(|review| f64::from(review) * SYNC) {
+    let reviews = (calls.last().unwrap() + 2.0 * DAY) / SYNC;
+    for now in (0..reviews as u32).map(|review| f64::from(review) * SYNC) {
         while let Some(at) = upcoming.next_if(|at| **at < now) {
             fleet.call(*at, ready > 0);
+            hits.push(ready > 0);
             match ready {
                 0 => waiting += 1,
-                _ => (ready, allocated, hits) = (ready - 1, allocated + 1, hits + 1),
+                _ => (ready, allocated) = (ready - 1, allocated + 1),
             }
         }
         while starting.pop_front_if(|at| *at <= now).is_some() {
@@ -64,8 +87,9 @@ fn share_at_once(calls: &[Seconds], at_once: f64) -> f64 {
                 count => drop(starting.remove(rng.usize(..count))),
             }
         }
+        spare.push((now, ready + starting.len() as u32));
     }
-    f64::from(hits) / f64::from(allocated + waiting)
+    Played { hits, spare }
 }
 
 #[test]
@@ -77,10 +101,13 @@ fn the_misses_are_within_twice_what_was_asked_for_at_any_rate_and_in_clumps() {
         (100_000.0, 20.0),
     ];
     for (seed, (calls_a_day, clump)) in (0..).zip(traffic) {
-        let calls = days(seed, calls_a_day, clump);
+        let calls = days(2.0, seed, calls_a_day, clump);
         for at_once in [0.9, 0.99, 0.999] {
-            let missed = (1.0 - share_at_once(&calls, at_once)) * calls.len() as f64;
-            let promised = (1.0 - at_once) * calls.len() as f64;
+            // No rule can know of clumps before it has seen some.
+            let first = if clump > 1.0 { 25 * clump as usize } else { 0 };
+            let counted = (calls.len() - first) as f64;
+            let missed = (1.0 - play(&calls, at_once).share_at_once(first)) * counted;
+            let promised = (1.0 - at_once) * counted;
             // Where only a few misses are promised, chance decides as much as the rule does.
             let range = 0.4 * promised - 5.0..2.0 * promised + 5.0;
             assert!(
@@ -99,10 +126,54 @@ fn a_matchmaker_that_calls_in_a_batch_on_each_tick_is_served_as_promised() {
         (200_000.0, SYNC),
         (200_000.0, 300.0),
     ] {
-        let calls = days(tick as u64, calls_a_day, 1.0).into_iter();
+        let calls = days(2.0, tick as u64, calls_a_day, 1.0).into_iter();
         let calls = Vec::from_iter(calls.map(|at| (at / tick).ceil() * tick + 0.1));
-        let share = share_at_once(&calls, 0.99);
+        let share = play(&calls, 0.99).share_at_once(0);
         assert!(share > 0.98, "{calls_a_day} {tick}: {share}");
+    }
+}
+
+#[test]
+fn a_fleet_with_a_few_calls_a_day_serves_them_at_once_from_one_or_two_spare_servers() {
+    for (seed, calls_a_day) in [(1, 8.0), (2, 30.0), (3, 120.0)] {
+        let calls = days(300.0 / calls_a_day, seed, calls_a_day, 1.0);
+        let played = play(&calls, 0.99);
+        let share = played.share_at_once(10);
+        let in_use = played
+            .spare
+            .iter()
+            .filter(|it| it.0 < calls[calls.len() - 1]);
+        let spare = in_use.clone().map(|it| f64::from(it.1)).sum::<f64>() / in_use.count() as f64;
+        assert!(
+            share > 0.98 && spare < 2.2,
+            "{calls_a_day}: {share} {spare}"
+        );
+    }
+}
+
+#[test]
+fn the_last_server_stays_for_twice_the_longest_recent_silence_and_at_most_a_day() {
+    const HOUR: Seconds = 3600.0;
+    let every = |gap: Seconds, count| (1..=count).map(move |call| f64::from(call) * gap);
+    let kept_for = |calls: Vec<Seconds>, at_once| {
+        (play(&calls, at_once).emptied_at() - calls[calls.len() - 1]) / HOUR
+    };
+    // An hour is about the 32 horizons for which any call counts.
+    let evening = every(30.0, 300).map(|at| at + 20.0 * HOUR);
+    for (calls, at_once, hours) in [
+        (vec![HOUR], 0.99, 0.0..1.2),
+        (every(3.0 * HOUR, 5).collect(), 0.99, 5.9..6.1),
+        (every(20.0 * HOUR, 3).collect(), 0.99, 23.9..24.1),
+        (every(25.0 * HOUR, 3).collect(), 0.99, 0.0..1.2),
+        (every(3.0 * HOUR, 5).collect(), 0.5, 0.0..1.2),
+        (
+            every(3.0 * HOUR, 5).chain(evening).collect(),
+            0.99,
+            0.0..1.2,
+        ),
+    ] {
+        let (count, kept) = (calls.len(), kept_for(calls, at_once));
+        assert!(hours.contains(&kept), "{count} calls, {at_once}: {kept}");
     }
 }
 

@@ -90,6 +90,25 @@ fn a_new_replica_takes_over_the_others_forecast() {
 }
 
 #[test]
+fn a_new_replica_keeps_the_last_server_for_as_long_as_the_others_would() {
+    let mut rigs = [rig(&[]), rig(&[])];
+    let mut size = 0;
+    let mut pass_hours = |rig: &mut Rig, hours: u32| {
+        for _ in 0..120 * hours {
+            rig.now += 30.0;
+            size = rig.review("a", "max=1000", status(0, size, 0));
+        }
+        size
+    };
+    for hours in [3, 2] {
+        rigs[0].call(&one_cluster(), Some(hours.into()), End::Unserved);
+        pass_hours(&mut rigs[0], hours);
+    }
+    exchange(&mut rigs);
+    assert_eq!([3, 2].map(|hours| pass_hours(&mut rigs[1], hours)), [1, 0]);
+}
+
+#[test]
 fn replicas_that_share_nothing_never_cut_a_fleet_that_has_none_ready() {
     for seed in 0..50 {
         let mut rng = Rng::with_seed(seed);
