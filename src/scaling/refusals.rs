@@ -18,8 +18,11 @@ pub const LONGEST_PAUSE: Seconds = 32.0;
 /// Calls that arrive closer together than this are from different callers. It is a little under a
 /// second, which is what matchmakers usually pause for.
 pub const LEAST_GAP: Seconds = 0.85;
-/// Two times are the same if they differ by no more than their rounding and a network's delay.
-const TOLERANCE: Seconds = 1.6 * STEP;
+/// Pauses are tried in these steps, the finest first. The coarse one finds pauses that vary a little.
+const GRAINS: [Seconds; 2] = [STEP, 4.0 * STEP];
+/// Two times are the same if they differ by no more than this many steps. At the finest, that is
+/// their rounding and a network's delay.
+const TOLERANCE: f64 = 1.6;
 /// A pause is believed if it leaves this many times fewer calls unexplained than any shorter one,
 /// apart from a few calls that may fit by chance.
 const CLEARER_BY: f64 = 3.0;
@@ -38,7 +41,7 @@ pub struct Refusals {
     ends: Series,
     /// How long the latest refusal took.
     took: Seconds,
-    /// Zero unless the calls have shown one.
+    /// The least that callers pause for. It is zero unless the calls have shown a pause.
     pause: Seconds,
     measure_at: Seconds,
 }
@@ -50,10 +53,13 @@ impl Refusals {
         self.took = time.end - time.start;
     }
 
+    pub fn shows_pause(&self) -> bool {
+        self.pause > 0.0
+    }
+
     /// The most callers that there were at one time, from `since` on.
     pub fn most_callers(&self, since: Seconds) -> f64 {
-        let since = since - STEP / 2.0;
-        let pause = (self.pause - TOLERANCE - STEP / 2.0).max(0.0);
+        let (since, pause) = (since - STEP / 2.0, self.pause);
         // A caller is busy from its arrival until its pause is over. Those that are busy at `since`
         // are the ones that end late enough, less the ones that arrive later.
         let mut busy = self.ends.total_after(since - pause) - self.arrivals.total_after(since);
@@ -84,19 +90,27 @@ impl Refusals {
         }
         self.measure_at = now + ((now - first) * MEASURED_EVERY).max(NEWS_DELAY);
         // The latest calls have not all ended.
-        let pause = self.measure_pause(first..now - NEWS_DELAY - self.took, call_size)?;
-        let is_longer = pause > std::mem::replace(&mut self.pause, pause) + TOLERANCE;
+        let time = first..now - NEWS_DELAY - self.took;
+        let measure = |grain| Some((self.measure_pause(time.clone(), call_size, grain)?, grain));
+        let (pause, grain) = GRAINS.into_iter().find_map(measure)?;
+        let least = pause - TOLERANCE * grain - STEP / 2.0;
+        let is_longer = least > std::mem::replace(&mut self.pause, least) + TOLERANCE * STEP;
         is_longer.then_some(now - pause - self.took - 2.0 * NEWS_DELAY)
     }
 
-    /// Callers that do not retry, or whose pauses vary, show no pause.
-    fn measure_pause(&self, time: Range<Seconds>, call_size: f64) -> Option<Seconds> {
+    /// Callers that do not retry, or whose pauses vary widely, show no pause.
+    fn measure_pause(
+        &self,
+        time: Range<Seconds>,
+        call_size: f64,
+        grain: Seconds,
+    ) -> Option<Seconds> {
         // The first tries of a shortage follow no refusal, so only the later half must be explained.
         let window = time.start.midpoint(time.end)..time.end;
         let unexplained = |step: usize| {
-            let (from, pause) = (window.start - NEWS_DELAY, step as f64 * STEP);
+            let (from, pause) = (window.start - NEWS_DELAY, step as f64 * grain);
             let returns = (self.ends.after(from - pause)).map(|(at, count)| (at + pause, count));
-            let left = unpaired(self.arrivals.after(from), returns).into_iter();
+            let left = unpaired(self.arrivals.after(from), returns, TOLERANCE * grain).into_iter();
             let within = left.filter(|(at, _)| window.contains(at));
             within.map(|(_, servers)| servers).sum::<f64>()
         };
@@ -107,8 +121,14 @@ impl Refusals {
         // The shortest pause that fits is the true one, because one more round of tries fits too.
         let longest = LONGEST_PAUSE.min(window.end - window.start + NEWS_DELAY);
         let (mut fits, mut best_shorter) = (Vec::new(), f64::MAX);
-        for step in 0..(longest / STEP) as usize {
-            fits.push(unexplained(step));
+        for step in 0..(longest / grain) as usize {
+            // At the coarse grain, the shortest pauses would pair each call with its own refusal.
+            let is_blurred = grain > STEP && step < NEIGHBOURS;
+            fits.push(if is_blurred {
+                f64::MAX
+            } else {
+                unexplained(step)
+            });
             let Some(shorter) = step.checked_sub(NEIGHBOURS) else {
                 continue;
             };
@@ -116,10 +136,11 @@ impl Refusals {
             if best_shorter <= chance {
                 break;
             }
-            if step as f64 * STEP > LEAST_GAP && CLEARER_BY * fits[step] + chance < best_shorter {
+            let is_compared = step as f64 * grain > LEAST_GAP && best_shorter < f64::MAX;
+            if is_compared && CLEARER_BY * fits[step] + chance < best_shorter {
                 let near = (step..step + NEIGHBOURS).map(|step| (step, unexplained(step)));
                 let (best, _) = near.min_by(|a, b| a.1.total_cmp(&b.1))?;
-                return Some(best as f64 * STEP);
+                return Some(best as f64 * grain);
             }
         }
         None
@@ -130,10 +151,11 @@ impl Refusals {
 fn unpaired(
     mut these: impl Iterator<Item = (Seconds, f64)>,
     mut those: impl Iterator<Item = (Seconds, f64)>,
+    tolerance: Seconds,
 ) -> Vec<(Seconds, f64)> {
     let (mut this, mut that, mut left) = (these.next(), those.next(), Vec::new());
     while let (Some(a), Some(b)) = (&mut this, &mut that) {
-        if (a.0 - b.0).abs() <= TOLERANCE {
+        if (a.0 - b.0).abs() <= tolerance {
             let paired = a.1.min(b.1);
             (a.1, b.1) = (a.1 - paired, b.1 - paired);
         }

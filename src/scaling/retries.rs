@@ -145,7 +145,8 @@ impl Retries {
         self.keyed.forget_before(now - self.keyed_patience());
         self.keyless_calls.forget_before(now - LONGEST_PAUSE);
         self.keyless = self.keyless.min(self.keyless_calls.total());
-        self.shortages.update(now, fleet);
+        self.shortages
+            .update(now, fleet, self.refusals.shows_pause());
         if !self.shortages.is_refusing() {
             self.longest_keyed_pause = 0.0;
         }

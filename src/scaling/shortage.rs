@@ -15,11 +15,15 @@ use super::{
 const LEAST_ONSET: Seconds = 3.0;
 /// Serving callers that retry takes at least this part off the calls.
 const LEAST_RELIEF: f64 = 0.12;
+/// A rate that the calls leave in doubt is believed after this many start-ups, less a sync. Its
+/// servers are then still Ready within three start-ups of the first call.
+const DOUBTED_STARTUPS: f64 = 1.75;
 /// A rate is believed only just after a call, since the last retries can come late and then stop.
 const CALLS_GO_ON_WITHIN: Seconds = 1.5;
 /// A believed rate stands for this many horizons. By then served calls show the rate themselves.
 const BELIEVED_HORIZONS: f64 = 3.0;
-/// It ends sooner after a silence in which this many calls should have come.
+/// It ends sooner after a silence in which this many calls should have come, unless that is only the
+/// gap between two batches.
 const REFUTING_CALLS: f64 = 7.0;
 
 #[derive(Clone, Debug, Default)]
@@ -28,6 +32,8 @@ pub struct Shortages {
     /// Servers a second that are wanted by callers who do not retry.
     pub believed_rate: f64,
     believed_until: Seconds,
+    /// The longest silence that the believed calls have had.
+    believed_gap: Seconds,
     last_call: Seconds,
     /// From when to when calls have been going away without a pause.
     refusing: Option<(Seconds, Seconds)>,
@@ -44,7 +50,11 @@ struct Shortage {
     follows_a_pause: bool,
     /// Every call since then, but for retries that a key shows.
     calls: f64,
+    longest_gap: Seconds,
     calls_at_onset: f64,
+    /// When the onset's latest batch began, and its calls. A batch is the calls within [`LEAST_GAP`].
+    batch: (Seconds, f64),
+    largest_batch_at_onset: f64,
     served: f64,
     /// The most that were retrying at once during the onset.
     first_callers: f64,
@@ -69,26 +79,33 @@ impl Shortages {
     }
 
     pub fn note_calls(&mut self, now: Seconds, arrived: Seconds, calls: f64) {
-        self.last_call = now;
+        self.end_silence(now);
         // Calls from before a fleet's first review are counted late, and must not look like its rate.
         if let Some(shortage) = &mut self.current
             && arrived >= shortage.since - LEAST_GAP
         {
             shortage.calls += calls;
             if now < shortage.since + self.onset.max(LEAST_ONSET) {
-                shortage.calls_at_onset += calls;
+                shortage.note_calls_at_onset(arrived, calls);
             }
         }
     }
 
     /// A call has gone away without a server.
     pub fn note_departure(&mut self, now: Seconds) {
+        self.end_silence(now);
         self.current.get_or_insert(Shortage {
             since: now,
             follows_a_pause: self.refusing.is_none(),
             ..Shortage::default()
         });
         self.refusing.get_or_insert((now, now)).1 = now;
+    }
+
+    fn end_silence(&mut self, now: Seconds) {
+        if let Some(shortage) = &mut self.current {
+            shortage.longest_gap = shortage.longest_gap.max(now - self.last_call);
+        }
         self.last_call = now;
     }
 
@@ -116,7 +133,8 @@ impl Shortages {
         }
     }
 
-    pub fn update(&mut self, now: Seconds, fleet: Pace) {
+    /// `shows_pause` is whether calls come a steady time after earlier ones were refused.
+    pub fn update(&mut self, now: Seconds, fleet: Pace, shows_pause: bool) {
         self.onset = (fleet.startup / 4.0).max(LEAST_ONSET);
         self.refusing = self.refusing.filter(|it| now <= it.1 + LONGEST_PAUSE);
         self.is_outage = (self.refusing).is_some_and(|it| now > it.0 + 1.5 * fleet.horizon);
@@ -126,58 +144,92 @@ impl Shortages {
             self.current = None;
         }
         let missing_calls = self.believed_rate * silence / fleet.call_size;
-        if now > self.believed_until || silence > self.onset && missing_calls > REFUTING_CALLS {
+        let is_unusual = silence > self.onset.max(1.5 * self.believed_gap);
+        if now > self.believed_until || is_unusual && missing_calls > REFUTING_CALLS {
             self.believed_rate = 0.0;
         }
 
         let Some(shortage) = &mut self.current else {
             return;
         };
-        if shortage.served >= shortage.first_callers - 1e-6 && now >= shortage.since + fleet.startup
-        {
+        // A batch that is smaller than the first can be served whole, and leave servers over.
+        let is_lull = fleet.has_ready && silence > CALLS_GO_ON_WITHIN;
+        let enough = shortage.first_callers * if is_lull { 0.5 } else { 1.0 };
+        if shortage.served >= enough - 1e-6 && now >= shortage.since + fleet.startup {
             shortage.relieved.get_or_insert((now, shortage.calls));
         }
         let Some((relieved_at, _)) = shortage.relieved else {
             return;
         };
         let would_help = !fleet.has_ready || self.refusing.is_none_or(|it| it.1 < relieved_at);
-        if let Some(rate) = shortage.rate_of_new_callers(now, fleet, self.onset)
+        if let Some(rate) = shortage.rate_of_new_callers(now, fleet, self.onset, shows_pause)
             && would_help
             && silence < CALLS_GO_ON_WITHIN
         {
             if rate > self.believed_rate {
-                self.believed_rate = rate;
+                (self.believed_rate, self.believed_gap) = (rate, shortage.longest_gap);
                 self.believed_until = now + BELIEVED_HORIZONS * fleet.horizon;
             }
             self.current = None;
-        } else if now > relieved_at + fleet.horizon {
+        } else if now > relieved_at + 1.5 * fleet.horizon {
             self.current = None;
         }
     }
 }
 
 impl Shortage {
-    /// `None` while serving the callers may have made the calls fewer, as it does for retries.
-    fn rate_of_new_callers(&self, now: Seconds, fleet: Pace, onset: Seconds) -> Option<f64> {
-        let (relieved_at, calls_before) = self.relieved?;
-        let (time_after, calls_after) = (now - relieved_at, self.calls - calls_before);
-        let deviation = |calls: f64| (calls * fleet.call_size).sqrt();
-        let unchanged = calls_before / (relieved_at - self.since).max(onset) * time_after;
-        if time_after < (fleet.startup / 4.0).max(2.0)
-            || calls_after + 1.5 * deviation(calls_after) < unchanged * (1.0 - LEAST_RELIEF)
-        {
-            return None;
+    fn note_calls_at_onset(&mut self, arrived: Seconds, calls: f64) {
+        self.calls_at_onset += calls;
+        if arrived > self.batch.0 + LEAST_GAP {
+            self.batch = (arrived, 0.0);
         }
+        self.batch.1 += calls;
+        self.largest_batch_at_onset = self.largest_batch_at_onset.max(self.batch.1);
+    }
+
+    /// `None` while the calls may be retries.
+    fn rate_of_new_callers(
+        &self,
+        now: Seconds,
+        fleet: Pace,
+        onset: Seconds,
+        shows_pause: bool,
+    ) -> Option<f64> {
         let time = now - self.since;
         let rate = self.calls / time;
-        // A rate that has grown since the onset may still be retries that pile up. It is believed
-        // only as far as twice what was served.
-        let at_onset = (self.calls_at_onset + 3.0 * deviation(self.calls_at_onset)) / onset;
-        let most = if self.follows_a_pause && rate <= at_onset * (1.0 + LEAST_RELIEF) {
-            rate
-        } else {
-            2.0 * self.served / time
-        };
-        Some(rate.min(most))
+        // Retries pile up as new callers join them, so their rate grows. The onset can have had one
+        // batch fewer than its share, or fewer calls by chance.
+        let has_grown =
+            |missed: f64| rate > (self.calls_at_onset + missed) / onset * (1.0 + LEAST_RELIEF);
+        let batch = self.largest_batch_at_onset;
+        if !self.calls_go_on(now, fleet, onset)? || shows_pause && has_grown(batch) {
+            return None;
+        }
+        let by_chance = 3.0 * (self.calls_at_onset * fleet.call_size).sqrt();
+        // Retries whose pauses vary pile up too, so such a rate is believed only as far as twice what
+        // was served.
+        Some(
+            match self.follows_a_pause && !has_grown(batch.max(by_chance)) {
+                true => rate,
+                false => rate.min(2.0 * self.served / time),
+            },
+        )
+    }
+
+    /// Whether serving the first callers has left the calls as many as before. `None` if it is too
+    /// early to say.
+    fn calls_go_on(&self, now: Seconds, fleet: Pace, onset: Seconds) -> Option<bool> {
+        let (relieved_at, calls_before) = self.relieved?;
+        let (time_after, calls_after) = (now - relieved_at, self.calls - calls_before);
+        // The time before began with a batch and ended with one, so it had one more than its share.
+        let share_before = calls_before - self.largest_batch_at_onset;
+        let unchanged = share_before / (relieved_at - self.since).max(onset) * time_after;
+        // Few calls cannot tell a small fall from chance, so they are watched for as long as there is
+        // time. Only then do they get the benefit of the doubt.
+        let sync = fleet.horizon - fleet.startup;
+        let is_due = now >= self.since + DOUBTED_STARTUPS * fleet.startup - sync;
+        let doubt = 1.5 * (calls_after * fleet.call_size).sqrt() * if is_due { 1.0 } else { -1.0 };
+        let is_long_enough = time_after >= (fleet.startup / 4.0).max(2.0);
+        is_long_enough.then_some(calls_after + doubt >= unchanged * (1.0 - LEAST_RELIEF))
     }
 }

@@ -89,9 +89,10 @@ fn a_rush_of_retrying_callers_costs_about_what_one_of_waiting_callers_does() {
     assert!(dear.count() <= 1);
     assert_median(&waiting, |run| run.idle() / (32.0 * 400.0), ..0.62);
     assert_median(&waiting, Outcome::p95_wait, ..1.1 * 24.0);
-    let retrying = runs(&slow(Caller::Retries(1.0)), 7);
-    assert_median(&retrying, Outcome::p95_wait, ..1.5 * 24.0);
-    assert_median(&retrying, |run| run.idle() / (32.0 * 400.0), ..0.7);
+    // Their retries pile up, and must not pass for a rate of new matches.
+    let retrying = runs(&slow(Caller::Retries(1.0)), 11);
+    assert_median(&retrying, Outcome::p95_wait, ..1.1 * 24.0);
+    assert_median(&retrying, |run| run.idle() / (32.0 * 400.0), ..0.58);
 }
 
 #[test]
@@ -239,6 +240,42 @@ fn retries_after_random_pauses_start_about_two_servers_for_each_match() {
             let created = |run: &Outcome| f64::from(run.clusters[0].created) / matches as f64;
             assert_median(&runs(&scenario, 3), created, 1.0..2.5);
         }
+    }
+}
+
+#[test]
+fn long_pauses_that_vary_a_little_do_not_pass_for_callers_that_never_retry() {
+    for (query, startup, sync, pause) in [
+        ("max=9000", 30.0, 1.0, 5.0),
+        ("max=9000&startup=90s", 90.0, 30.0, 10.0),
+    ] {
+        for matches in [4, 12, 60] {
+            let scenario = Scenario {
+                sync,
+                scatter: 1.1 * pause,
+                jitter: 0.1 * pause,
+                ..burst(matches, Caller::Retries(pause), query, startup)
+            };
+            let created = |run: &Outcome| f64::from(run.clusters[0].created) / matches as f64;
+            assert_median(&runs(&scenario, 5), created, 1.0..2.0);
+        }
+    }
+}
+
+#[test]
+fn batches_that_are_never_retried_get_most_of_their_fleet_within_three_start_ups() {
+    let rates: [fn(f64) -> f64; 2] = [|_| 20.0, |_| 2.0];
+    for (rate, tick) in rates.into_iter().zip([5.0, 13.0]) {
+        let scenario = Scenario {
+            rate,
+            tick,
+            sync: 2.0,
+            length: 135.0,
+            ..burst(0, Caller::GivesUp, "max=9000", 30.0)
+        };
+        let shares = (0..7).map(|seed| scenario.run(seed).served_at_once(tick + 90.0));
+        let mean = shares.sum::<f64>() / 7.0;
+        assert!(mean > 0.85, "{tick}: {mean}");
     }
 }
 
