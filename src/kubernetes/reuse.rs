@@ -8,7 +8,7 @@
 //! matches.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
     time::Duration,
@@ -39,9 +39,16 @@ static FAILURE_LOG: LogLimit = LogLimit::new();
 /// The left-over stamps in one namespace.
 #[derive(Default)]
 pub struct LeftOvers {
-    /// By server name. Most servers have no entry.
-    known: Mutex<HashMap<String, Known>>,
+    servers: Mutex<Servers>,
     has_removals: Notify,
+}
+
+/// The servers that have left-over stamps, which are usually few.
+#[derive(Default)]
+struct Servers {
+    by_name: HashMap<String, Known>,
+    /// Those that need a write, the most urgent first.
+    due: BTreeSet<(Rank, String)>,
 }
 
 struct Known {
@@ -54,8 +61,15 @@ struct Known {
 /// The write that is still needed to take the stamps off a server's latest version.
 struct Removal {
     patch: Value,
-    is_between_matches: bool,
+    rank: Rank,
+}
+
+/// A server that cannot be written holds up no other. One in a new match goes first, because a later
+/// copy could not tell that its stamps are left over.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
     failures: u32,
+    is_between_matches: bool,
 }
 
 /// A label that holds a stamp, or the annotation that holds the receipts.
@@ -71,8 +85,8 @@ impl LeftOvers {
         if server.state() != State::Allocated {
             return marks(server).collect();
         }
-        let known = self.known.lock();
-        let known = (server.metadata.name.as_ref()).and_then(|name| known.get(name));
+        let servers = self.servers.lock();
+        let known = (server.metadata.name.as_ref()).and_then(|name| servers.by_name.get(name));
         if known.is_none() && !server.has_outlived_match {
             return Vec::new();
         }
@@ -86,12 +100,11 @@ impl LeftOvers {
 
     pub fn follow(&self, change: &Change<GameServer>) {
         match change {
-            Change::ListBegan => {
-                (self.known.lock().values_mut()).for_each(|known| known.is_unlisted = true)
-            }
+            Change::ListBegan => (self.servers.lock().by_name.values_mut())
+                .for_each(|known| known.is_unlisted = true),
             Change::Listed(server) | Change::Applied(server) => self.note(server),
-            Change::ListEnded(_) => self.known.lock().retain(|_, known| !known.is_unlisted),
-            Change::Deleted(server) => drop(self.known.lock().remove(&server.name_any())),
+            Change::ListEnded(_) => self.servers.lock().forget_unlisted(),
+            Change::Deleted(server) => drop(self.servers.lock().take(&server.name_any())),
             Change::Current | Change::Stale(_) | Change::Forbidden(_) => {}
         }
     }
@@ -99,7 +112,7 @@ impl LeftOvers {
     fn note(&self, server: &GameServer) {
         let (name, left_over) = (server.name_any(), self.on(server));
         if left_over.is_empty() {
-            self.known.lock().remove(&name);
+            self.servers.lock().take(&name);
             return;
         }
         // Only a Ready, Allocated or Reserved server is written. Any other is about to be deleted or
@@ -107,27 +120,29 @@ impl LeftOvers {
         let is_worth_a_write = server.state() != State::Starting || server.is_reserved();
         let removal = is_worth_a_write.then(|| Removal {
             patch: removal(server, &left_over),
-            is_between_matches: server.state() != State::Allocated,
-            failures: 0,
+            rank: Rank {
+                failures: 0,
+                is_between_matches: server.state() != State::Allocated,
+            },
         });
         let known = Known {
             fingerprints: left_over.iter().map(|mark| mark.fingerprint).collect(),
             is_unlisted: false,
             removal,
         };
-        self.known.lock().insert(name, known);
+        self.servers.lock().put(name, known);
         self.has_removals.notify_one();
     }
 
     /// Writes one server at a time, and never returns.
     pub async fn remove(self: Arc<Self>, api: Api<GameServer>) {
         loop {
-            let Some((name, patch)) = self.next_removal() else {
+            let Some((name, patch)) = self.servers.lock().next_removal() else {
                 self.has_removals.notified().await;
                 continue;
             };
             let written = write(&api, &name, &patch).await;
-            self.settle(&name, &patch, written.is_ok());
+            self.servers.lock().settle(&name, &patch, written.is_ok());
             let Err(cause) = written else {
                 continue;
             };
@@ -143,27 +158,47 @@ impl LeftOvers {
             sleep(PAUSE_AFTER_FAILURE).await;
         }
     }
+}
 
-    /// A server that cannot be written holds up no other. One in a new match goes first, because a
-    /// later copy could not tell that its stamps are left over.
+impl Servers {
+    fn take(&mut self, name: &str) -> Option<Known> {
+        let (name, known) = self.by_name.remove_entry(name)?;
+        if let Some(removal) = &known.removal {
+            self.due.remove(&(removal.rank, name));
+        }
+        Some(known)
+    }
+
+    fn put(&mut self, name: String, known: Known) {
+        self.take(&name);
+        if let Some(removal) = &known.removal {
+            self.due.insert((removal.rank, name.clone()));
+        }
+        self.by_name.insert(name, known);
+    }
+
+    fn forget_unlisted(&mut self) {
+        self.by_name.retain(|_, known| !known.is_unlisted);
+        self.due.retain(|(_, name)| self.by_name.contains_key(name));
+    }
+
     fn next_removal(&self) -> Option<(String, Value)> {
-        let known = self.known.lock();
-        let due = (known.iter()).filter_map(|(name, known)| Some((name, known.removal.as_ref()?)));
-        let (name, removal) = due.min_by_key(|(_, it)| (it.failures, it.is_between_matches))?;
+        let (_, name) = self.due.first()?;
+        let removal = self.by_name[name].removal.as_ref()?;
         Some((name.clone(), removal.patch.clone()))
     }
 
-    fn settle(&self, name: &str, patch: &Value, is_done: bool) {
-        let mut known = self.known.lock();
-        let Some(Known { removal, .. }) = known.get_mut(name) else {
+    fn settle(&mut self, name: &str, patch: &Value, is_done: bool) {
+        let Some(mut known) = self.take(name) else {
             return;
         };
         // During the write, the watch may have brought a newer version with a removal of its own.
-        match removal.as_mut().filter(|it| it.patch == *patch) {
-            Some(_) if is_done => *removal = None,
-            Some(failed) => failed.failures += 1,
+        match known.removal.as_mut().filter(|it| it.patch == *patch) {
+            Some(_) if is_done => known.removal = None,
+            Some(failed) => failed.rank.failures += 1,
             None => {}
         }
+        self.put(name.into(), known);
     }
 }
 
