@@ -7,8 +7,8 @@
 //!    could be served.
 //! 2. A few times a second the `planner` takes those notes, and those of the other replicas. Each
 //!    kind's `path` counts them as the `demand` of the calls' first choice.
-//! 3. That demand has a `forecast`, from its past `traffic`, and an estimate of the callers whose
-//!    `retries` are no new calls.
+//! 3. That demand has a `forecast`, from its past `traffic` and each `silence` in it, and an estimate of
+//!    the callers whose `retries` are no new calls.
 //! 4. `spread` lays waiting calls on fleets, and passes on what a fleet cannot hold.
 //! 5. The `rule` adds these up for one fleet, and the `floor` says how far that may be cut.
 //!
