@@ -58,7 +58,14 @@ impl Floor {
             .iter()
             .filter(|it| it.at > now - horizon);
         let protected = lately.fold(inherited, |most, sample| most.max(sample.protected));
-        let mut size = f64::from(fleet.report.status.replicas).min(last.in_use + protected);
+        // A review can be too old to show the last answer, and a replica that has not heard of that
+        // answer then undoes it. So while its own calls wait, each replica asks for theirs again.
+        let asked = match last.ready == 0.0 && waiting > 0.0 {
+            true => fleet.answer.size,
+            false => 0,
+        };
+        let replicas = fleet.report.status.replicas.max(asked);
+        let mut size = f64::from(replicas).min(last.in_use + protected);
 
         // A fleet that always has servers starting is using them, whether or not its figures say so.
         // It keeps the spare servers that it had, as far as such a flow needs them.

@@ -55,6 +55,8 @@ pub struct Scenario {
     pub has_redis: bool,
     /// Agones 1.59 or later.
     pub counts_allocations: bool,
+    /// A review's figures are up to this old, as they are when Agones's controller is busy.
+    pub report_lag: Seconds,
 }
 
 #[derive(Clone)]
@@ -87,6 +89,8 @@ pub struct Cluster {
     /// When each ends.
     matches: VecDeque<Seconds>,
     pub allocations: u64,
+    /// Its figures at the latest ticks, newest first.
+    statuses: VecDeque<Status>,
     /// Server-seconds outside a match, starting included.
     pub idle: f64,
     pub created: u32,
@@ -152,6 +156,7 @@ impl Scenario {
     pub fn run(&self, seed: u64) -> Outcome {
         let (mut arrivals, mut rng) = (Rng::with_seed(seed), Rng::with_seed(!seed));
         let (mut scattering, mut jitter) = (Rng::with_seed(seed + 1), Rng::with_seed(seed + 2));
+        let mut lags = Rng::with_seed(seed + 3);
         let names = Vec::from_iter((0..self.tiers.len()).map(|at| format!("tier-{at}")));
         let policies = Vec::from_iter((0..).zip(&names).map(|(at, name)| policy(name, at, 1)));
         let kind = kind(&policies, &[arena()]);
@@ -266,9 +271,17 @@ impl Scenario {
 
             for at in (0..clusters.len()).filter(is_up) {
                 let (cluster, tier) = (&mut clusters[at], &self.tiers[at]);
+                cluster.statuses.truncate((self.report_lag / TICK) as usize);
+                cluster.statuses.push_front(Status {
+                    allocations: cluster.allocations * u64::from(self.counts_allocations),
+                    ..cluster.status()
+                });
                 if tick % sync == phases[at].0 {
-                    let mut status = cluster.status();
-                    status.allocations = cluster.allocations * u64::from(self.counts_allocations);
+                    // No later review has older figures.
+                    cluster
+                        .statuses
+                        .truncate(lags.usize(1..=cluster.statuses.len()));
+                    let status = *cluster.statuses.back().unwrap();
                     cluster.desired = match tier.autoscaler {
                         Autoscaler::Buffer(size) => status.allocated_replicas + size,
                         Autoscaler::Webhook(query) => {

@@ -35,6 +35,7 @@ pub fn rush() -> Scenario {
         replicas: 1,
         has_redis: false,
         counts_allocations: true,
+        report_lag: 0.0,
     }
 }
 

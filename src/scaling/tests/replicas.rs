@@ -155,6 +155,22 @@ fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up_and_then_rest
 }
 
 #[test]
+fn reviews_that_do_not_yet_show_the_last_answer_seldom_cost_a_second_start_up() {
+    for (replicas, has_redis, most_slow) in [(1, false, 0), (3, true, 0), (3, false, 4)] {
+        let scenario = Scenario {
+            replicas,
+            has_redis,
+            report_lag: 1.5,
+            length: 100.0,
+            ..burst(5, Caller::Waits, "max=900", 30.0)
+        };
+        let runs = runs(&scenario, 40);
+        let slow = runs.iter().filter(|run| run.p95_wait() > 55.0).count();
+        assert!(slow <= most_slow, "{replicas} {has_redis}: {slow}");
+    }
+}
+
+#[test]
 fn a_replica_that_first_meets_a_starting_fleet_adds_its_own_waiting_calls() {
     let scenario = Scenario {
         replicas: 3,
