@@ -193,14 +193,14 @@ impl Forecast {
         if least_rate == 0.0 && self.surprised_at > self.began_at + 1.5 * horizon {
             margin *= ((now - self.surprised_at) / (RUSH_HORIZONS * horizon)).clamp(0.5, 1.0);
         }
-        // At a share of a half there is no margin, and so no server for a call that may not come.
-        let keeps_one = terms.at_once > 0.5 && self.silences.is_ordinary(now);
-        let is_used = keeps_one || self.silences.current(now) < USUAL_SPAN * horizon;
-        let stock = match is_used && m > 1e-6 {
-            true => m - replaced + margin,
-            false => 0.0,
+        // Servers that outlast a long silence are a margin too, and a share of a half has none.
+        let outlasts_silence = terms.at_once > 0.5 && self.silences.is_ordinary(now);
+        let is_used = outlasts_silence || self.silences.current(now) < USUAL_SPAN * horizon;
+        let (m, stock) = match is_used && m > 1e-6 {
+            true => (m, m - replaced + margin),
+            false => (0.0, 0.0),
         };
-        let stock = stock.max(if keeps_one { LEAST_STOCK } else { 0.0 });
+        let stock = stock.max(if outlasts_silence { LEAST_STOCK } else { 0.0 });
         // An average can rise a little as its span moves over old calls, which must start no server.
         if has_new_calls || stock < self.stock {
             (self.expected, self.stock) = (m, stock);

@@ -55,18 +55,22 @@ impl History {
         self.points.push_back((now, self.total));
     }
 
-    /// Of the points before `coarse_until`, keeps one in each `step`, and fewer of the very old ones.
-    /// Forgets what is before `oldest`.
+    /// Before `coarse_until`, joins the times between points into spans of up to `step`, and into
+    /// longer ones as they grow very old. Forgets what is before `oldest`.
     pub fn thin(&mut self, oldest: Seconds, coarse_until: Seconds, step: Seconds) {
         while self.points.get(1).is_some_and(|(at, _)| *at <= oldest) {
             self.points.pop_front();
         }
-        let mut kept = f64::MIN;
-        self.points.retain(|&(at, _)| {
-            let stays = at >= coarse_until || at >= kept + step.max((coarse_until - at) / 64.0);
-            kept = if stays { at } else { kept };
-            stays
-        });
+        let mut kept = 0;
+        for index in 1..self.points.len() {
+            let (from, at) = (self.points[kept].0, self.points[index].0);
+            let next = self.points.get(index + 1).map_or(f64::MAX, |it| it.0);
+            if at >= coarse_until || next > from + step.max((coarse_until - at) / 64.0) {
+                kept += 1;
+                self.points.swap(kept, index);
+            }
+        }
+        self.points.truncate(kept + 1);
     }
 
     /// How far back from `now` one must go to find `count`. It is the whole history if that has less.

@@ -196,12 +196,13 @@ impl Shortage {
         shows_pause: bool,
     ) -> Option<f64> {
         let time = now - self.since;
-        let rate = self.calls / time;
+        // The time began with a batch and ends with one, so it has had one more than its share.
+        let batch = self.largest_batch_at_onset;
+        let rate = (self.calls - batch) / time;
         // Retries pile up as new callers join them, so their rate grows. The onset can have had one
         // batch fewer than its share, or fewer calls by chance.
         let has_grown =
             |missed: f64| rate > (self.calls_at_onset + missed) / onset * (1.0 + LEAST_RELIEF);
-        let batch = self.largest_batch_at_onset;
         if !self.calls_go_on(now, fleet, onset)? || shows_pause && has_grown(batch) {
             return None;
         }
@@ -221,7 +222,6 @@ impl Shortage {
     fn calls_go_on(&self, now: Seconds, fleet: Pace, onset: Seconds) -> Option<bool> {
         let (relieved_at, calls_before) = self.relieved?;
         let (time_after, calls_after) = (now - relieved_at, self.calls - calls_before);
-        // The time before began with a batch and ended with one, so it had one more than its share.
         let share_before = calls_before - self.largest_batch_at_onset;
         let unchanged = share_before / (relieved_at - self.since).max(onset) * time_after;
         // Few calls cannot tell a small fall from chance, so they are watched for as long as there is

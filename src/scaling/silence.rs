@@ -1,8 +1,8 @@
 //! Whether a fleet that has had no call for a while should still expect one.
 //!
 //! The call that ends a silence misses if the fleet has gone to zero meanwhile. Whatever the traffic,
-//! only about one silence in a hundred is longer than the hundred before it. So a fleet that keeps a
-//! server through any silence up to that length can promise 99%, however rare its calls are.
+//! only about one silence in a hundred is longer than the hundred before it. So a fleet that keeps its
+//! spare servers through any silence up to that length can promise 99%, however rare its calls are.
 
 use super::Seconds;
 
@@ -40,8 +40,10 @@ impl Silences {
         }
         self.last_call = Some(now);
         self.calls_in_round += calls;
-        if self.calls_in_round >= 1.0 / (1.0 - at_once) {
-            (self.longest, self.calls_in_round) = ([0.0, self.longest[0]], 0.0);
+        let rounds = self.calls_in_round * (1.0 - at_once);
+        if rounds >= 1.0 {
+            let before = if rounds < 2.0 { self.longest[0] } else { 0.0 };
+            (self.longest, self.calls_in_round) = ([0.0, before], 0.0);
         }
     }
 

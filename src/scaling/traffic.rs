@@ -42,6 +42,8 @@ pub struct Traffic {
     /// When the traffic was last seen to jump, within two horizons.
     pub jumped_at: Seconds,
     burst_at: Seconds,
+    /// The total once the latest burst was over.
+    total_after_burst: f64,
     /// Until then the calls are those of a single burst, and say nothing of the usual traffic.
     pub unusual_until: Seconds,
     /// The part of a server that the latest call wanted.
@@ -60,6 +62,7 @@ impl Traffic {
             changed_at: f64::MIN,
             jumped_at: f64::MIN,
             burst_at: f64::MIN,
+            total_after_burst: 0.0,
             unusual_until: f64::MIN,
             call_size: 1.0,
             clumps: AllClumps::default(),
@@ -170,10 +173,17 @@ impl Traffic {
         let clumping = self.most_clumping();
         let is_burst = count(1.0) > usual + BURST * ((clumping * usual).sqrt() + clumping);
         if is_burst && now > self.unusual_until {
-            if now > self.burst_at + CALM_HORIZONS * horizon {
+            // Bursts that keep coming, or that are most of a fleet's calls, are its usual traffic.
+            let calm = now - self.burst_at;
+            let between = self.total() - self.total_after_burst - count(1.0);
+            let is_most = calm < LONGEST_MEMORY && between < count(1.0);
+            if calm > CALM_HORIZONS * horizon && !is_most {
                 self.unusual_until = now + BURST_HORIZONS * horizon;
             }
             self.burst_at = now;
+        }
+        if now < self.burst_at + BURST_HORIZONS * horizon {
+            self.total_after_burst = self.total();
         }
     }
 

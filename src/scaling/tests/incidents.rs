@@ -74,6 +74,29 @@ fn calls_that_are_refused_beside_ready_servers_do_not_widen_the_margin() {
 }
 
 #[test]
+fn reserved_servers_are_part_of_the_buffer_again_once_the_calls_have_stopped() {
+    let (mut rig, query) = (rig(&[]), "max=1000&buffer=4");
+    let mut size = 4;
+    let mut review = |rig: &mut Rig| {
+        rig.now += 30.0;
+        let status = Status {
+            replicas: size,
+            reserved_replicas: 4,
+            ready_replicas: size - 4,
+            ..EMPTY
+        };
+        size = rig.review("a", query, status);
+        size
+    };
+    for _ in 0..3 {
+        review(&mut rig);
+        rig.call(&one_cluster(), None, served_by("a"));
+    }
+    let sizes = Vec::from_iter((0..200).map(|_| review(&mut rig)));
+    assert!(sizes[0] > 4 && sizes[199] == 4, "{sizes:?}");
+}
+
+#[test]
 fn servers_that_take_longer_than_startup_says_come_on_top() {
     for (real_startup, least) in [(45.0, 0.96), (60.0, 0.85), (100.0, 0.75)] {
         let scenario = Scenario {

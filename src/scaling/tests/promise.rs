@@ -177,6 +177,13 @@ fn the_last_server_stays_for_twice_the_longest_recent_silence_and_at_most_a_day(
     }
 }
 
+#[test]
+fn clumps_that_are_hours_apart_and_all_of_a_fleets_calls_are_provided_for() {
+    let clumps = (1..40).flat_map(|clump| [f64::from(clump) * 18_000.0; 10]);
+    let share = play(&Vec::from_iter(clumps), 0.99).share_at_once(100);
+    assert!(share > 0.9, "{share}");
+}
+
 /// The example of `docs/scaling.md`.
 #[test]
 fn twelve_calls_a_horizon_need_nineteen_spare_servers() {

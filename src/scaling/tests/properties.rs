@@ -2,7 +2,10 @@
 
 use fastrand::Rng;
 
-use super::{super::review::Limits, *};
+use super::{
+    super::{history::History, review::Limits},
+    *,
+};
 
 const SEEDS: u64 = 150;
 
@@ -146,4 +149,19 @@ fn bursts_a_start_up_apart_do_not_make_it_flap() {
     let settled = &answers[150..];
     let (least, most) = (settled.iter().min().unwrap(), settled.iter().max().unwrap());
     assert!(*least >= 20 && most - least <= 3, "{settled:?}");
+}
+
+#[test]
+fn thinning_a_history_never_spreads_calls_over_the_silence_after_them() {
+    for seed in 0..SEEDS {
+        let (mut rng, mut history) = (Rng::with_seed(seed), History::new(0.0));
+        let last_call = rng.u32(1..50);
+        for second in 1..200 {
+            history.add(if second <= last_call { 1.0 } else { 0.0 });
+            let now = f64::from(second);
+            history.note(now);
+            history.thin(0.0, now - 20.0, 8.0);
+        }
+        assert_eq!(history.within(199.0, 191.0 - f64::from(last_call)), 0.0);
+    }
 }

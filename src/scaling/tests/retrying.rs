@@ -129,7 +129,8 @@ fn an_ordinary_gap_between_rare_calls_does_not_end_the_belief_in_their_rate() {
 
 #[test]
 fn the_cloud_takes_what_a_full_first_tier_refuses_and_no_multiple_of_it() {
-    for (caller, at_once) in [(Caller::GivesUp, 0.9), (Caller::Retries(1.0), 0.9)] {
+    // The cloud needs about 110 servers, and more for a while if refused callers come back.
+    for (caller, limit) in [(Caller::GivesUp, 160.0), (Caller::Retries(1.0), 200.0)] {
         let scenario = Scenario {
             caller,
             tiers: vec![tier("max=30&startup=6s", 0), cloud()],
@@ -138,9 +139,9 @@ fn the_cloud_takes_what_a_full_first_tier_refuses_and_no_multiple_of_it() {
             ..rush()
         };
         let runs = Vec::from_iter((0..3).map(|seed| scenario.run(seed)));
-        assert_median(&runs, |run| run.served_at_once(30.0), at_once..);
+        assert_median(&runs, |run| run.served_at_once(30.0), 0.9..);
         let most = |run: &Outcome| run.clusters[1].answers.iter().map(|it| it.1).max();
-        assert_median(&runs, |run| most(run).unwrap().into(), ..160.0);
+        assert_median(&runs, |run| most(run).unwrap().into(), ..limit);
     }
 }
 
@@ -276,6 +277,21 @@ fn batches_that_are_never_retried_get_most_of_their_fleet_within_three_start_ups
         let shares = (0..7).map(|seed| scenario.run(seed).served_at_once(tick + 90.0));
         let mean = shares.sum::<f64>() / 7.0;
         assert!(mean > 0.85, "{tick}: {mean}");
+    }
+}
+
+#[test]
+fn one_batch_of_keyed_matches_and_a_later_call_are_no_rate() {
+    let scenario = Scenario {
+        has_keys: true,
+        scatter: 0.5,
+        sync: 2.0,
+        rate: |at| if (55.0..80.0).contains(&at) { 0.1 } else { 0.0 },
+        ..burst(60, Caller::Retries(1.0), "max=9000", 30.0)
+    };
+    for run in runs(&scenario, 5) {
+        let (created, matches) = (run.clusters[0].created, run.calls.len() as u32);
+        assert!(created <= matches + 8, "{created} for {matches}");
     }
 }
 
