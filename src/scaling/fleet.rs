@@ -149,12 +149,15 @@ impl Fleet {
         self.note_gap(at - last.at);
 
         // Before Agones 1.59 there is no count of allocations, and a match that ends hides one that
-        // begins.
-        let rise = status
-            .allocated_replicas
-            .saturating_sub(before.allocated_replicas);
-        let counted = status.allocations.saturating_sub(before.allocations);
-        let reported = (counted.max(rise.into()) as f64).min(MOST_TAKEN);
+        // begins. Where there is one, it runs ahead of the Allocated servers, so the two must not mix.
+        let (count, earlier) = match status.allocations {
+            0 => (
+                status.allocated_replicas.into(),
+                before.allocated_replicas.into(),
+            ),
+            count => (count, before.allocations),
+        };
+        let reported = (count.saturating_sub(earlier) as f64).min(MOST_TAKEN);
         let (alone, sharing) = std::mem::take(&mut self.served);
         self.unreported *= (-(at - last.at) / (8.0 * self.horizon())).exp();
         self.unreported += alone + sharing - reported;

@@ -96,6 +96,27 @@ fn reserved_servers_are_part_of_the_buffer_again_once_the_calls_have_stopped() {
     assert!(sizes[0] > 4 && sizes[199] == 4, "{sizes:?}");
 }
 
+/// Agones counts an allocation at once, and shows the server as Allocated a moment later.
+#[test]
+fn an_allocation_that_two_reviews_show_counts_once() {
+    let last_answer = |allocated_at_first| {
+        let mut rig = rig(&[]);
+        let review = |rig: &mut Rig, allocations, allocated| {
+            rig.now += 1.0;
+            let status = Status {
+                allocations,
+                ..status(allocated, 10 - allocated, 0)
+            };
+            rig.review("a", ROOMY, status)
+        };
+        (0..60).for_each(|_| _ = review(&mut rig, 0, 0));
+        (0..5).for_each(|_| rig.call(&one_cluster(), None, served_by("a")));
+        review(&mut rig, 5, allocated_at_first);
+        (0..3).fold(0, |_, _| review(&mut rig, 5, 5))
+    };
+    assert_eq!(last_answer(0), last_answer(5));
+}
+
 #[test]
 fn servers_that_take_longer_than_startup_says_come_on_top() {
     for (real_startup, least) in [(45.0, 0.96), (60.0, 0.85), (100.0, 0.75)] {

@@ -80,7 +80,11 @@ async fn five_matches_wait_on_three_replicas(name: &'static str, redis: Option<R
     let url = url.replace(&first, &reviews.address.to_string());
     let history = eu.history();
     eu.create(slow_fleet("arena", STARTUP)).await;
-    eu.create(autoscaler("arena", webhook(&url))).await;
+    // Replicas that share nothing learn of each other's answers only from the next review. A busy
+    // controller can need over a second to show them, so this is the sync that the manual gives.
+    let mut autoscaler = autoscaler("arena", webhook(&url));
+    autoscaler["spec"]["sync"]["fixedInterval"]["seconds"] = 2.into();
+    eu.create(autoscaler).await;
     let each_is_reviewed = || join_all(replicas.iter().map(|replica| after_reviews(replica, 1)));
     each_is_reviewed().await;
     if let Some(mut redis) = redis {
