@@ -19,7 +19,7 @@ use super::{
 
 /// The correction is at most this, since some misses have causes that no margin cures.
 const MOST_CORRECTION: f64 = 24.0;
-/// It rises by at most this much in a horizon, so only misses that keep coming raise it far.
+/// A horizon's misses count for at most this much, so only misses that keep coming raise it far.
 const MOST_CORRECTION_STEP: f64 = 2.0;
 /// The stock of a fleet that keeps its last server, and expects almost no calls.
 const LEAST_STOCK: f64 = 0.01;

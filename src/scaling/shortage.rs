@@ -207,14 +207,12 @@ impl Shortage {
             return None;
         }
         let by_chance = 3.0 * (self.calls_at_onset * fleet.call_size).sqrt();
-        // Retries whose pauses vary pile up too, so such a rate is believed only as far as twice what
+        if self.follows_a_pause && !has_grown(batch.max(by_chance)) {
+            return Some(rate);
+        }
+        // These may be retries whose pauses vary, so the rate is believed only as far as twice what
         // was served.
-        Some(
-            match self.follows_a_pause && !has_grown(batch.max(by_chance)) {
-                true => rate,
-                false => rate.min(2.0 * self.served / time),
-            },
-        )
+        Some(rate.min(2.0 * self.served / time))
     }
 
     /// Whether serving the first callers has left the calls as many as before. `None` if it is too
