@@ -98,3 +98,18 @@ async fn a_higher_share_keeps_more_spare_servers_and_serves_no_fewer_calls_at_on
         assert!(100 * high.served >= 95 * high.calls, "{summary}");
     }
 }
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_fleet_keeps_a_server_through_a_silence_as_long_as_one_that_it_has_seen() {
+    // With a sync of a second, a single call keeps a server for 32 horizons of two seconds.
+    let eu = Scaled::start("silences", slow_fleet("arena", 1), "max=9&startup=1s").await;
+    let silence = seconds(80);
+    let mut found_ready = Vec::new();
+    for call in 0..3 {
+        sleep(if call > 0 { silence } else { Duration::ZERO }).await;
+        found_ready.push(capacity(&eu.gateway).await["fleets"][0]["ready"].clone());
+        assert_served([&waiting(eu.gateway.call(), 30).grpc().await]);
+    }
+    assert_eq!(found_ready, [0, 0, 1]);
+}
