@@ -59,7 +59,7 @@ impl Floor {
             .filter(|it| it.at > now - horizon);
         let protected = lately.fold(inherited, |most, sample| most.max(sample.protected));
         // A review can be too old to show the last answer, and a replica that has not heard of that
-        // answer then undoes it. So while its own calls wait, each replica asks for theirs again.
+        // answer then undoes it. So while its own calls wait, each replica repeats its last answer.
         let asked = match last.ready == 0.0 && waiting > 0.0 {
             true => fleet.answer.size,
             false => 0,

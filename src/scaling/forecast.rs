@@ -21,7 +21,7 @@ use super::{
 const MOST_CORRECTION: f64 = 24.0;
 /// A horizon's misses count for at most this much, so only misses that keep coming raise it far.
 const MOST_CORRECTION_STEP: f64 = 2.0;
-/// The stock of a fleet that keeps its last server, and expects almost no calls.
+/// The stock of a fleet that expects almost no calls. The rule rounds it up to one server.
 const LEAST_STOCK: f64 = 0.01;
 /// No margin could have met a sudden rush, so the misses of its first horizons correct nothing.
 /// That holds only after a calm: rushes that keep coming are the fleet's ordinary traffic.
@@ -130,7 +130,7 @@ impl Forecast {
         self.traffic.call_size
     }
 
-    /// About how many servers calls have wanted for as long as the forecast remembers.
+    /// About how many servers calls have wanted in the last [`USUAL_SPAN`] horizons.
     pub fn recently_wanted(&self) -> f64 {
         self.expected * USUAL_SPAN
     }
@@ -193,7 +193,7 @@ impl Forecast {
         if least_rate == 0.0 && self.surprised_at > self.began_at + 1.5 * horizon {
             margin *= ((now - self.surprised_at) / (RUSH_HORIZONS * horizon)).clamp(0.5, 1.0);
         }
-        // Servers that outlast a long silence are a margin too, and a share of a half has none.
+        // `at-once=0.5` asks for no margin, so it also keeps no servers through a long silence.
         let outlasts_silence = terms.at_once > 0.5 && self.silences.is_ordinary(now);
         let is_used = outlasts_silence || self.silences.current(now) < USUAL_SPAN * horizon;
         let (m, stock) = match is_used && m > 1e-6 {

@@ -32,7 +32,7 @@ pub struct Shortages {
     /// Servers a second that are wanted by callers who do not retry.
     pub believed_rate: f64,
     believed_until: Seconds,
-    /// The longest silence that the believed calls have had.
+    /// The longest gap between the calls from which the rate was taken.
     believed_gap: Seconds,
     last_call: Seconds,
     /// From when to when calls have been going away without a pause.
@@ -196,14 +196,14 @@ impl Shortage {
         shows_pause: bool,
     ) -> Option<f64> {
         let time = now - self.since;
-        // The time began with a batch and ends with one, so it has had one more than its share.
+        // Three batches span only two gaps, so one batch is left out of the rate.
         let batch = self.largest_batch_at_onset;
         let rate = (self.calls - batch) / time;
         // Retries pile up as new callers join them, so their rate grows. The onset can have had one
         // batch fewer than its share, or fewer calls by chance.
         let has_grown =
             |missed: f64| rate > (self.calls_at_onset + missed) / onset * (1.0 + LEAST_RELIEF);
-        if !self.calls_go_on(now, fleet, onset)? || shows_pause && has_grown(batch) {
+        if !self.calls_go_on(now, fleet, onset) || shows_pause && has_grown(batch) {
             return None;
         }
         let by_chance = 3.0 * (self.calls_at_onset * fleet.call_size).sqrt();
@@ -215,19 +215,20 @@ impl Shortage {
         Some(rate.min(2.0 * self.served / time))
     }
 
-    /// Whether serving the first callers has left the calls as many as before. `None` if it is too
-    /// early to say.
-    fn calls_go_on(&self, now: Seconds, fleet: Pace, onset: Seconds) -> Option<bool> {
-        let (relieved_at, calls_before) = self.relieved?;
+    /// Whether the first callers have been served, and the calls are still as many as before.
+    fn calls_go_on(&self, now: Seconds, fleet: Pace, onset: Seconds) -> bool {
+        let Some((relieved_at, calls_before)) = self.relieved else {
+            return false;
+        };
         let (time_after, calls_after) = (now - relieved_at, self.calls - calls_before);
-        let share_before = calls_before - self.largest_batch_at_onset;
-        let unchanged = share_before / (relieved_at - self.since).max(onset) * time_after;
+        let calls_in_gaps = calls_before - self.largest_batch_at_onset;
+        let unchanged = calls_in_gaps / (relieved_at - self.since).max(onset) * time_after;
         // Few calls cannot tell a small fall from chance, so they are watched for as long as there is
         // time. Only then do they get the benefit of the doubt.
         let sync = fleet.horizon - fleet.startup;
         let is_due = now >= self.since + DOUBTED_STARTUPS * fleet.startup - sync;
         let doubt = 1.5 * (calls_after * fleet.call_size).sqrt() * if is_due { 1.0 } else { -1.0 };
         let is_long_enough = time_after >= (fleet.startup / 4.0).max(2.0);
-        is_long_enough.then_some(calls_after + doubt >= unchanged * (1.0 - LEAST_RELIEF))
+        is_long_enough && calls_after + doubt >= unchanged * (1.0 - LEAST_RELIEF)
     }
 }

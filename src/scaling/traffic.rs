@@ -5,7 +5,7 @@
 
 use super::{Seconds, clumps::Clumps, history::History};
 
-/// Calls are averaged since the traffic last changed, over at most this many horizons.
+/// Calls are averaged since the traffic last changed, and usually over at most this many horizons.
 pub const USUAL_SPAN: f64 = 32.0;
 /// Where those hold fewer clumps than this, the average goes further back for them.
 const LEAST_CLUMPS: f64 = 8.0;
@@ -175,9 +175,9 @@ impl Traffic {
         if is_burst && now > self.unusual_until {
             // Bursts that keep coming, or that are most of a fleet's calls, are its usual traffic.
             let calm = now - self.burst_at;
-            let between = self.total() - self.total_after_burst - count(1.0);
-            let is_most = calm < LONGEST_MEMORY && between < count(1.0);
-            if calm > CALM_HORIZONS * horizon && !is_most {
+            let calls_between = self.total() - self.total_after_burst - count(1.0);
+            let bursts_are_most_calls = calm < LONGEST_MEMORY && calls_between < count(1.0);
+            if calm > CALM_HORIZONS * horizon && !bursts_are_most_calls {
                 self.unusual_until = now + BURST_HORIZONS * horizon;
             }
             self.burst_at = now;
