@@ -395,7 +395,7 @@ async fn gateways_that_point_at_each_other_do_not_loop() {
             0.0
         );
     }
-    assert_eq!(b.metric("allocgate_requests_total", "").await, 1.0);
+    b.wait_for_metric("allocgate_requests_total", "", 1.0).await;
 }
 
 #[tokio::test]

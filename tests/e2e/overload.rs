@@ -202,12 +202,9 @@ async fn slow_handshakes_headers_and_bodies_are_cut_off() {
         "{answer}"
     );
     assert_eq!(slow_stream.await.unwrap().headers()["grpc-status"], "3");
-    assert_eq!(
-        tls_gateway
-            .metric(DROPPED, "reason=handshake_timeout")
-            .await,
-        1.0
-    );
+    tls_gateway
+        .wait_for_metric(DROPPED, "reason=handshake_timeout", 1.0)
+        .await;
     assert!(eu.received().is_empty());
 }
 
@@ -236,7 +233,9 @@ async fn connections_past_the_limit_are_closed_until_one_ends() {
     let gateway = plaintext(&eu, &["--max-connections=2"]).await;
     let held = [http2(&gateway).await, http2(&gateway).await];
     assert_eq!(rest_of(connect(&gateway).await).await, "");
-    assert_eq!(gateway.metric(DROPPED, "reason=max_connections").await, 1.0);
+    gateway
+        .wait_for_metric(DROPPED, "reason=max_connections", 1.0)
+        .await;
     drop(held);
     gateway
         .wait_for_metric("allocgate_connections", "", 0.0)

@@ -140,5 +140,7 @@ async fn a_list_keeps_to_the_callers_namespaces_and_rate() {
     refused.assert_status(503, Code::Unavailable);
     assert!(refused.header("retry-after").is_some());
     let series = "allocgate_handle_calls_total";
-    assert_eq!(gateway.metric(series, "operation=list,code=OK").await, 2.0);
+    gateway
+        .wait_for_metric(series, "operation=list,code=OK", 2.0)
+        .await;
 }

@@ -6,6 +6,7 @@ mod versions;
 
 use crate::support::*;
 
+const CALLS: &str = "allocgate_queue_calls_total";
 const FILE: &str = "queues.yaml";
 const QUEUE: &str = "allocgate-queue";
 
@@ -47,7 +48,8 @@ fn version(reply: &Reply) -> &str {
     &reply.server()[..2]
 }
 
-async fn calls(gateway: &Gateway, version: &str, outcome: &str) -> f64 {
+/// A call is counted only once its answer has been written, so the count can lag behind the answer.
+async fn wait_for_calls(gateway: &Gateway, version: &str, outcome: &str, calls: f64) {
     let labels = format!("version=agones.dev/fleet={version},outcome={outcome}");
-    gateway.metric("allocgate_queue_calls_total", &labels).await
+    gateway.wait_for_metric(CALLS, &labels, calls).await;
 }

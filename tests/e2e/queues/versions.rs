@@ -20,7 +20,7 @@ async fn calls_divide_by_weight_and_an_edit_acts_at_once() {
             .iter()
             .all(|reply| reply.header(QUEUE) == Some("arena") && reply.attempts() == 1)
     );
-    assert_eq!(calls(&gateway, "v2", "allocated").await, on_v2 as f64);
+    wait_for_calls(&gateway, "v2", "allocated", on_v2 as f64).await;
 
     save(&gateway, &weights(0, 1, ""), "ok").await;
     let logged = gateway.wait_for_log("changed arena").await;
@@ -33,11 +33,13 @@ async fn calls_divide_by_weight_and_an_edit_acts_at_once() {
     for via in Via::BOTH {
         assert_eq!(version(&gateway.call().via(via).await), "v2");
     }
-    let matches = gateway.metric(
-        "allocgate_queue_matches_total",
-        "version=agones.dev/fleet=v2",
-    );
-    assert_eq!(matches.await, on_v2 as f64 + 2.0);
+    gateway
+        .wait_for_metric(
+            "allocgate_queue_matches_total",
+            "version=agones.dev/fleet=v2",
+            on_v2 as f64 + 2.0,
+        )
+        .await;
     let own = json!([{"matchLabels": {"agones.dev/fleet": "v1"}}]);
     assert_eq!(
         version(
@@ -108,9 +110,11 @@ async fn a_version_without_servers_falls_back_and_shows_but_weight_0_is_never_us
         .await;
     let replies = gateway.call().burst(60).await;
     assert!(replies.iter().all(|reply| version(reply) == "v1"));
-    let fell_back = calls(&gateway, "v2", "fell_back").await;
+    gateway.wait_for_metric(CALLS, "", 60.0).await;
+    let labels = "version=agones.dev/fleet=v2,outcome=fell_back";
+    let fell_back = gateway.metric(CALLS, labels).await;
     assert!(fell_back > 10.0);
-    assert_eq!(fell_back + calls(&gateway, "v1", "allocated").await, 60.0);
+    wait_for_calls(&gateway, "v1", "allocated", 60.0 - fell_back).await;
 
     let mut page = Browser::open(&format!("http://{}/", gateway.admin.unwrap())).await;
     let row = format!(
@@ -127,7 +131,7 @@ async fn a_version_without_servers_falls_back_and_shows_but_weight_0_is_never_us
             .header(QUEUE),
         Some("arena")
     );
-    assert_eq!(calls(&gateway, "v2", "no_server").await, 1.0);
+    wait_for_calls(&gateway, "v2", "no_server", 1.0).await;
     let line = r#""queue":"arena","version":"agones.dev/fleet=v2","ending":"no_server""#;
     eventually("the access log", async || gateway.stdout().contains(line)).await;
 }
@@ -179,7 +183,7 @@ async fn a_waiting_call_follows_a_rollback() {
                 ("v1", true)
             );
         }
-        assert_eq!(calls(&gateway, "v1", "allocated").await, 3.0);
+        wait_for_calls(&gateway, "v1", "allocated", 3.0).await;
         assert_eq!(eu.allocated().len(), 3);
     }
 }
@@ -194,7 +198,7 @@ async fn a_backfill_and_a_join_reach_a_match_of_a_version_that_has_no_weight() {
     let either = json!([{"gameServerState": "ALLOCATED"}, {}]);
     let backfill = gateway.call().field("gameServerSelectors", either);
     assert_eq!(backfill.clone().grpc().await.server(), began.server());
-    assert_eq!(calls(&gateway, "v2", "backfilled").await, 1.0);
+    wait_for_calls(&gateway, "v2", "backfilled", 1.0).await;
     let joined = gateway
         .call()
         .header(HANDLE, handle_of(&began))

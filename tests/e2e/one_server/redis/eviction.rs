@@ -35,6 +35,12 @@ async fn set_policy(redis: &Redis, policy: &str) {
         .await;
 }
 
+/// The gateway believes a safe policy for 20 ms. A test does not wait for the metric instead,
+/// because the next call must notice a change even before the gateway polls the policy again.
+async fn outlast_the_last_safe_policy() {
+    tokio::time::sleep(ms(25)).await;
+}
+
 async fn call_with_each_key(gateway: &Gateway) -> Vec<Reply> {
     join_all((0..KEYS).map(|key| gateway.call().header(KEY, key.to_string()).grpc())).await
 }
@@ -129,6 +135,7 @@ async fn a_policy_that_turns_to_allkeys_gets_no_retry_a_second_server() {
         let first = servers(&call_with_each_key(&gateway).await);
 
         set_policy(&redis, "allkeys-lru").await;
+        outlast_the_last_safe_policy().await;
         fill(&redis).await;
         let mut refused = 0;
         for (retry, first) in call_with_each_key(&gateway).await.iter().zip(first) {
@@ -221,6 +228,7 @@ async fn a_policy_that_cannot_be_seen_refuses_new_keys_until_info_is_granted() {
         );
 
         grant("-info").await;
+        outlast_the_last_safe_policy().await;
         assert_eq!(call.grpc().await.server(), first.server(), "{server}");
         gateway
             .call()
