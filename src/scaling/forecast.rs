@@ -46,8 +46,6 @@ pub struct Forecast {
     stock: f64,
     /// The traffic's total at the last update, which shows whether calls have come since.
     total_at_update: f64,
-    /// When calls were last counted.
-    pub called_at: Seconds,
 }
 
 /// What a forecast needs to know of its fleet.
@@ -71,6 +69,7 @@ pub struct Terms {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Lessons {
     expected: f32,
+    stock: f32,
     clumps: AllClumps,
     correction: f32,
     /// The current silence and the longest.
@@ -90,7 +89,6 @@ impl Forecast {
             expected: 0.0,
             stock: 0.0,
             total_at_update: 0.0,
-            called_at: now,
         }
     }
 
@@ -102,8 +100,8 @@ impl Forecast {
             traffic,
             silences: Silences::known(now - f64::from(silence), longest.into()),
             correction: lessons.correction.into(),
-            // The first update lowers this to what the traffic needs.
-            stock: f64::MAX,
+            expected: lessons.expected.into(),
+            stock: lessons.stock.into(),
             ..Self::new(now)
         }
     }
@@ -111,6 +109,7 @@ impl Forecast {
     pub fn lessons(&self, now: Seconds) -> Lessons {
         Lessons {
             expected: self.expected as f32,
+            stock: self.stock as f32,
             clumps: self.traffic.clumps,
             correction: self.correction as f32,
             silences: (
@@ -123,6 +122,11 @@ impl Forecast {
     /// The servers to keep Ready or starting, as of the last [`update`](Self::update).
     pub fn stock(&self) -> f64 {
         self.stock
+    }
+
+    /// For how long this replica has watched the fleet without counting a call.
+    pub fn quiet_for(&self, now: Seconds) -> Seconds {
+        self.silences.current(now).min(now - self.began_at)
     }
 
     /// The part of a server that the latest call wanted.
@@ -181,7 +185,6 @@ impl Forecast {
         self.total_at_update = self.traffic.total();
         let has_new_calls = new_calls > 0.0 || least_rate > 0.0;
         if has_new_calls {
-            self.called_at = now;
             self.silences.end(now, new_calls, terms.at_once);
         }
 

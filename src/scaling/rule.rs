@@ -74,7 +74,7 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
     // Without new calls to uphold it, a forecast does not put back servers that have been cut.
     // Otherwise two replicas would start and delete the same ones again and again.
     let forecast = &fleet.demand.forecast;
-    let ceiling = match now > forecast.called_at + fleet.horizon() {
+    let ceiling = match forecast.quiet_for(now) > fleet.horizon() {
         true => fleet.last().ready + fleet.last().starting,
         false => f64::MAX,
     };
