@@ -11,6 +11,7 @@ use super::{
     review::Report,
     rule::Answer,
     spread::Load,
+    traffic::USUAL_SPAN,
 };
 
 /// The sync interval is taken to be Agones's default until the reviews show the real one.
@@ -65,7 +66,8 @@ pub struct Fleet {
     samples: Vec<Sample>,
     /// Since the last review: the calls that it served a server each, and those that may share one.
     served: (f64, f64),
-    /// Served calls that the fleet's figures have not shown yet.
+    /// Served calls that the fleet's figures have not shown yet. It is negative while the figures
+    /// are ahead of the calls that we have heard of.
     unreported: f64,
     /// Fading sums of the served calls that may share a server, and of the servers that they took.
     shared: (f64, f64),
@@ -142,7 +144,8 @@ impl Fleet {
     }
 
     /// Takes in a later review. Returns how many servers calls have taken since the last.
-    pub fn observe(&mut self, at: Seconds, report: Arc<Report>) -> f64 {
+    /// `news_lags` is whether we may yet hear of calls that were served before it.
+    pub fn observe(&mut self, at: Seconds, report: Arc<Report>, news_lags: bool) -> f64 {
         let (last, before, status) = (*self.last(), self.report.status, report.status);
         let at = at.max(last.at);
         self.report = report;
@@ -161,10 +164,14 @@ impl Fleet {
         let (alone, sharing) = std::mem::take(&mut self.served);
         self.unreported *= (-(at - last.at) / (8.0 * self.horizon())).exp();
         self.unreported += alone + sharing - reported;
-        if self.unreported < -0.5 {
+        // A review can show a server as taken before we have heard of the call that took it. That call
+        // would count twice, so it has until the next review to be heard of.
+        let expects_news = news_lags && !self.has_other_takers(at);
+        let unseen = -self.unreported - if expects_news { reported } else { 0.0 };
+        if unseen > 0.5 {
             self.advance(at);
-            self.demand.count_unseen(last.at, at, -self.unreported);
-            (self.unreported, self.unseen_at) = (0.0, at);
+            self.demand.count_unseen(last.at, at, unseen);
+            (self.unreported, self.unseen_at) = (self.unreported + unseen, at);
         }
         if self.shared.0 + sharing > 0.0 {
             let servers = (reported - alone).max(0.0);
@@ -312,6 +319,17 @@ impl Fleet {
     pub fn growth(&self) -> f64 {
         let (first, last) = (self.since(GROWTH_SPAN)[0], self.last());
         (last.in_use - first.in_use).max(0.0) / (last.at - first.at).max(GROWTH_SPAN)
+    }
+
+    /// The servers that the last review shows as taken, by calls that we still expect to hear of.
+    pub fn taken_ahead_of_news(&self) -> f64 {
+        (-self.unreported).round().max(0.0)
+    }
+
+    /// Whether calls that nobody tells us of have taken servers, within the time that a forecast
+    /// looks back.
+    pub fn has_other_takers(&self, now: Seconds) -> bool {
+        now < self.unseen_at + USUAL_SPAN * self.horizon()
     }
 
     /// Whether the fleet's figures may leave out servers that calls take.

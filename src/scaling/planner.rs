@@ -128,7 +128,13 @@ impl Planner {
         Ok(match self.fleets.find(&report.pool, &report.name) {
             Some(fleet) => {
                 let report = self.fleets.follow(fleet, report);
-                let change = Some(rule::observe(&mut self.fleets[fleet], now, report));
+                let news_lags = !self.peers.is_empty() || !self.is_small();
+                let change = Some(rule::observe(
+                    &mut self.fleets[fleet],
+                    now,
+                    report,
+                    news_lags,
+                ));
                 Asked { fleet, change }
             }
             None => Asked {
@@ -203,7 +209,7 @@ impl Planner {
             Some(number) if !self.fleets[number].is_behind(at, &review.answer) => return,
             Some(number) => {
                 let report = self.fleets.follow(number, Arc::unwrap_or_clone(report));
-                self.fleets[number].observe(at, report);
+                self.fleets[number].observe(at, report, true);
                 number
             }
             None => {

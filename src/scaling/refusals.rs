@@ -121,23 +121,18 @@ impl Refusals {
         // The shortest pause that fits is the true one, because one more round of tries fits too.
         let longest = LONGEST_PAUSE.min(window.end - window.start + NEWS_DELAY);
         let (mut fits, mut best_shorter) = (Vec::new(), f64::MAX);
-        for step in 0..(longest / grain) as usize {
-            // At the coarse grain, the shortest pauses would pair each call with its own refusal.
-            let is_blurred = grain > STEP && step < NEIGHBOURS;
-            fits.push(if is_blurred {
-                f64::MAX
-            } else {
-                unexplained(step)
-            });
-            let Some(shorter) = step.checked_sub(NEIGHBOURS) else {
+        // The first few steps would pair each call with its own refusal, if that came quickly.
+        for step in NEIGHBOURS..(longest / grain) as usize {
+            let fit = unexplained(step);
+            fits.push(fit);
+            let Some(shorter) = fits.iter().nth_back(NEIGHBOURS) else {
                 continue;
             };
-            best_shorter = best_shorter.min(fits[shorter]);
+            best_shorter = best_shorter.min(*shorter);
             if best_shorter <= chance {
                 break;
             }
-            let is_compared = step as f64 * grain > LEAST_GAP && best_shorter < f64::MAX;
-            if is_compared && CLEARER_BY * fits[step] + chance < best_shorter {
+            if step as f64 * grain > LEAST_GAP && CLEARER_BY * fit + chance < best_shorter {
                 let near = (step..step + NEIGHBOURS).map(|step| (step, unexplained(step)));
                 let (best, _) = near.min_by(|a, b| a.1.total_cmp(&b.1))?;
                 return Some(best as f64 * grain);

@@ -7,10 +7,12 @@ use fastrand::Rng;
 use super::*;
 
 const TICK: Seconds = 0.05;
-/// In ticks: the allocator's batches, and the replicas' exchanges.
-const BATCH: u32 = 10;
+/// The time between the replicas' exchanges, in ticks.
 const EXCHANGE: u32 = 5;
 const POLL_PAUSE: Seconds = 0.2;
+pub const AGONES_BATCH: Seconds = 0.5;
+/// Agones's allocator by default, and the agent or an allocator with short batches.
+pub const BATCHES: [Seconds; 2] = [AGONES_BATCH, TICK];
 
 #[derive(Clone, Copy)]
 pub enum Autoscaler {
@@ -43,6 +45,8 @@ pub struct Scenario {
     /// Each pause before a retry is longer by up to this, at random.
     pub jitter: Seconds,
     pub has_keys: bool,
+    /// The time between the allocator's answers. It is rounded up to a tick.
+    pub batch: Seconds,
     /// One cluster in each tier.
     pub tiers: Vec<Tier>,
     pub sync: Seconds,
@@ -77,6 +81,7 @@ pub struct Outcome {
     pub clusters: Vec<Cluster>,
     /// The share served at once, as the first replica's metrics have it for the first tier.
     pub reported_at_once: f64,
+    batch: Seconds,
 }
 
 #[derive(Default)]
@@ -156,6 +161,8 @@ impl Scenario {
     pub fn run(&self, seed: u64) -> Outcome {
         let (mut arrivals, mut rng) = (Rng::with_seed(seed), Rng::with_seed(!seed));
         let (mut scattering, mut jitter) = (Rng::with_seed(seed + 1), Rng::with_seed(seed + 2));
+        // Otherwise many times would lie just halfway between two of the steps that they are rounded to.
+        let offset = TICK * Rng::with_seed(seed + 4).f64();
         let mut lags = Rng::with_seed(seed + 3);
         let names = Vec::from_iter((0..self.tiers.len()).map(|at| format!("tier-{at}")));
         let policies = Vec::from_iter((0..).zip(&names).map(|(at, name)| policy(name, at, 1)));
@@ -170,12 +177,13 @@ impl Scenario {
             ..Cluster::default()
         }));
         let sync = (self.sync / TICK).round() as u32;
-        let phases = Vec::from_iter(clusters.iter().map(|_| (rng.u32(..sync), rng.u32(..BATCH))));
+        let batch = (self.batch / TICK).ceil() as u32;
+        let phases = Vec::from_iter(clusters.iter().map(|_| (rng.u32(..sync), rng.u32(..batch))));
         let (mut calls, mut ended) = (Vec::<Call>::new(), Vec::new());
         let mut until_next_call = -arrivals.f64().ln();
 
         for tick in 0..(self.length / TICK) as u32 {
-            let now = f64::from(tick) * TICK;
+            let now = f64::from(tick) * TICK + offset;
             let is_up = |at: &usize| now < self.tiers[*at].lost_at;
             let next_up = |from: usize| (from..self.tiers.len()).find(is_up);
             for rig in &mut rigs {
@@ -219,7 +227,7 @@ impl Scenario {
                 });
                 let (ledger, line) = (&mut rigs[call.replica].ledger, &mut successes[call.replica]);
                 match call.asking {
-                    Some(at) if tick % BATCH != phases[at].1 => {}
+                    Some(at) if tick % batch != phases[at].1 => {}
                     Some(at) if clusters[at].ready > 0 && is_up(&at) => {
                         let cluster = &mut clusters[at];
                         cluster.ready -= 1;
@@ -299,6 +307,7 @@ impl Scenario {
         Outcome {
             reported_at_once: demand.map_or(0.0, |it| it.at_once / (it.at_once + it.not_at_once)),
             calls: ended,
+            batch: f64::from(batch) * TICK,
             clusters,
         }
     }
@@ -320,7 +329,7 @@ impl Outcome {
 
     /// Of the calls that came after `from`, the part that took no more than a batch in each tier.
     pub fn served_at_once(&self, from: Seconds) -> f64 {
-        let limit = self.clusters.len() as f64 * f64::from(BATCH) * TICK + 2.0 * TICK;
+        let limit = self.clusters.len() as f64 * self.batch + 2.0 * TICK;
         let calls = self.calls.iter().filter(|(arrived, _)| *arrived >= from);
         calls.clone().filter(|(_, wait)| *wait <= limit).count() as f64 / calls.count() as f64
     }

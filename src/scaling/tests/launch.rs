@@ -26,6 +26,7 @@ pub fn rush() -> Scenario {
         tick: 0.0,
         jitter: 0.0,
         has_keys: false,
+        batch: AGONES_BATCH,
         tiers: vec![tier("max=900&buffer=4&startup=6s", 4)],
         sync: 1.0,
         match_length: 25.0,

@@ -62,6 +62,40 @@ fn every_waiting_call_reaches_the_others_however_latencies_order_the_clusters() 
 }
 
 #[test]
+fn calls_count_once_if_a_review_shows_their_servers_before_they_are_heard_of() {
+    let taken = Status {
+        allocations: 20,
+        ..status(20, 0, 0)
+    };
+    // The calls are another replica's, or those of one that has too many fleets to count them first.
+    for (serving, other_fleets) in [(1, 0), (0, 40)] {
+        let mut rigs = Vec::from_iter((0..=serving).map(|_| rig(&[])));
+        for number in 0..other_fleets {
+            rigs[0].review(&format!("b/{number}"), ROOMY, EMPTY);
+        }
+        rigs[0].review("a", ROOMY, status(0, 0, 20));
+        exchange(&mut rigs);
+        let calls = rigs[serving].wait(&one_cluster(), 20);
+        exchange(&mut rigs);
+        rigs[0].plan();
+
+        rigs.iter_mut().for_each(|rig| rig.now += 2.0);
+        for call in &calls {
+            rigs[serving].ledger.end(2.0, call, served_by("a"));
+        }
+        let planner = &mut rigs[0].planner;
+        let asked = planner.ask(2.0, report("a", ROOMY, taken)).unwrap();
+        let size = planner.answer(2.0, asked);
+        assert!(size <= 25, "{other_fleets}: {size}");
+
+        exchange(&mut rigs);
+        rigs[0].now += 2.0;
+        let size = rigs[0].review("a", ROOMY, taken);
+        assert!(size <= 25, "{other_fleets}: {size}");
+    }
+}
+
+#[test]
 fn a_new_replica_takes_over_the_others_forecast() {
     let mut rigs = [rig(&[]), rig(&[])];
     let (mut size, mut allocations) = (0, 0);

@@ -60,6 +60,26 @@ fn retries_start_about_one_server_for_each_match() {
     }
 }
 
+/// In about one run in ten, a review comes just after other replicas have served the calls.
+#[test]
+fn matches_that_are_served_together_on_three_replicas_count_once() {
+    for batch in BATCHES {
+        for caller in [Caller::Retries(1.0), Caller::Waits] {
+            let scenario = Scenario {
+                batch,
+                replicas: 3,
+                has_redis: true,
+                length: 35.0,
+                ..burst(15, caller, "max=900&startup=15s", 15.0)
+            };
+            for run in runs(&scenario, 30) {
+                let created = run.clusters[0].created;
+                assert!(created <= 17, "{caller:?} {batch}: {created}");
+            }
+        }
+    }
+}
+
 #[test]
 fn a_rush_of_retrying_callers_costs_about_what_one_of_waiting_callers_does() {
     let slow = |caller| Scenario {
@@ -98,9 +118,14 @@ fn a_rush_of_retrying_callers_costs_about_what_one_of_waiting_callers_does() {
 #[test]
 fn callers_that_never_retry_get_their_fleet_within_three_start_ups() {
     let rates: [fn(f64) -> f64; 3] = [|_| 0.5, |_| 2.0, |_| 20.0];
-    for (query, startup) in [("max=9000&startup=8s", 8.0), ("max=9000&startup=60s", 60.0)] {
+    let fleets = [("max=9000&startup=8s", 8.0), ("max=9000&startup=60s", 60.0)];
+    for (batch, (query, startup)) in BATCHES
+        .into_iter()
+        .flat_map(|batch| fleets.map(|it| (batch, it)))
+    {
         for (rate, replicas) in rates.into_iter().zip([1, 3, 1]) {
             let scenario = Scenario {
+                batch,
                 rate,
                 replicas,
                 has_redis: true,
@@ -263,6 +288,25 @@ fn long_pauses_that_vary_a_little_do_not_pass_for_callers_that_never_retry() {
     }
 }
 
+/// Serving the first callers takes a fifth off these calls, which must not be put down to chance.
+#[test]
+fn many_callers_whose_pause_does_not_show_are_never_believed_as_a_rate() {
+    for batch in BATCHES {
+        let scenario = Scenario {
+            batch,
+            sync: 2.0,
+            scatter: 5.5,
+            jitter: 0.5,
+            length: 135.0,
+            ..burst(100, Caller::Retries(5.0), "max=9000", 30.0)
+        };
+        for run in runs(&scenario, 30) {
+            let created = run.clusters[0].created;
+            assert!(created <= 200, "{batch}: {created}");
+        }
+    }
+}
+
 #[test]
 fn batches_that_are_never_retried_get_most_of_their_fleet_within_three_start_ups() {
     let rates: [fn(f64) -> f64; 2] = [|_| 20.0, |_| 2.0];
@@ -274,8 +318,8 @@ fn batches_that_are_never_retried_get_most_of_their_fleet_within_three_start_ups
             length: 135.0,
             ..burst(0, Caller::GivesUp, "max=9000", 30.0)
         };
-        let shares = (0..7).map(|seed| scenario.run(seed).served_at_once(tick + 90.0));
-        let mean = shares.sum::<f64>() / 7.0;
+        let shares = (0..30).map(|seed| scenario.run(seed).served_at_once(tick + 90.0));
+        let mean = shares.sum::<f64>() / 30.0;
         assert!(mean > 0.85, "{tick}: {mean}");
     }
 }
