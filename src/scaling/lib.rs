@@ -4,7 +4,7 @@
 //! From a call to that answer:
 //!
 //! 1. The call notes what became of it in the `ledger`, under its [`Kind`], which says where it
-//!    could be served.
+//!    could be served. If it `repeats` a refused request, its own refusal is first held back.
 //! 2. A few times a second the `planner` takes those notes, and those of the other replicas. Each
 //!    kind's `path` counts them as the `demand` of the calls' first choice.
 //! 3. That demand has a `forecast`, from its past `traffic` and each `silence` in it, and an estimate of
@@ -34,6 +34,7 @@ mod paths;
 mod planner;
 mod port;
 mod refusals;
+mod repeats;
 mod retries;
 mod review;
 mod rule;
@@ -50,13 +51,16 @@ mod traffic;
 mod unmatched;
 
 use std::{
+    hash::BuildHasher,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use allocgate_api::Request;
 use allocgate_config::policy::Policy;
 use allocgate_telemetry::{LogLimit, register};
 use arc_swap::ArcSwap;
+use foldhash::fast::FixedState;
 use parking_lot::Mutex;
 use prometheus::{IntCounterVec, Opts, Registry};
 use tokio::{sync::Semaphore, task::spawn_blocking};
@@ -75,6 +79,7 @@ use self::{
     fleets::TooManyFleets,
     ledger::{Entry, Key, Ledger},
     planner::{Planner, SHARE_LIFETIME},
+    repeats::Repeats,
     review::Report,
     share::Share,
     sites::Sites,
@@ -91,8 +96,9 @@ const PAUSE_FACTOR: u32 = 10;
 static UNMATCHED_LOG: LogLimit = LogLimit::new();
 
 pub struct Scaling {
-    /// The only lock that a call takes.
+    /// These are the only two locks that a call takes.
     ledger: Mutex<Ledger>,
+    repeats: Mutex<Repeats>,
     planner: Mutex<Planner>,
     /// Keeps all work on the planner to one thread.
     turn: Arc<Semaphore>,
@@ -125,6 +131,7 @@ impl Scaling {
         }
         Arc::new(Self {
             ledger: Mutex::default(),
+            repeats: Mutex::default(),
             planner: Planner::new(fastrand::u64(..)).into(),
             turn: Semaphore::new(1).into(),
             sites: ArcSwap::default(),
@@ -322,6 +329,22 @@ impl Counted<'_> {
                 .lock()
                 .change_kind(entry, Arc::new(kind));
         }
+    }
+
+    /// How long to hold back the refusal of this request, so that a retry loop counts as about one
+    /// match. Retries with a key, and calls that have waited, are counted rightly at any pace.
+    pub fn delay_for_refusal(&self, request: &Request) -> Duration {
+        let Some(entry) = (self.entry.as_ref()).filter(|it| it.key.is_none() && !it.waits) else {
+            return Duration::ZERO;
+        };
+        let request = FixedState::default().hash_one((&entry.kind, request.canonical()));
+        let now = self.scaling.now();
+        let at = self
+            .scaling
+            .repeats
+            .lock()
+            .time_to_refuse(now, entry.arrived, request);
+        Duration::from_secs_f64(at - now)
     }
 
     pub fn end(&mut self, end: End<'_>) {

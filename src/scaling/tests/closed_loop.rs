@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 
-use super::*;
+use super::{super::repeats::Repeats, *};
 
 const TICK: Seconds = 0.05;
 /// The time between the replicas' exchanges, in ticks.
@@ -114,6 +114,8 @@ struct Call {
     entry: Option<Entry>,
     /// The tier whose next batch it is in.
     asking: Option<usize>,
+    /// It has found no server, and is told so at this time.
+    refused_at: Option<Seconds>,
     not_before: Seconds,
 }
 
@@ -171,6 +173,7 @@ impl Scenario {
         // For each replica with a line, its calls served since a poll found nothing, and when the
         // last was. Only the first in line polls, and each server gives further calls a turn.
         let mut successes = vec![None::<(usize, Seconds)>; self.replicas];
+        let mut repeats = Vec::from_iter(rigs.iter().map(|_| Repeats::default()));
         let mut clusters = Vec::from_iter(self.tiers.iter().map(|tier| Cluster {
             desired: tier.ready_at_first,
             ready: tier.ready_at_first,
@@ -212,6 +215,7 @@ impl Scenario {
                     replica: 0,
                     entry: None,
                     asking: None,
+                    refused_at: None,
                     not_before: now + self.scatter * scattering.f64(),
                 });
             }
@@ -227,6 +231,7 @@ impl Scenario {
                 });
                 let (ledger, line) = (&mut rigs[call.replica].ledger, &mut successes[call.replica]);
                 match call.asking {
+                    _ if call.refused_at.is_some() => {}
                     Some(at) if tick % batch != phases[at].1 => {}
                     Some(at) if clusters[at].ready > 0 && is_up(&at) => {
                         let cluster = &mut clusters[at];
@@ -240,24 +245,23 @@ impl Scenario {
                     }
                     Some(at) => {
                         call.asking = next_up(at + 1);
-                        let (pause, waits) = match self.caller {
-                            Caller::Waits => (0.0, true),
-                            Caller::WaitsAndRetries(wait) => (0.0, now < entry.arrived + wait),
-                            Caller::Retries(pause) => (pause + self.jitter * jitter.f64(), false),
-                            Caller::BacksOff(most) => (most.min(now - call.arrived + 1.0), false),
-                            Caller::GivesUp => (0.0, false),
+                        let waits = match self.caller {
+                            Caller::Waits => true,
+                            Caller::WaitsAndRetries(wait) => now < entry.arrived + wait,
+                            _ => false,
                         };
                         if call.asking.is_none() && waits {
                             *line = line.filter(|(_, at)| *at == now).or(Some((0, now)));
                             call.not_before = now + POLL_PAUSE;
                             wait(ledger, entry);
                         } else if call.asking.is_none() {
-                            ledger.end(now, entry, End::Unserved);
-                            (call.entry, call.not_before) = (None, now + pause);
-                            if self.caller == Caller::GivesUp {
-                                ended.push((call.arrived, f64::INFINITY));
-                                return false;
-                            }
+                            // All the matches send the same request.
+                            call.refused_at = Some(match self.has_keys || entry.waits {
+                                true => now,
+                                false => {
+                                    repeats[call.replica].time_to_refuse(now, entry.arrived, 0)
+                                }
+                            });
                         }
                     }
                     None if now > call.arrived + self.patience => {
@@ -269,6 +273,23 @@ impl Scenario {
                         wait(ledger, entry);
                     }
                     None => call.asking = next_up(0).filter(|_| now >= call.not_before),
+                }
+                if call
+                    .refused_at
+                    .take_if(|at| *at < now + TICK / 2.0)
+                    .is_some()
+                {
+                    ledger.end(now, entry, End::Unserved);
+                    let pause = match self.caller {
+                        Caller::Waits | Caller::WaitsAndRetries(_) => 0.0,
+                        Caller::Retries(pause) => pause + self.jitter * jitter.f64(),
+                        Caller::BacksOff(most) => most.min(now - call.arrived + 1.0),
+                        Caller::GivesUp => {
+                            ended.push((call.arrived, f64::INFINITY));
+                            return false;
+                        }
+                    };
+                    (call.entry, call.not_before) = (None, now + pause);
                 }
                 ahead[call.replica] += 1;
                 true

@@ -355,6 +355,25 @@ fn quick_retries_that_stop_together_do_not_pass_for_slow_ones() {
 }
 
 #[test]
+fn quick_retries_start_about_three_servers_for_each_match_however_fast_the_allocator_refuses() {
+    for batch in BATCHES {
+        for pause in [0.0, 0.1, 0.3] {
+            for (matches, most) in [(1, 5), (15, 50)] {
+                let scenario = Scenario {
+                    batch,
+                    length: 60.0,
+                    ..burst(matches, Caller::Retries(pause), "max=9000", 30.0)
+                };
+                for run in runs(&scenario, 5) {
+                    let created = run.clusters[0].created;
+                    assert!(created <= most, "{batch} {pause} {matches}: {created}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn callers_with_keys_that_give_up_in_a_long_shortage_stop_counting() {
     let largest = |caller, jitter, replicas| {
         let mut scenario = Scenario {

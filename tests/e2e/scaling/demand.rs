@@ -43,6 +43,27 @@ async fn refused_calls_count_once_however_many_clusters_they_pass() {
 
 #[needs(curl)]
 #[tokio::test]
+async fn a_retry_loop_is_about_one_match_and_a_pass_over_different_matches_is_many() {
+    let servers_after = async |request: fn(Call, usize) -> Call| {
+        let eu = Cluster::start("eu", 0);
+        let gateway = start(&[scaled(&eu)]).await;
+        let review = || replicas(review(&gateway, "eu", "max=99&startup=5m"));
+        review().await;
+        for number in 0..12 {
+            let reply = request(gateway.call(), number).grpc().await;
+            reply.assert_says(NO_SERVER);
+        }
+        review().await
+    };
+    assert_within(servers_after(|call, _| call).await, 1..=5);
+    let own_id = |call: Call, id: usize| {
+        call.field("metadata", json!({"labels": {"match": id.to_string()}}))
+    };
+    assert_within(servers_after(own_id).await, 6..=16);
+}
+
+#[needs(curl)]
+#[tokio::test]
 async fn waiting_calls_follow_their_region_a_maximum_an_outage_and_a_drain() {
     let [a, b, c] = ["a", "b", "c"].map(|name| Cluster::start(name, 0));
     let policies = |drain| {

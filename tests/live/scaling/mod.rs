@@ -1,5 +1,6 @@
 //! The gateway as the webhook of Agones's autoscaler controller.
 
+mod agent;
 mod at_once;
 mod callers;
 mod fleets;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use allocgate_api::{Failure, Request};
 use allocgate_scaling::{Counted, End, FLEET_LABEL, Kind};
+use tokio::time::{Instant, sleep_until};
 
 use super::{Call, Served};
 use crate::{
@@ -50,6 +51,21 @@ impl<'c> Demand<'c> {
     pub fn waits(&mut self) {
         if let Some(counted) = &mut self.counted {
             counted.waits();
+        }
+    }
+
+    /// Holds back the refusal of a request that is being retried in a quick loop.
+    pub async fn pace(&self, result: &Result<Served, Failure>) {
+        if let (Some(counted), Err(Failure::NoServer | Failure::Unavailable(_))) =
+            (&self.counted, result)
+        {
+            let delay = counted.delay_for_refusal(self.call.request);
+            if !delay.is_zero() {
+                Box::pin(sleep_until(
+                    (Instant::now() + delay).min(self.call.options.deadline),
+                ))
+                .await;
+            }
         }
     }
 

@@ -220,6 +220,7 @@ impl<'c> Call<'c> {
                 ControlFlow::Continue(failure) => Err(failure),
             },
         };
+        demand.pace(&result).await;
         demand.end(&result);
 
         // An attempt that is still unanswered runs on only if a retry could have its server.
