@@ -50,7 +50,7 @@ async fn time<T>(work: impl Future<Output = T>) -> (f64, T) {
     (began.elapsed().as_secs_f64() * 1000.0, result)
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
+pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]
 }

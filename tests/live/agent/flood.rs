@@ -5,7 +5,10 @@ use std::time::Instant;
 
 use tokio::time::sleep;
 
-use super::{benchmark::add_servers, *};
+use super::{
+    benchmark::{add_servers, median},
+    *,
+};
 
 const FLOOD: usize = 1500;
 /// The calls that get a server, of each of two kinds.
@@ -26,10 +29,26 @@ fn waiting_for(call: &Call, wanted: &str) -> Call {
         .hang_up_after(ms(120_000))
 }
 
-/// Returns the polls a second, and the longest time from a label to its call's answer, first for
-/// calls that are like the flood's and then for ordinary ones.
-async fn flood(cluster: &LiveCluster, gateway: &Gateway, value: fn() -> String) -> [f64; 3] {
+/// The median seconds of calls that do not wait, sent over five seconds. They find no server, which
+/// takes an allocator as long as to choose one.
+async fn time_without_waiting(call: &Call) -> f64 {
+    let selectors = json!([{"matchLabels": {"wanted": "nothing"}}]);
+    let time = async |_| {
+        sleep(ms(fastrand::u64(..5000))).await;
+        let (call, began) = (call.clone(), Instant::now());
+        let reply = call
+            .field("gameServerSelectors", selectors.clone())
+            .grpc()
+            .await;
+        reply.assert_says(NO_SERVER);
+        began.elapsed().as_secs_f64()
+    };
+    median(join_all((0..50).map(time)).await)
+}
+
+async fn flood(cluster: &LiveCluster, gateway: &Gateway, value: fn() -> String) -> String {
     let (call, servers) = (gateway.call(), cluster.servers("Ready").await);
+    let calm = time_without_waiting(&call).await;
     let mut values = Vec::from_iter((0..FLOOD).map(|_| value()));
     // Both kinds arrive in the middle of the flood, and neither has been served before.
     let alike = values[FLOOD / 2..][..SERVED].to_vec();
@@ -47,6 +66,7 @@ async fn flood(cluster: &LiveCluster, gateway: &Gateway, value: fn() -> String) 
     let before = polls().await;
     sleep(ms(5000)).await;
     let rate = (polls().await - before) / 5.0;
+    let flooded = time_without_waiting(&call).await;
 
     let mut labelled = Vec::new();
     for (value, server) in alike.iter().chain(&ordinary).zip(&servers) {
@@ -63,7 +83,12 @@ async fn flood(cluster: &LiveCluster, gateway: &Gateway, value: fn() -> String) 
         *kind = kind.max((answered_at - labelled_at).as_secs_f64());
     }
     calls.values().for_each(|call| call.abort());
-    [rate, longest[0], longest[1]]
+    let [alike, ordinary] = longest;
+    format!(
+        "{rate:.0} polls a second; from a label to its call's answer, at most {alike:.1} s for the \
+         flood's own calls and {ordinary:.1} s for ordinary ones; a call that does not wait takes \
+         {flooded:.3} s, and {calm:.3} s without the flood"
+    )
 }
 
 /// In seconds. No gateway can ask about all the selectors sooner than this.
@@ -92,11 +117,8 @@ async fn waiting_calls_in_a_flood() {
         for (allocator, policy) in policies {
             for (values, value) in [("ids", an_id as fn() -> String), ("words", a_word)] {
                 let gateway = Gateway::start(std::slice::from_ref(&policy)).await;
-                let [rate, alike, ordinary] = flood(&cluster, &gateway, value).await;
-                println!(
-                    "{servers} servers, {allocator}, a flood of {values}: {rate:.0} polls a second, \
-                     at most {alike:.1} s for its own calls and {ordinary:.1} s for ordinary ones"
-                );
+                let figures = flood(&cluster, &gateway, value).await;
+                println!("{servers} servers, {allocator}, a flood of {values}: {figures}");
             }
         }
     }

@@ -1,6 +1,8 @@
 //! A server returns to Ready, and is allocated again without the gateway.
 
-use super::*;
+use std::{collections::HashSet, sync::Mutex};
+
+use super::{benchmark::add_servers, *};
 
 #[derive(Debug, Clone, Copy)]
 enum Bypass {
@@ -201,4 +203,37 @@ async fn a_match_goes_on_whoever_else_writes_its_server() {
     game.add_value("players", "cy").await;
     let found = find(gateway.call(), &handle, Via::CurlHttp2).await;
     assert_eq!(found.server(), server);
+}
+
+/// Each removal of an old match's stamps races with the next allocation, at either copy.
+#[needs(agones, curl)]
+#[tokio::test]
+async fn servers_that_are_reused_at_once_keep_their_new_matches_and_lose_the_old() {
+    const SERVERS: usize = 12;
+    let eu = LiveCluster::start("agent-reuse-load").await;
+    add_servers(&eu, "arena", SERVERS, 4).await;
+    let agents = [eu.agent(&[]).await, eu.agent(&[]).await];
+    let gateway = gateway(&[eu.policy_for(&agents.each_ref())]).await;
+    let in_use = Mutex::new(HashSet::new());
+    let play_matches = async |_| {
+        for _ in 0..40 {
+            let began = gateway.call().header("allocgate-wait", "20s").grpc().await;
+            let (server, handle) = (began.server(), handle_of(&began));
+            assert!(
+                in_use.lock().unwrap().insert(server.to_owned()),
+                "{server} was given twice"
+            );
+            let find = || find(gateway.call(), &handle, Via::CurlHttp2);
+            assert_eq!(find().await.server(), server);
+
+            in_use.lock().unwrap().remove(server);
+            let ready = json!({"status": {"state": "Ready"}});
+            eu.patch("gameservers", server, ready).await;
+            find().await.assert_status(404, Code::NotFound);
+        }
+    };
+    join_all((0..SERVERS).map(play_matches)).await;
+    for server in eu.servers("Ready").await {
+        until_unstamped(&eu, name_of(&server)).await;
+    }
 }
