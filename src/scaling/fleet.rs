@@ -11,7 +11,6 @@ use super::{
     review::Report,
     rule::Answer,
     spread::Load,
-    traffic::USUAL_SPAN,
 };
 
 /// The sync interval is taken to be Agones's default until the reviews show the real one.
@@ -144,8 +143,8 @@ impl Fleet {
     }
 
     /// Takes in a later review. Returns how many servers calls have taken since the last.
-    /// `news_lags` is whether we may yet hear of calls that were served before it.
-    pub fn observe(&mut self, at: Seconds, report: Arc<Report>, news_lags: bool) -> f64 {
+    /// We may yet hear of calls that were served up to `news_delay` before it.
+    pub fn observe(&mut self, at: Seconds, report: Arc<Report>, news_delay: Seconds) -> f64 {
         let (last, before, status) = (*self.last(), self.report.status, report.status);
         let at = at.max(last.at);
         self.report = report;
@@ -165,9 +164,9 @@ impl Fleet {
         self.unreported *= (-(at - last.at) / (8.0 * self.horizon())).exp();
         self.unreported += alone + sharing - reported;
         // A review can show a server as taken before we have heard of the call that took it. That call
-        // would count twice, so it has until the next review to be heard of.
-        let expects_news = news_lags && !self.has_other_takers(at);
-        let unseen = -self.unreported - if expects_news { reported } else { 0.0 };
+        // would count twice, so the latest servers have until the next review to be explained.
+        let latest = reported * (news_delay / (at - last.at).max(1.0)).min(1.0);
+        let unseen = -self.unreported - latest;
         if unseen > 0.5 {
             self.advance(at);
             self.demand.count_unseen(last.at, at, unseen);
@@ -324,12 +323,6 @@ impl Fleet {
     /// The servers that the last review shows as taken, by calls that we still expect to hear of.
     pub fn taken_ahead_of_news(&self) -> f64 {
         (-self.unreported).round().max(0.0)
-    }
-
-    /// Whether calls that nobody tells us of have taken servers, within the time that a forecast
-    /// looks back.
-    pub fn has_other_takers(&self, now: Seconds) -> bool {
-        now < self.unseen_at + USUAL_SPAN * self.horizon()
     }
 
     /// Whether the fleet's figures may leave out servers that calls take.

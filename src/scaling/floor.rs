@@ -9,6 +9,7 @@ use super::{
     Seconds,
     fleet::{Access, Fleet},
     rule::Change,
+    traffic::USUAL_SPAN,
 };
 
 /// Signs of other replicas or callers are heeded for this many horizons.
@@ -42,7 +43,7 @@ pub fn excess(fleet: &Fleet, now: Seconds, replicas: u32) -> f64 {
     // A cut takes a moment to show, so the last size is no surprise either. Among other replicas it
     // is, unless the fleet is shrinking: one of them has put the servers back.
     let before = fleet.report.status.replicas;
-    let is_put_back = replicas >= before && fleet.has_other_takers(now);
+    let is_put_back = replicas >= before && has_other_takers(fleet, now);
     let explained = fleet.answer.size.max(if is_put_back { 0 } else { before });
     replicas.saturating_sub(explained).into()
 }
@@ -121,7 +122,7 @@ fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
         // If those were inherited, each review would raise the next.
         Some(excess) if excess <= last.ready => {
             // It may as well be another replica's forecast, which could be about twice ours.
-            let theirs = match fleet.has_other_takers(now) {
+            let theirs = match has_other_takers(fleet, now) {
                 true => 2.0 * (fleet.coming() + 1.0),
                 false => 0.0,
             };
@@ -129,6 +130,11 @@ fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
         }
         _ => spare,
     }
+}
+
+/// Whether another replica's forecast may still rest on calls that this one has not seen.
+fn has_other_takers(fleet: &Fleet, now: Seconds) -> bool {
+    now < fleet.unseen_at + USUAL_SPAN * fleet.horizon()
 }
 
 fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {

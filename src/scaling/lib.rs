@@ -53,7 +53,7 @@ mod unmatched;
 use std::{
     hash::BuildHasher,
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use allocgate_api::Request;
@@ -331,20 +331,16 @@ impl Counted<'_> {
         }
     }
 
-    /// How long to hold back the refusal of this request, so that a retry loop counts as about one
-    /// match. Retries with a key, and calls that have waited, are counted rightly at any pace.
-    pub fn delay_for_refusal(&self, request: &Request) -> Duration {
+    /// How long to hold the refusal of this request, so that a retry loop does not pass for many
+    /// matches. Retries with a key, and calls that have waited, are counted rightly at any pace.
+    pub fn hold_for_refusal(&self, request: &Request) -> Duration {
         let Some(entry) = (self.entry.as_ref()).filter(|it| it.key.is_none() && !it.waits) else {
             return Duration::ZERO;
         };
         let request = FixedState::default().hash_one((&entry.kind, request.canonical()));
-        let now = self.scaling.now();
-        let at = self
-            .scaling
-            .repeats
-            .lock()
-            .time_to_refuse(now, entry.arrived, request);
-        Duration::from_secs_f64(at - now)
+        let wall_clock = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        let took = self.scaling.now() - entry.arrived;
+        Duration::from_secs_f64(self.scaling.repeats.lock().hold(request, wall_clock, took))
     }
 
     pub fn end(&mut self, end: End<'_>) {

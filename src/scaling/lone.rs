@@ -73,7 +73,7 @@ impl LoneFleet {
             fleet.note_served(served.into(), sharing.is_some());
         }
         let change = match std::mem::replace(&mut self.is_reviewed, true) {
-            true => Some(rule::observe(fleet, now, report, false)),
+            true => Some(rule::observe(fleet, now, report, 0.0)),
             false => {
                 let demand = fleet.demand.clone();
                 *fleet = Fleet::new(now, report);

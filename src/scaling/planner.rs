@@ -70,6 +70,15 @@ impl Planner {
         self.fleets.all().len() <= FEW && self.paths.count() <= FEW
     }
 
+    /// How late we can hear of a call. Only a small planner counts its own calls before each review,
+    /// and other replicas' calls always take a while.
+    fn news_delay(&self) -> Seconds {
+        match self.is_small() && self.peers.is_empty() {
+            true => 0.0,
+            false => SHARE_LIFETIME,
+        }
+    }
+
     /// Counts what this replica's ledger has handed over.
     pub fn count(&mut self, now: Seconds, (tallies, misses): (Tallies, Vec<Miss>)) {
         self.own_waiting.clear();
@@ -128,12 +137,12 @@ impl Planner {
         Ok(match self.fleets.find(&report.pool, &report.name) {
             Some(fleet) => {
                 let report = self.fleets.follow(fleet, report);
-                let news_lags = !self.peers.is_empty() || !self.is_small();
+                let news_delay = self.news_delay();
                 let change = Some(rule::observe(
                     &mut self.fleets[fleet],
                     now,
                     report,
-                    news_lags,
+                    news_delay,
                 ));
                 Asked { fleet, change }
             }
@@ -209,7 +218,8 @@ impl Planner {
             Some(number) if !self.fleets[number].is_behind(at, &review.answer) => return,
             Some(number) => {
                 let report = self.fleets.follow(number, Arc::unwrap_or_clone(report));
-                self.fleets[number].observe(at, report, true);
+                let news_delay = self.news_delay();
+                self.fleets[number].observe(at, report, news_delay);
                 number
             }
             None => {

@@ -3,7 +3,7 @@
 //! Without a key, calls that come close together count as different matches. That is about right
 //! behind Agones's allocator, whose batches let a caller try only twice a second. The agent refuses in
 //! milliseconds, so one match in a retry loop would pass for hundreds. Its refusals are therefore
-//! held back to Agones's pace.
+//! held until the next half second on the wall clock, which all replicas share.
 
 use std::num::NonZeroUsize;
 
@@ -12,33 +12,46 @@ use lru::LruCache;
 use super::Seconds;
 
 /// The time between two batches of Agones's allocator, by default.
-const PACE: Seconds = 0.5;
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 12).unwrap();
+const BATCH: Seconds = 0.5;
+/// Holding goes on for this long, because a caller's tries may go round several replicas.
+const HOLDS_FOR: Seconds = 4.0 * BATCH;
+const REMEMBERED_REQUESTS: NonZeroUsize = NonZeroUsize::new(1 << 12).unwrap();
 
-pub struct Repeats {
-    /// For each request, the time of its latest batch of refusals, which may be still to come.
-    batches: LruCache<u64, Seconds>,
+/// The requests that were lately refused, by their hashes.
+pub struct Repeats(LruCache<u64, Refused>);
+
+struct Refused {
+    /// When the latest batch of refusals began. A batch is the calls that were under way then.
+    batch_at: Seconds,
+    held_at: Seconds,
 }
 
 impl Default for Repeats {
     fn default() -> Self {
-        Self {
-            batches: LruCache::sparse(REMEMBERED),
-        }
+        Self(LruCache::sparse(REMEMBERED_REQUESTS))
     }
 }
 
 impl Repeats {
-    /// When to tell a call that it gets no server. `request` is the hash of what it asked for.
-    ///
-    /// A call is refused with the first batch after its arrival. That is at once, unless the same
-    /// request has been refused within the last half second.
-    pub fn time_to_refuse(&mut self, now: Seconds, arrived: Seconds, request: u64) -> Seconds {
-        let batch_at = self.batches.get_or_insert_mut(request, || f64::MIN);
-        if arrived >= *batch_at {
-            *batch_at = now.max(*batch_at + PACE);
+    /// How long to hold the refusal of a call that `took` this long to find no server. `now` is by
+    /// the wall clock.
+    pub fn hold(&mut self, request: u64, now: Seconds, took: Seconds) -> Seconds {
+        let last = self.0.get_or_insert_mut(request, || Refused {
+            batch_at: f64::MIN,
+            held_at: f64::MIN,
+        });
+        let is_new_batch = now - took > last.batch_at;
+        let is_too_soon = is_new_batch && now < last.batch_at + 0.9 * BATCH;
+        if is_new_batch {
+            last.batch_at = now;
         }
-        now.max(*batch_at)
+        // A call that took this long has been slowed down enough.
+        let is_quick = took < BATCH / 2.0;
+        if is_quick && (is_too_soon || now < last.held_at + HOLDS_FOR) {
+            last.held_at = now;
+            return BATCH - now % BATCH;
+        }
+        0.0
     }
 }
 
@@ -47,30 +60,32 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_repeats_of_a_request_are_held_and_those_are_refused_together() {
+    fn only_the_quick_repeats_of_a_request_are_held_and_those_are_refused_together() {
         let mut repeats = Repeats::default();
-        // Each is a call's arrival, when it finds no server, its request, and when it is told so.
-        for (arrived, now, request, told) in [
-            (10.0, 10.02, 1, 10.02),
-            (10.01, 10.03, 1, 10.03),
-            (10.04, 10.05, 2, 10.05),
-            (10.1, 10.11, 1, 10.52),
-            (10.3, 10.31, 1, 10.52),
-            (10.6, 10.61, 1, 11.02),
-            (12.0, 12.01, 1, 12.01),
+        for (request, now, took, refused_at) in [
+            (1, 10.02, 0.02, 10.02),
+            (1, 10.03, 0.02, 10.03),
+            (2, 10.05, 0.01, 10.05),
+            (1, 10.11, 0.01, 10.5),
+            (1, 10.31, 0.01, 10.5),
+            (1, 11.61, 0.01, 12.0),
+            (1, 12.41, 0.4, 12.41),
+            (1, 12.42, 0.01, 12.5),
+            (1, 15.01, 0.01, 15.01),
+            (1, 16.02, 0.01, 16.02),
         ] {
-            let at = repeats.time_to_refuse(now, arrived, request);
-            assert!((at - told).abs() < 1e-9, "{arrived}: {at}");
+            let at = now + repeats.hold(request, now, took);
+            assert!((at - refused_at).abs() < 1e-9, "{now}: {at}");
         }
     }
 
     #[test]
     fn nothing_is_added_to_the_time_of_agones_s_own_batches() {
         let (mut repeats, mut rng) = (Repeats::default(), fastrand::Rng::with_seed(1));
-        for batch in 1..100 {
-            let now = f64::from(batch) * PACE;
+        for batch in 1..1000 {
+            let now = 0.1 + f64::from(batch) * BATCH;
             for _ in 0..rng.usize(..4) {
-                assert_eq!(repeats.time_to_refuse(now, now - PACE * rng.f64(), 1), now);
+                assert_eq!(repeats.hold(1, now, BATCH * rng.f64()), 0.0);
             }
         }
     }

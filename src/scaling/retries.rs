@@ -30,6 +30,8 @@ pub struct Retries {
     keyless: f64,
     /// Every call without a key that went away lately. No more callers than that can be out.
     keyless_calls: Series,
+    /// When callers that had been refused came back and got a server, or began to wait.
+    came_back: Series,
     refusals: Refusals,
     /// The refusals whose callers have not been counted yet: the earliest arrival, and how many.
     uncounted: Option<(Seconds, f64)>,
@@ -74,6 +76,9 @@ impl Retries {
             Try::Unknown => {
                 let retries = self.keyless.min(calls);
                 self.keyless -= retries;
+                if retries > 0.0 {
+                    self.came_back.add(now, retries);
+                }
                 match self.believed_rate() > 0.0 {
                     true => calls,
                     false => calls - retries,
@@ -109,7 +114,9 @@ impl Retries {
         let Some((since, calls)) = self.uncounted.take() else {
             return 0.0;
         };
-        let new = (self.refusals.most_callers(since) - self.keyless).clamp(0.0, calls);
+        // Refusals are heard of late, so some of their callers may have been served meanwhile.
+        let known = self.keyless + self.came_back.total_after(since);
+        let new = (self.refusals.most_callers(since) - known).clamp(0.0, calls);
         self.keyless += new;
         self.shortages.note_callers(now, self.callers());
         // While a rate is believed, every served call counts as new, and these must not count twice.
@@ -144,6 +151,7 @@ impl Retries {
     pub fn update(&mut self, now: Seconds, fleet: Pace) {
         self.keyed.forget_before(now - self.keyed_patience());
         self.keyless_calls.forget_before(now - LONGEST_PAUSE);
+        self.came_back.forget_before(now - LONGEST_PAUSE);
         self.keyless = self.keyless.min(self.keyless_calls.total());
         self.shortages
             .update(now, fleet, self.refusals.shows_pause());

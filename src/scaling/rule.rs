@@ -49,11 +49,11 @@ pub struct Change {
 }
 
 /// Takes in a review of a known fleet.
-pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>, news_lags: bool) -> Change {
+pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>, news_delay: Seconds) -> Change {
     let excess = floor::excess(fleet, at, report.status.replicas);
     let gap = at - fleet.last().at;
     let served = fleet.served_since_review();
-    let took = fleet.observe(at, report, news_lags);
+    let took = fleet.observe(at, report, news_delay);
     if excess > 0.0 {
         fleet.outgrew_at = at;
     }
@@ -115,9 +115,10 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
 
 /// The servers for waiting calls, and for how long that has been more than the calls that wait.
 fn waiting(fleet: &Fleet, change: Option<Change>) -> (f64, Seconds) {
-    // Calls that we have not yet heard were served are still among the waiting ones.
-    let now_waiting = (fleet.load.waiting - fleet.taken_ahead_of_news()).max(0.0);
     let last = fleet.answer;
+    // The calls that the last answer provided for may have their servers before we hear of it.
+    let served_unheard = fleet.taken_ahead_of_news().min(last.waiting.into());
+    let now_waiting = (fleet.load.waiting - served_unheard).max(0.0);
     let Some(Change { gap, took, .. }) = change else {
         return (now_waiting, 0.0);
     };

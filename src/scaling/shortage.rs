@@ -223,20 +223,17 @@ impl Shortage {
         let (time_after, calls_after) = (now - relieved_at, self.calls - calls_before);
         let calls_in_gaps = calls_before - self.largest_batch_at_onset;
         let unchanged = calls_in_gaps / (relieved_at - self.since).max(onset) * time_after;
-        let (relief, chance) = (
-            unchanged * LEAST_RELIEF,
-            1.5 * (unchanged * fleet.call_size).sqrt(),
-        );
-        // Few calls cannot tell a small fall from chance, so they are watched for as long as there is
-        // time. Only then is a fall that chance could explain taken for none.
+        let chance = 1.5 * (unchanged * fleet.call_size).sqrt();
+        let relief = unchanged * LEAST_RELIEF;
+        // Few calls cannot tell a small fall from chance. So at first the calls must be too many for a
+        // fall to hide in them. Once time is up, any fall that chance could explain is taken for none.
         let sync = fleet.horizon - fleet.startup;
         let is_due = now >= self.since + DOUBTED_STARTUPS * fleet.startup - sync;
-        let harmless_fall = if is_due {
-            relief.max(chance)
-        } else {
-            relief - chance
+        let enough_calls = match is_due {
+            true => unchanged - relief.max(chance),
+            false => unchanged - relief + chance,
         };
         let is_long_enough = time_after >= (fleet.startup / 4.0).max(2.0);
-        is_long_enough && calls_after >= unchanged - harmless_fall
+        is_long_enough && calls_after >= enough_calls
     }
 }

@@ -256,12 +256,11 @@ impl Scenario {
                             wait(ledger, entry);
                         } else if call.asking.is_none() {
                             // All the matches send the same request.
-                            call.refused_at = Some(match self.has_keys || entry.waits {
-                                true => now,
-                                false => {
-                                    repeats[call.replica].time_to_refuse(now, entry.arrived, 0)
-                                }
-                            });
+                            let hold = match self.has_keys || entry.waits {
+                                true => 0.0,
+                                false => repeats[call.replica].hold(0, now, now - entry.arrived),
+                            };
+                            call.refused_at = Some(now + hold);
                         }
                     }
                     None if now > call.arrived + self.patience => {
@@ -274,11 +273,7 @@ impl Scenario {
                     }
                     None => call.asking = next_up(0).filter(|_| now >= call.not_before),
                 }
-                if call
-                    .refused_at
-                    .take_if(|at| *at < now + TICK / 2.0)
-                    .is_some()
-                {
+                if call.refused_at.take_if(|at| *at <= now).is_some() {
                     ledger.end(now, entry, End::Unserved);
                     let pause = match self.caller {
                         Caller::Waits | Caller::WaitsAndRetries(_) => 0.0,

@@ -1,8 +1,11 @@
 //! How calls are counted, and which fleets their demand falls on.
 
-use allocgate_api::pb::label_match_expressions::Operator;
+use allocgate_api::{Request, pb::label_match_expressions::Operator};
 
-use super::{super::fleets::MAX_FLEETS_IN_POOL, *};
+use super::{
+    super::{Scaling, fleets::MAX_FLEETS_IN_POOL},
+    *,
+};
 
 #[test]
 fn refused_calls_count_even_before_the_fleets_first_review_and_invalid_ones_do_not() {
@@ -418,4 +421,23 @@ fn a_key_that_is_retried_without_a_pause_is_one_caller() {
             assert_eq!(rig.waiting(), [1]);
         }
     }
+}
+
+#[test]
+fn only_a_call_without_a_key_that_has_not_waited_has_its_refusal_held() {
+    let request = Request::parse(Default::default()).ok().unwrap();
+    let is_held = |key, waits| {
+        let scaling = Scaling::new(&Default::default());
+        let refuse = |_| {
+            let mut call = scaling.count(one_cluster(), key);
+            if waits {
+                call.waits();
+            }
+            call.hold_for_refusal(&request)
+        };
+        (0..2).map(refuse).any(|hold| !hold.is_zero())
+    };
+    assert!(is_held(None, false));
+    assert!(!is_held(None, true));
+    assert!(!is_held(Some(("lobby", &b"match-1"[..])), false));
 }

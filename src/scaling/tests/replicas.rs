@@ -77,21 +77,39 @@ fn calls_count_once_if_a_review_shows_their_servers_before_they_are_heard_of() {
         exchange(&mut rigs);
         let calls = rigs[serving].wait(&one_cluster(), 20);
         exchange(&mut rigs);
-        rigs[0].plan();
+        rigs.iter_mut().for_each(|rig| rig.now += 2.0);
+        rigs[0].review("a", ROOMY, status(0, 0, 20));
 
         rigs.iter_mut().for_each(|rig| rig.now += 2.0);
         for call in &calls {
-            rigs[serving].ledger.end(2.0, call, served_by("a"));
+            rigs[serving].ledger.end(4.0, call, served_by("a"));
         }
         let planner = &mut rigs[0].planner;
-        let asked = planner.ask(2.0, report("a", ROOMY, taken)).unwrap();
-        let size = planner.answer(2.0, asked);
+        let asked = planner.ask(4.0, report("a", ROOMY, taken)).unwrap();
+        let size = planner.answer(4.0, asked);
         assert!(size <= 25, "{other_fleets}: {size}");
 
         exchange(&mut rigs);
         rigs[0].now += 2.0;
         let size = rigs[0].review("a", ROOMY, taken);
         assert!(size <= 25, "{other_fleets}: {size}");
+    }
+}
+
+#[test]
+fn calls_that_wait_because_others_took_the_servers_are_not_thought_to_have_got_them() {
+    for sync in [2.0, 30.0] {
+        let mut rigs = [rig(&[]), rig(&[])];
+        rigs[0].review("a", ROOMY, status(0, 20, 0));
+        rigs.iter_mut().for_each(|rig| rig.now += sync);
+        rigs[1].wait(&one_cluster(), 20);
+        exchange(&mut rigs);
+        let taken = Status {
+            allocations: 20,
+            ..status(20, 0, 0)
+        };
+        let size = rigs[0].review("a", ROOMY, taken);
+        assert!(size >= 40, "{sync}: {size}");
     }
 }
 

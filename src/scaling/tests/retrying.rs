@@ -64,17 +64,23 @@ fn retries_start_about_one_server_for_each_match() {
 #[test]
 fn matches_that_are_served_together_on_three_replicas_count_once() {
     for batch in BATCHES {
-        for caller in [Caller::Retries(1.0), Caller::Waits] {
+        for (caller, scatter) in [
+            (Caller::Waits, 0.0),
+            (Caller::Retries(1.0), 0.0),
+            (Caller::Retries(1.0), 1.0),
+        ] {
             let scenario = Scenario {
                 batch,
+                scatter,
                 replicas: 3,
                 has_redis: true,
-                length: 35.0,
-                ..burst(15, caller, "max=900&startup=15s", 15.0)
+                sync: 2.0,
+                length: 50.0,
+                ..burst(15, caller, "max=900", 30.0)
             };
             for run in runs(&scenario, 30) {
                 let created = run.clusters[0].created;
-                assert!(created <= 17, "{caller:?} {batch}: {created}");
+                assert!(created <= 17, "{caller:?} {scatter} {batch}: {created}");
             }
         }
     }
@@ -355,18 +361,23 @@ fn quick_retries_that_stop_together_do_not_pass_for_slow_ones() {
 }
 
 #[test]
-fn quick_retries_start_about_three_servers_for_each_match_however_fast_the_allocator_refuses() {
+fn quick_retries_start_only_a_few_servers_for_each_match_however_fast_the_allocator_refuses() {
     for batch in BATCHES {
         for pause in [0.0, 0.1, 0.3] {
-            for (matches, most) in [(1, 5), (15, 50)] {
+            for (matches, replicas, most) in [(1, 1, 5), (1, 3, 8), (15, 1, 50), (15, 3, 50)] {
                 let scenario = Scenario {
                     batch,
+                    replicas,
+                    has_redis: true,
                     length: 60.0,
                     ..burst(matches, Caller::Retries(pause), "max=9000", 30.0)
                 };
                 for run in runs(&scenario, 5) {
                     let created = run.clusters[0].created;
-                    assert!(created <= most, "{batch} {pause} {matches}: {created}");
+                    assert!(
+                        created <= most,
+                        "{batch} {pause} {matches} on {replicas}: {created}"
+                    );
                 }
             }
         }

@@ -64,6 +64,21 @@ async fn a_retry_loop_is_about_one_match_and_a_pass_over_different_matches_is_ma
 
 #[needs(curl)]
 #[tokio::test]
+async fn a_retry_loop_in_an_outage_is_about_one_match_too() {
+    let eu = Cluster::start("eu", 0);
+    let gateway = start(&[scaled(&eu)]).await;
+    let review = || replicas(review(&gateway, "eu", "max=99&startup=5m"));
+    review().await;
+    drop(eu);
+    for _ in 0..12 {
+        let reply = gateway.call().grpc().await;
+        reply.assert_status(503, Code::Unavailable);
+    }
+    assert_within(review().await, 1..=5);
+}
+
+#[needs(curl)]
+#[tokio::test]
 async fn waiting_calls_follow_their_region_a_maximum_an_outage_and_a_drain() {
     let [a, b, c] = ["a", "b", "c"].map(|name| Cluster::start(name, 0));
     let policies = |drain| {

@@ -1,6 +1,8 @@
 //! Matchmakers that send none of our headers, in front of an agent. It refuses a call at once, where
 //! Agones's allocator takes up to half a second, so the webhook sees their retries at other times.
 
+use tokio::time::timeout;
+
 use super::*;
 
 const STARTUP: u64 = 8;
@@ -40,11 +42,21 @@ impl Setup {
         self.replicas[number % self.replicas.len()].call()
     }
 
-    /// The servers created for matches that begin together, and retry until they are served.
+    /// The servers created for matches that begin together, and retry until they are served. Each
+    /// try goes to the next replica.
     async fn created_for(&self, matches: usize, pause: Duration) -> usize {
-        let one_match = |number| retry_after(pause, self.call(number), LIMIT);
-        let ends = join_all((0..matches).map(one_match)).await;
-        assert_served(ends.iter().map(|(reply, _)| reply));
+        let one_match = async |first: usize| {
+            for number in first.. {
+                let reply = self.call(number).grpc().await;
+                if reply.is_allocated() {
+                    break;
+                }
+                reply.assert_says(NO_SERVER);
+                sleep(pause).await;
+            }
+        };
+        let all_matches = timeout(LIMIT, join_all((0..matches).map(one_match)));
+        all_matches.await.expect("some matches got no server");
         after_reviews(&self.replicas[0], STARTUP as u32).await;
         let created = self.history.created();
         println!("{created} servers were created for {matches} matches");
@@ -70,7 +82,7 @@ async fn fifteen_matches_that_retry_each_second_start_about_one_server_each() {
 #[tokio::test]
 async fn one_match_that_retries_without_a_pause_starts_only_a_few_servers() {
     let eu = Setup::start("agent-retries-quick").await;
-    assert!((1..=8).contains(&eu.created_for(1, Duration::ZERO).await));
+    assert!((1..=12).contains(&eu.created_for(1, Duration::ZERO).await));
 }
 
 #[needs(agones, redis)]

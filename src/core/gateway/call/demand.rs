@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allocgate_api::{Failure, Request};
 use allocgate_scaling::{Counted, End, FLEET_LABEL, Kind};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::{Call, Served};
 use crate::{
@@ -54,18 +54,17 @@ impl<'c> Demand<'c> {
         }
     }
 
-    /// Holds back the refusal of a request that is being retried in a quick loop.
-    pub async fn pace(&self, result: &Result<Served, Failure>) {
-        if let (Some(counted), Err(Failure::NoServer | Failure::Unavailable(_))) =
-            (&self.counted, result)
-        {
-            let delay = counted.delay_for_refusal(self.call.request);
-            if !delay.is_zero() {
-                Box::pin(sleep_until(
-                    (Instant::now() + delay).min(self.call.options.deadline),
-                ))
-                .await;
-            }
+    /// Slows down a caller that retries in a quick loop, by up to half a second.
+    pub async fn hold_refusal(&self, failure: &Failure) {
+        let (Some(counted), Failure::NoServer | Failure::Unavailable(_)) = (&self.counted, failure)
+        else {
+            return;
+        };
+        // The refusal must still reach the caller in time, or it would look like an unknown outcome.
+        let longest = (self.call.options.deadline - Instant::now()) / 2;
+        let hold = counted.hold_for_refusal(self.call.request).min(longest);
+        if !hold.is_zero() {
+            Box::pin(sleep(hold)).await;
         }
     }
 

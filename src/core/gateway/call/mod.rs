@@ -220,7 +220,6 @@ impl<'c> Call<'c> {
                 ControlFlow::Continue(failure) => Err(failure),
             },
         };
-        demand.pace(&result).await;
         demand.end(&result);
 
         // An attempt that is still unanswered runs on only if a retry could have its server.
@@ -250,10 +249,12 @@ impl<'c> Call<'c> {
             return Box::pin(join::join(self, handle, race)).await;
         }
         race.in_doubt.look_first().await?;
-        match wait_permit {
-            None => Failover::new(self, race, demand, NoWait).run().await,
-            Some(permit) => wait::wait(self, race, demand, permit).await,
-        }
+        let failure = match wait_permit {
+            None => Failover::new(self, race, demand, NoWait).run().await?,
+            Some(permit) => wait::wait(self, race, demand, permit).await?,
+        };
+        demand.hold_refusal(&failure).await;
+        ControlFlow::Continue(failure)
     }
 
     /// Fails if the gateway is shutting down, or the caller has lost its rights. This is checked
