@@ -164,9 +164,9 @@ impl Fleet {
         self.unreported *= (-(at - last.at) / (8.0 * self.horizon())).exp();
         self.unreported += alone + sharing - reported;
         // A review can show a server as taken before we have heard of the call that took it. That call
-        // would count twice, so the latest servers have until the next review to be explained.
-        let latest = reported * (news_delay / (at - last.at).max(1.0)).min(1.0);
-        let unseen = -self.unreported - latest;
+        // would count twice, so the servers taken within `news_delay` are left until the next review.
+        let still_explainable = reported * (news_delay / (at - last.at).max(1.0)).min(1.0);
+        let unseen = -self.unreported - still_explainable;
         if unseen > 0.5 {
             self.advance(at);
             self.demand.count_unseen(last.at, at, unseen);
@@ -321,7 +321,7 @@ impl Fleet {
     }
 
     /// The servers that the last review shows as taken, by calls that we still expect to hear of.
-    pub fn taken_ahead_of_news(&self) -> f64 {
+    pub fn taken_by_unheard_calls(&self) -> f64 {
         (-self.unreported).round().max(0.0)
     }
 

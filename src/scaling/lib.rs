@@ -96,7 +96,7 @@ const PAUSE_FACTOR: u32 = 10;
 static UNMATCHED_LOG: LogLimit = LogLimit::new();
 
 pub struct Scaling {
-    /// These are the only two locks that a call takes.
+    /// A call takes no lock but this and the next.
     ledger: Mutex<Ledger>,
     repeats: Mutex<Repeats>,
     planner: Mutex<Planner>,

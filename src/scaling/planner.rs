@@ -70,8 +70,8 @@ impl Planner {
         self.fleets.all().len() <= FEW && self.paths.count() <= FEW
     }
 
-    /// How late we can hear of a call. Only a small planner counts its own calls before each review,
-    /// and other replicas' calls always take a while.
+    /// The longest time from a call to our hearing of it. With only a [`FEW`] fleets, this replica's
+    /// calls are counted before each review. Otherwise they lag, as other replicas' calls always do.
     fn news_delay(&self) -> Seconds {
         match self.is_small() && self.peers.is_empty() {
             true => 0.0,

@@ -13,6 +13,8 @@ use super::Seconds;
 
 /// The time between two batches of Agones's allocator, by default.
 const BATCH: Seconds = 0.5;
+/// Batches that follow each other sooner than this are not Agones's, even if the network is uneven.
+const TOO_SOON: Seconds = 0.9 * BATCH;
 /// Holding goes on for this long, because a caller's tries may go round several replicas.
 const HOLDS_FOR: Seconds = 4.0 * BATCH;
 const REMEMBERED_REQUESTS: NonZeroUsize = NonZeroUsize::new(1 << 12).unwrap();
@@ -41,7 +43,7 @@ impl Repeats {
             held_at: f64::MIN,
         });
         let is_new_batch = now - took > last.batch_at;
-        let is_too_soon = is_new_batch && now < last.batch_at + 0.9 * BATCH;
+        let is_too_soon = is_new_batch && now < last.batch_at + TOO_SOON;
         if is_new_batch {
             last.batch_at = now;
         }

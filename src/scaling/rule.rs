@@ -117,7 +117,7 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
 fn waiting(fleet: &Fleet, change: Option<Change>) -> (f64, Seconds) {
     let last = fleet.answer;
     // The calls that the last answer provided for may have their servers before we hear of it.
-    let served_unheard = fleet.taken_ahead_of_news().min(last.waiting.into());
+    let served_unheard = fleet.taken_by_unheard_calls().min(last.waiting.into());
     let now_waiting = (fleet.load.waiting - served_unheard).max(0.0);
     let Some(Change { gap, took, .. }) = change else {
         return (now_waiting, 0.0);

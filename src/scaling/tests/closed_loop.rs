@@ -163,7 +163,7 @@ impl Scenario {
     pub fn run(&self, seed: u64) -> Outcome {
         let (mut arrivals, mut rng) = (Rng::with_seed(seed), Rng::with_seed(!seed));
         let (mut scattering, mut jitter) = (Rng::with_seed(seed + 1), Rng::with_seed(seed + 2));
-        // Otherwise many times would lie just halfway between two of the steps that they are rounded to.
+        // The ledger rounds times to two ticks, so without an offset every other time would be a tie.
         let offset = TICK * Rng::with_seed(seed + 4).f64();
         let mut lags = Rng::with_seed(seed + 3);
         let names = Vec::from_iter((0..self.tiers.len()).map(|at| format!("tier-{at}")));
