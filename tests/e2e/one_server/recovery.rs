@@ -47,6 +47,10 @@ async fn a_lost_answer_is_found_by_its_stamp_and_handed_over() {
         let (eu, us, policies) = two_clusters();
         let gateway = Gateway::start(&policies).await;
         for via in Via::BOTH {
+            // A disconnect that cuts a health check too marks the cluster as down. Just after one
+            // check, the next is a second away.
+            let checks = eu.health_checks();
+            eventually("a health check", async || eu.health_checks() > checks).await;
             eu.fail_next(1, Fault::Lose(loss));
             let reply = gateway.call().via(via).await;
             assert_eq!(
