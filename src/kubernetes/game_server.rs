@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, HashMap},
 };
 
-use allocgate_api::{MATCH_LABEL, ORPHANED};
+use allocgate_api::MATCH_LABEL;
 use allocgate_model::State;
 use k8s_openapi::{
     NamespaceResourceScope,
@@ -15,7 +15,7 @@ use k8s_openapi::{
 use kube::{Resource, api::ObjectMeta};
 use serde::Deserialize;
 
-use crate::managers::{self, Manager};
+use crate::managers::{Manager, state_changed_after_match_began};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(from = "Sent")]
@@ -106,11 +106,9 @@ impl From<Sent> for GameServer {
         }: Sent,
     ) -> Self {
         let label = (metadata.labels.as_ref()).and_then(|labels| labels.get(MATCH_LABEL));
-        // An orphan's label is written during its match, and so says nothing of the state.
-        let has_outlived_match = label.is_some_and(|stamp| stamp != ORPHANED)
-            && managers::state_changed_after_match_label(
-                &metadata.managed_fields.unwrap_or_default(),
-            );
+        let managers = metadata.managed_fields.unwrap_or_default();
+        let has_outlived_match =
+            label.is_some_and(|label| state_changed_after_match_began(label, &managers));
         let metadata = ObjectMeta {
             name: metadata.name,
             generate_name: metadata.generate_name,

@@ -218,6 +218,27 @@ async fn a_match_allocated_past_the_gateway_is_safe_under_an_old_orphan_label() 
 
 #[needs(agones)]
 #[tokio::test]
+async fn a_reaper_that_starts_after_an_orphan_has_allocated_itself_again_spares_it() {
+    let eu = LiveCluster::start("orphans-reused-unseen").await;
+    eu.add_fleet(game("arena", 2)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let (reused, unused) = (gateway.call().rest().await, gateway.call().rest().await);
+    decline(&gateway, &reused).await;
+    decline(&gateway, &unused).await;
+    let sdk = eu.sdk(reused.server()).await;
+    sdk.ready().await;
+    sdk.call("POST", "/allocate", json!({})).await;
+    let is_allocated = |server: &Value| server["status"]["state"] == "Allocated";
+    (eu.until_server(reused.server(), "the reuse", is_allocated)).await;
+
+    let reaper = eu.reap(&["--players=list:players", "--grace=0"]).await;
+    eu.until_gone(unused.server()).await;
+    assert_eq!(allocated(&eu).await, [reused.server()]);
+    assert_eq!(reaper.wait_for_log("spared").await["reason"], "reused");
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn an_earlier_match_s_reservations_neither_condemn_nor_save_the_next() {
     let eu = LiveCluster::start("rematch").await;
     eu.add_fleet(game("arena", 1)).await;

@@ -24,6 +24,8 @@ pub struct Sighting {
     pub phase: Phase,
     /// The attempt label: a stamp, `orphaned`, or empty.
     pub label: String,
+    /// The API server's records show that the match of that label has ended.
+    pub has_outlived_match: bool,
     /// Changes whenever anyone allocates it.
     pub last_allocated: Option<String>,
     /// Kubernetes adds one for each change of its state, counters or lists.
@@ -159,7 +161,9 @@ impl History {
         Self {
             unchanged_since: unchanged.map_or(now, |before| before.unchanged_since),
             visitors,
-            label_is_stale: still_stale || latest.phase == Phase::Free && !latest.label.is_empty(),
+            label_is_stale: still_stale
+                || latest.has_outlived_match
+                || latest.phase == Phase::Free && !latest.label.is_empty(),
             shows_game_counts: game_added_players || latest.is_noted_unjoined,
             latest,
         }

@@ -59,6 +59,7 @@ fn sighting(server: &GameServer, sources: &Sources) -> Sighting {
             _ => Phase::Other,
         },
         label: (server.labels().get(ATTEMPT_LABEL).cloned()).unwrap_or_default(),
+        has_outlived_match: server.has_outlived_match,
         last_allocated: annotations.get(LAST_ALLOCATED_ANNOTATION).cloned(),
         generation,
         is_noted_unjoined: annotations.get(UNJOINED_ANNOTATION) == Some(&generation.to_string()),

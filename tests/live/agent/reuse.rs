@@ -158,6 +158,46 @@ async fn a_match_stays_ended_though_no_copy_saw_the_reuse() {
 
 #[needs(agones, curl)]
 #[tokio::test]
+async fn a_released_server_is_no_orphan_after_a_reuse_that_no_copy_saw() {
+    let eu = LiveCluster::start("agent-unseen-orphan").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let server = name_of(&eu.servers("Ready").await[0]).to_owned();
+    let game = eu.sdk(&server).await;
+    let mut agent = eu.agent(&[]).await;
+    let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
+    for bypass in [Bypass::Sdk, Bypass::Allocator] {
+        let handle = handle_of(&gateway.call().rest().await);
+        release(gateway.call(), &handle, Via::CurlHttp2).await;
+        agent.signal("KILL");
+        reuse(&eu, &game, &server, bypass).await;
+
+        agent = agent.restart().await;
+        until_listed(&gateway, &server).await;
+        assert_ended(&gateway, &handle).await;
+        until_unstamped(&eu, &server).await;
+        let backfill = seat(&any_seat(gateway.call(), "arena"), format!("{bypass:?}"));
+        assert_eq!(backfill.rest().await.server(), server);
+        game.ready().await;
+    }
+}
+
+/// The program that labels this orphan is not the one that made it Allocated.
+#[needs(agones, curl)]
+#[tokio::test]
+async fn a_match_that_agones_s_allocator_began_is_reaped_once_the_agent_has_released_it() {
+    let eu = LiveCluster::start("agent-releases-older").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let agent = eu.agent(&["--players=list:players", "--grace=1s"]).await;
+    let common = ReservedPort::default();
+    let gateway = gateway(&through(&eu, agent.address().to_string(), &common)).await;
+    let without_agent = Gateway::start(&through(&eu, eu.allocator.endpoint(), &common)).await;
+    let began = without_agent.call().rest().await;
+    release(gateway.call(), &handle_of(&began), Via::CurlHttp2).await;
+    eu.until_gone(began.server()).await;
+}
+
+#[needs(agones, curl)]
+#[tokio::test]
 async fn a_direct_call_to_the_agent_begins_a_new_match() {
     let eu = LiveCluster::start("agent-direct-reuse").await;
     eu.add_fleet(lobbies("arena", 1, 4)).await;

@@ -147,6 +147,7 @@ fn a_watched_server_goes_exactly_when_it_is_due_and_no_restart_takes_a_match() {
 fn only_players_that_no_allocation_listed_show_that_a_game_counts() {
     let now = Instant::now();
     let version = |generation, allocation: &str, total| Sighting {
+        has_outlived_match: false,
         phase: Phase::Allocated,
         label: allocation.into(),
         last_allocated: Some(allocation.into()),
