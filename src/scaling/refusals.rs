@@ -30,8 +30,8 @@ const FIT_BY_CHANCE: f64 = 5.0;
 /// Within this many steps, pauses pair off some of the same calls, and so are not compared.
 const NEIGHBOURS: usize = 4;
 const KEPT_FOR: Seconds = 4.0 * LONGEST_PAUSE;
-/// Other replicas' refusals are known after this long.
-const NEWS_DELAY: Seconds = 1.0;
+/// Other replicas usually tell of their refusals within this long.
+const HEARD_WITHIN: Seconds = 1.0;
 /// The pause is measured again when the calls that it rests on have grown by this part.
 const MEASURED_EVERY: f64 = 0.1;
 
@@ -88,14 +88,14 @@ impl Refusals {
         if now < self.measure_at {
             return None;
         }
-        self.measure_at = now + ((now - first) * MEASURED_EVERY).max(NEWS_DELAY);
+        self.measure_at = now + ((now - first) * MEASURED_EVERY).max(HEARD_WITHIN);
         // The latest calls have not all ended.
-        let time = first..now - NEWS_DELAY - self.took;
+        let time = first..now - HEARD_WITHIN - self.took;
         let measure = |grain| Some((self.measure_pause(time.clone(), call_size, grain)?, grain));
         let (pause, grain) = GRAINS.into_iter().find_map(measure)?;
         let least = pause - TOLERANCE * grain - STEP / 2.0;
         let is_longer = least > std::mem::replace(&mut self.pause, least) + TOLERANCE * STEP;
-        is_longer.then_some(now - pause - self.took - 2.0 * NEWS_DELAY)
+        is_longer.then_some(now - pause - self.took - 2.0 * HEARD_WITHIN)
     }
 
     /// Callers that do not retry, or whose pauses vary widely, show no pause.
@@ -108,7 +108,7 @@ impl Refusals {
         // The first tries of a shortage follow no refusal, so only the later half must be explained.
         let window = time.start.midpoint(time.end)..time.end;
         let unexplained = |step: usize| {
-            let (from, pause) = (window.start - NEWS_DELAY, step as f64 * grain);
+            let (from, pause) = (window.start - HEARD_WITHIN, step as f64 * grain);
             let returns = (self.ends.after(from - pause)).map(|(at, count)| (at + pause, count));
             let left = unpaired(self.arrivals.after(from), returns, TOLERANCE * grain).into_iter();
             let within = left.filter(|(at, _)| window.contains(at));
@@ -119,7 +119,7 @@ impl Refusals {
         let chance = (FIT_BY_CHANCE * call_size).max(2.0 * largest);
 
         // The shortest pause that fits is the true one, because one more round of tries fits too.
-        let longest = LONGEST_PAUSE.min(window.end - window.start + NEWS_DELAY);
+        let longest = LONGEST_PAUSE.min(window.end - window.start + HEARD_WITHIN);
         let (mut fits, mut best_shorter) = (Vec::new(), f64::MAX);
         // The first few steps would pair each call with its own refusal, if that came quickly.
         for step in NEIGHBOURS..(longest / grain) as usize {
