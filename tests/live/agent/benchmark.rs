@@ -271,4 +271,14 @@ async fn the_agent_with_ten_thousand_servers() {
         );
         tokio::time::sleep(ms(20_000)).await;
     }
+
+    let brief = plain(&gateway).grpc().await;
+    cluster.delete("gameservers", brief.server()).await;
+    let _agent = agent.restart().await;
+    tokio::time::sleep(ms(5000)).await;
+    let (took, found) = time(find(gateway.call(), &handle_of(&brief), Via::Tonic)).await;
+    println!(
+        "a match that began and ended just before a restart, with no change since: {:?} in {took:.0} ms",
+        found.code
+    );
 }
