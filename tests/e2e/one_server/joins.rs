@@ -1,7 +1,11 @@
 //! A join is applied whole or not at all.
 
 use futures_util::future::join_all;
-use tokio::task::JoinHandle;
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+    task::{JoinHandle, JoinSet},
+};
 
 use super::*;
 
@@ -175,4 +179,27 @@ async fn at_agones_pace_a_crowd_on_three_replicas_gets_exactly_the_free_seats() 
     for (_, reply) in refused {
         reply.assert_status(409, Code::FailedPrecondition);
     }
+}
+
+#[tokio::test]
+async fn a_join_goes_to_a_cluster_s_new_endpoint_long_after_the_old_one_has_stopped() {
+    let eu = Cluster::start("eu", 1);
+    let (old, to) = (ReservedPort::default(), eu.address());
+    let listener = TcpListener::bind(old.address).await.unwrap();
+    let relay = tokio::spawn(async move {
+        let mut connections = JoinSet::new();
+        while let Ok((mut near, _)) = listener.accept().await {
+            connections.spawn(async move {
+                copy_bidirectional(&mut near, &mut TcpStream::connect(to).await?).await
+            });
+        }
+    });
+    let gateway = Gateway::start(&[Policy::new("eu", &[&old.address.to_string()])]).await;
+    let began = gateway.call().grpc().await;
+    gateway.set_policies(&[eu.policy()]).await;
+    relay.abort();
+    // An endpoint that has left the policies is checked for three seconds, and then forgotten.
+    tokio::time::sleep(ms(4500)).await;
+    let joined = join(&gateway, &handle_of(&began), json!({})).grpc().await;
+    assert_eq!(joined.server(), began.server());
 }

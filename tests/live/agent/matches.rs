@@ -267,3 +267,19 @@ async fn the_person_on_call_finds_a_player_and_what_runs_in_a_draining_cluster()
     }
     assert_eq!((all, &*next), (names, ""));
 }
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_match_can_be_joined_after_its_cluster_has_moved_to_the_agent() {
+    let eu = LiveCluster::start("agent-moved").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let began = gateway.call().grpc().await;
+    let agent = eu.agent(&[]).await;
+    gateway.set_policies(&[eu.policy_for(&[&agent])]).await;
+    eu.allocator.process.signal("KILL");
+    // By then the gateway has stopped checking the old endpoint.
+    tokio::time::sleep(ms(4500)).await;
+    let join = gateway.call().header(HANDLE, handle_of(&began));
+    assert_eq!(seat(&join, "ana").grpc().await.server(), began.server());
+}

@@ -23,7 +23,6 @@ use crate::{
     gateway::handles::{Match, ServerLock},
     lookup::{Found, NO_ROUTE, Tally, schedule},
     routing::{Choice, Outcome, Verdict, timing::hedge_time},
-    upstream::Way,
 };
 
 /// A server is hidden far more often than it is full, and a lookup costs a batch. So a join is
@@ -39,14 +38,16 @@ const TOO_LATE: Failure = Failure::Deadline(
 
 pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) -> Flow<Failure> {
     let wanted = Match::by_handle(handle, &call.gateway.upstreams);
-    let way = or_stop(wanted.ways.first().ok_or(Failure::Unavailable(NO_ROUTE)))?;
+    if wanted.ways.is_empty() {
+        return Break(Err(Failure::Unavailable(NO_ROUTE)));
+    }
     // A join that depends on the capacity matches only an unchanged server, so two at once make each
     // other miss. They run one at a time, even behind an agent.
     let takes_turns = Seats::depend_on_capacity(&call.request.decoded());
     let lock = call.gateway.lock_server(&wanted, takes_turns, call.permit);
     let mut lock = unless_too_late(call, lock).await?;
 
-    let flow = send_until_sure(call, &wanted, way, &mut lock, race).await;
+    let flow = send_until_sure(call, &wanted, &mut lock, race).await;
     let learnt = match &flow {
         Break(Ok(served)) => Ok(Found {
             server: served.server().clone(),
@@ -66,18 +67,20 @@ pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) 
 async fn send_until_sure<'c>(
     call: &'c Call<'c>,
     wanted: &Match,
-    way: &Way,
     lock: &mut ServerLock,
     race: &mut Race<'c>,
 ) -> Flow<Failure> {
-    let cluster = Choice::cluster_named(&way.route.place.cluster);
+    let barred = |race: &Race<'_>| {
+        let names = wanted.ways.iter().map(|way| &way.route.place.cluster);
+        (names.map(|name| Choice::cluster_named(name))).find_map(|it| race.in_doubt.bars(it))
+    };
     // An earlier call under the same key may have taken the last seats for these very players, so
     // its attempt must be looked for before the server is called full.
-    if race.in_doubt.bars(cluster).is_some() {
+    if barred(race).is_some() {
         unless_too_late(call, lock.before_asking()).await?;
     }
     race.in_doubt.look_first().await?;
-    if let Some(verdict) = race.in_doubt.bars(cluster) {
+    if let Some(verdict) = barred(race) {
         return Continue(verdict.into());
     }
 
@@ -88,7 +91,9 @@ async fn send_until_sure<'c>(
         unless_too_late(call, lock.before_asking()).await?;
     }
     let (mut tally, mut misses_before_a_lookup) = (Tally::default(), MISSES_BEFORE_A_LOOKUP);
+    let mut ways = &wanted.ways[..];
     loop {
+        let way = &ways[0];
         // Joins of ended matches could fill the cluster's limit with attempts that only miss. Past
         // their share of it they look first, because lookups can share a request.
         let is_blind = seen.is_none() && !must_look;
@@ -106,10 +111,15 @@ async fn send_until_sure<'c>(
         let began = Instant::now();
         match send(call, &target, race).await? {
             Verdict::Empty => tally.count_miss(way, began),
+            // The match's own endpoint may have been replaced, and stopped since it was last used.
+            Verdict::Unreachable if ways.len() > 1 => {
+                ways = &ways[1..];
+                continue;
+            }
             verdict => return Continue(verdict.into()),
         }
         drop(permit);
-        if wanted.is_behind_agent() {
+        if way.route.is_agent() {
             // After a lookup, a miss means that others took the seats which it showed.
             if seen.is_some() {
                 sleep_until((began + PAUSE_AFTER_A_RACE).min(call.options.deadline)).await;
