@@ -367,3 +367,34 @@ async fn a_crowd_of_backfills_through_the_gateway_and_straight_to_agones() {
         assert_eq!(seats.sum::<usize>(), served.len());
     }
 }
+
+#[needs(agones, redis)]
+#[tokio::test]
+async fn a_backfill_is_applied_once_on_a_server_that_still_has_an_ended_match_s_label() {
+    let eu = LiveCluster::start("left-over-label").await;
+    eu.add_fleet(lobby(1)).await;
+    let redis = Redis::start().await;
+    let replicas = eu.replicas(&redis).await;
+    let ended = replicas[0].call().grpc().await;
+    let game = eu.sdk(ended.server()).await;
+    game.ready().await;
+    let found = find(replicas[0].call(), &handle_of(&ended), Via::Tonic).await;
+    assert_eq!(found.code, Code::NotFound);
+    game.call("POST", "/allocate", json!({})).await;
+    let is_allocated = |server: &Value| server["status"]["state"] == "Allocated";
+    (eu.until_server(ended.server(), "the reuse", is_allocated)).await;
+
+    let backfill = json!({
+        "gameServerSelectors": [{"gameServerState": "ALLOCATED"}],
+        "counters": {"seats": {"action": "Increment", "amount": 1}},
+    });
+    for gateway in &replicas {
+        let call = gateway.call().json(backfill.clone());
+        let call = call
+            .header("idempotency-key", "k")
+            .header("allocgate-wait", "5s");
+        assert_eq!(call.grpc().await.server(), ended.server());
+    }
+    let server = eu.server(ended.server()).await.unwrap();
+    assert_eq!(server["status"]["counters"]["seats"]["count"], 1);
+}

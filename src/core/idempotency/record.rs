@@ -1,6 +1,8 @@
 //! What is stored for one key, and which attempts each change gives up for good. Nothing here
 //! touches the store.
 
+use std::time::SystemTime;
+
 use allocgate_api::Stamp;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -47,6 +49,9 @@ pub struct Record {
     /// that the call and its duplicates learn that they were cancelled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stopped: Option<String>,
+    /// Only the marker of an ended match has this: when the match was last called ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<SystemTime>,
 }
 
 /// Attempts that have left a record and can no longer be handed over.
@@ -75,6 +80,7 @@ impl Record {
             handed_over_by: None,
             maybe_handed_over: Vec::new(),
             stopped: None,
+            ended_at: None,
         }
     }
 

@@ -263,6 +263,29 @@ async fn a_full_store_still_learns_that_a_match_has_ended() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_backfill_of_a_match_that_had_been_called_ended_is_replayed_until_the_next_end() {
+    let (rig, began_by) = (Rig::new(), Stamp::new());
+    let backfill = || {
+        answer_to(SentAttempt {
+            backfill: true,
+            backfilled: Some(began_by),
+            ..unanswered("eu")
+        })
+    };
+    deliver(rig.claim("before").await, &backfill()).await;
+    for key in ["after", "after the next end"] {
+        sleep(seconds(1)).await;
+        rig.keys.note_match_ended(began_by).await;
+        sleep(seconds(1)).await;
+        let answer = backfill();
+        deliver(rig.claim(key).await, &answer).await;
+        assert_eq!(rig.replay(key).await, answer);
+    }
+    rig.claim("before").await;
+    rig.claim("after").await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn length_count_memory_and_attempts_in_doubt_are_bounded() {
     let rig = Rig::on(Memory::with_limits(2, 100_000));
     for bad in [String::new(), "k".repeat(MAX_KEY_BYTES + 1)] {
