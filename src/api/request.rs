@@ -67,6 +67,9 @@ pub struct Forward<'a> {
     pub now: SystemTime,
     /// For a drained cluster: keep only the selectors for running matches.
     pub allocated_only: bool,
+    /// Keep only the selectors for a match that lists the request's player already. See
+    /// [`Request::may_be_returning_player`].
+    pub returning_only: bool,
     /// Keep only the selectors at these positions.
     pub selectors: Option<Range<usize>>,
 }
@@ -199,6 +202,14 @@ impl Request {
     /// selectors then cannot share an attempt.
     pub fn withholds_capacity(&self) -> bool {
         (self.room()).is_some_and(|room| room.first_withheld().is_some())
+    }
+
+    /// Whether it adds one player, and would take a full match that lists that player already.
+    pub fn may_be_returning_player(&self) -> bool {
+        self.room().is_some_and(|room| {
+            let mut shared = self.selectors().filter(|selector| is_allocated(selector));
+            shared.any(|selector| room.for_returning_player(&selector).is_some())
+        })
     }
 
     /// The room that a backfill must find in a running match.
@@ -398,7 +409,12 @@ impl Request {
             .filter(|(_, selector)| !to.allocated_only || is_allocated(selector));
         for (_, selector) in selectors {
             match room.filter(|_| is_allocated(&selector)) {
+                None if to.returning_only => {}
                 None => put_without_orphans(out, &selector),
+                Some(room) if to.returning_only => {
+                    let listed = room.for_returning_player(&selector);
+                    (listed.into_iter()).for_each(|listed| put_without_orphans(out, &listed));
+                }
                 Some(room) => {
                     (room.narrow(&selector)).for_each(|narrow| put_without_orphans(out, &narrow));
                 }

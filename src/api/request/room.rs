@@ -137,9 +137,13 @@ impl Room {
     /// A lone player needs no seat on a server that already lists them, so that server is asked
     /// for first. A selector names only one value of a list, so a party has no such second form.
     pub fn narrow(&self, selector: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-        let any = self.narrowed(selector, false);
-        let listed = Some(self.narrowed(selector, true)).filter(|listed| *listed != any);
-        listed.into_iter().chain([any])
+        let listed = self.for_returning_player(selector);
+        listed.into_iter().chain([self.narrowed(selector, false)])
+    }
+
+    /// The first of those two selectors, if there are two.
+    pub fn for_returning_player(&self, selector: &[u8]) -> Option<Vec<u8>> {
+        Some(self.narrowed(selector, true)).filter(|it| *it != self.narrowed(selector, false))
     }
 
     fn narrowed(&self, selector: &[u8], is_listed: bool) -> Vec<u8> {

@@ -109,7 +109,7 @@ proptest! {
             selectors = vec![selectors.remove(at.into())];
         }
         let allocated_only = drained && selectors.iter().any(|selector| selector.game_server_state == 1);
-        let frame = ours.forward(Forward { namespace: "games", stamp, allocated_only, now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000), selectors: selector.map(usize::from).map(|at| at..at + 1) });
+        let frame = ours.forward(Forward { namespace: "games", stamp, allocated_only, returning_only: false, now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000), selectors: selector.map(usize::from).map(|at| at..at + 1) });
         let sent = pb::AllocationRequest::decode(grpc::unframe(frame, false, 0).unwrap()).unwrap();
 
         let mut patch = effective_patch(&decoded);
@@ -166,6 +166,7 @@ fn unknown_fields_survive_and_tell_requests_apart() {
         namespace: "games",
         stamp: Some(Stamp::new()),
         allocated_only: false,
+        returning_only: false,
         now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
     };
     let original = with_unknown(1);
@@ -212,6 +213,7 @@ fn forwarded(request: &Request) -> Bytes {
         namespace: "games",
         stamp: None,
         allocated_only: false,
+        returning_only: false,
         now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
         selectors: None,
     });

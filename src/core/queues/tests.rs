@@ -28,6 +28,7 @@ fn selectors(request: &Request) -> Vec<String> {
         stamp: None,
         now: std::time::SystemTime::now(),
         allocated_only: false,
+        returning_only: false,
         selectors: None,
     });
     let sent = pb::AllocationRequest::decode(grpc::unframe(frame, false, 0).unwrap()).unwrap();

@@ -37,6 +37,8 @@ pub struct Caller {
     pub headers: Vec<(&'static str, String)>,
     /// It adds so many players.
     pub party: usize,
+    /// Its players are those of the caller at this position, who has no key.
+    pub returns_as: Option<usize>,
     /// It does not read its first answer.
     pub stalls: bool,
     /// It finds and releases by its key, and gives each join a key and a second try.
@@ -152,7 +154,7 @@ impl Caller {
         } else {
             self.party
         };
-        let owner = self.key(by).unwrap_or(2_000_000 + by);
+        let owner = (self.key(by)).unwrap_or(2_000_000 + self.returns_as.unwrap_or(by));
         let add_values = Vec::from_iter((0..size).map(|seat| format!("{owner}-{step:?}-{seat}")));
         if size > 0 {
             world.calls.lock()[index].party = add_values.clone();

@@ -68,6 +68,66 @@ async fn a_crowd_packs_tightly_through_three_replicas_and_two_copies() {
 
 #[needs(agones)]
 #[tokio::test]
+async fn a_crowd_that_prefers_open_matches_opens_one_lobby() {
+    let eu = LiveCluster::start("agent-crowd-prefers").await;
+    eu.add_fleet(lobbies("arena", 4, 50)).await;
+    let (first, second) = (eu.agent(&[]).await, eu.agent(&[]).await);
+    let replicas = gateways(3, &[eu.policy_for(&[&first, &second])], &[]).await;
+    let player = |number: usize| {
+        let call = any_seat(replicas[number % 3].call(), "arena");
+        seat(&call.header("allocgate-prefer", "selectors"), number).grpc()
+    };
+    let replies = join_all((0..24).map(player)).await;
+    assert_eq!(
+        BTreeSet::from_iter(replies.iter().map(Reply::server)).len(),
+        1
+    );
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_returning_player_gets_their_full_match_while_newcomers_wait_or_go_elsewhere() {
+    let (eu, cloud) = (
+        LiveCluster::start("returning").await,
+        LiveCluster::start("returning-cloud").await,
+    );
+    tokio::join!(
+        eu.add_fleet(lobbies("arena", 1, 1)),
+        cloud.add_fleet(lobbies("arena", 1, 50))
+    );
+    let (agent, cloud_agent) = (eu.agent(&[]).await, cloud.agent(&[]).await);
+    let player = |gateway: &Gateway, name: &str| {
+        let selectors = json!([{"gameServerState": "ALLOCATED"}, {}]);
+        let call = gateway.call().field("gameServerSelectors", selectors);
+        call.field("lists", json!({"players": {"addValues": [name]}}))
+    };
+    for own in [eu.policy_for(&[&agent]), eu.policy()] {
+        let gateway = Gateway::start(std::slice::from_ref(&own)).await;
+        let began = player(&gateway, "ana").grpc().await;
+        let waiting = async |name, after| {
+            tokio::time::sleep(ms(after)).await;
+            let call = player(&gateway, name).header("allocgate-wait", "6s");
+            call.grpc().await
+        };
+        let newcomers = join_all(["bo", "cy", "di", "ed"].map(|name| waiting(name, 0)));
+        let (refused, back) = tokio::join!(newcomers, waiting("ana", 2000));
+        assert!(!refused.iter().any(Reply::is_allocated));
+        assert_eq!((back.server(), back.attempts()), (began.server(), 1));
+
+        let next_tier = cloud.policy_for(&[&cloud_agent]).priority(2);
+        gateway.set_policies(&[own, next_tier]).await;
+        for name in ["bo", "cy", "di"] {
+            assert_eq!(player(&gateway, name).grpc().await.cluster(), cloud.name);
+            assert_eq!(
+                player(&gateway, "ana").grpc().await.server(),
+                began.server()
+            );
+        }
+    }
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn joins_share_writes_and_only_those_without_a_seat_are_refused() {
     let eu = LiveCluster::start("agent-joins").await;
     eu.add_fleet(lobbies("arena", 2, 100)).await;

@@ -18,12 +18,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{
-    Call,
-    in_doubt::InDoubt,
-    reply::attempt_record,
-    target::{Target, Wanted},
-};
+use super::{Call, in_doubt::InDoubt, reply::attempt_record, target::Target};
 use crate::{
     gateway::options::request_id_text,
     lookup::{Search, SentAttempt, Tally, schedule, wall_clock},
@@ -130,7 +125,7 @@ impl Attempt {
 
     /// What the cluster is sent.
     pub fn frame(&self, call: &Call<'_>) -> Bytes {
-        let Wanted { request, parts } = &*self.target.wanted;
+        let request = &self.target.wanted.request;
         // Even without tracking, a join's stamp is what keeps a release off its players.
         let is_stamped = call.rules.stamped || call.joins.is_some();
         let route = &self.target.route;
@@ -140,20 +135,18 @@ impl Attempt {
                 now: self.date,
                 stamp: is_stamped.then_some(stamp),
                 allocated_only: route.drain,
+                returning_only: self.target.is_for_returning_player,
                 selectors,
             })
         };
         let Some(shared_stamp) = self.shared_stamp else {
             return forward(self.stamp, self.target.selectors());
         };
-        parts::join(
-            parts
-                .iter()
-                .map(|part| match request.may_share(Some(part)) {
-                    true => forward(shared_stamp, Some(part.clone())),
-                    false => forward(self.stamp, Some(part.clone())),
-                }),
-        )
+        let forward_part = |part| match request.may_share(Some(&part)) {
+            true => forward(shared_stamp, Some(part)),
+            false => forward(self.stamp, Some(part)),
+        };
+        parts::join(self.target.all_parts().map(forward_part))
     }
 
     /// Afterwards [`Self::server`] has the server, if there is one. An error ends the whole call,
@@ -395,6 +388,10 @@ impl Attempt {
             }
         }
         fields
+    }
+
+    pub fn asks_for_running_match(&self) -> bool {
+        self.may_share || self.shared_stamp.is_some()
     }
 
     pub fn sent_at(&self) -> Option<Instant> {

@@ -2,6 +2,7 @@
 //!
 //! - The next attempt starts when the last one has ended, or has had its share of the time.
 //! - A round asks each cluster once, apart from resends and the parts of a split request.
+//! - A cluster that is full for newcomers is still asked for a match that lists the call's player.
 //! - A busy agent withdraws a backfill whose write has not begun in time. It is asked again
 //!   if no other cluster has a server.
 //! - A cluster is not asked while an attempt there is running, or while one of an earlier call with
@@ -101,6 +102,9 @@ pub struct Failover<'f, 'c, W> {
     /// The clusters that have answered. An entry with a selector means that the cluster had no
     /// server for that preferred one, and can still be asked for the others.
     pub asked: HashSet<(usize, Option<u8>)>,
+    /// The clusters that are known to have no match which lists the call's player, or have been
+    /// asked for one. This outlasts a round.
+    searched_for_player: HashSet<usize>,
     /// The next part for each cluster that had no server for the part before.
     follow_ups: VecDeque<Target>,
     /// The agents that have withdrawn an attempt, and have not been asked since. They may have a
@@ -124,6 +128,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             verdict: Verdict::default(),
             refusal: None,
             asked: HashSet::default(),
+            searched_for_player: HashSet::default(),
             follow_ups: VecDeque::new(),
             withdrawn: VecDeque::new(),
             first_attempt_of_round: 0,
@@ -176,7 +181,11 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             target.is_only_choice =
                 (planned.plan.choices()).all(|other| other.cluster == choice.cluster);
             let now = Instant::now();
-            if !self.may_ask(&choice, &target, now) {
+            if !self.is_open(&choice, &target, now) {
+                continue;
+            }
+            if !self.has_turn(&target, now) {
+                Box::pin(self.ask_for_returning_player(&target, now)).await?;
                 continue;
             }
             let readiness = target.readiness(now);
@@ -185,13 +194,29 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
                     self.ask(target, self.hedge_time(now), now).await?;
                     continue;
                 }
-                Readiness::Deferred => self.skip(&target, Skipped::Deferred),
+                Readiness::Deferred => {
+                    self.skip(&target, Skipped::Deferred);
+                    Box::pin(self.ask_for_returning_player(&target, now)).await?;
+                }
                 Readiness::Down => self.skip(&target, Skipped::Down),
                 Readiness::Crowded => {}
             }
             put_off.push((readiness, choice, target));
         }
         Box::pin(self.ask_those_put_off(&put_off)).await
+    }
+
+    /// Calls for one player each share a cluster's queue and its "no server", whoever the player is.
+    /// But a player who is in a match already needs no seat, and so overtakes nobody by asking for it.
+    async fn ask_for_returning_player(&mut self, target: &Target, now: Instant) -> Flow {
+        if self.call.request.is_backfill()
+            && !target.route.is_down()
+            && self.searched_for_player.insert(target.cluster)
+            && target.wanted.request.may_be_returning_player()
+        {
+            (self.ask(target.for_returning_player(), self.hedge_time(now), now)).await?;
+        }
+        Continue(())
     }
 
     async fn ask_those_put_off(&mut self, put_off: &[(Readiness, Choice, Target)]) -> Flow {
@@ -249,6 +274,11 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
 
     /// If the answer is no, this notes what leaving the cluster out means for the verdict.
     fn may_ask(&mut self, choice: &Choice, target: &Target, now: Instant) -> bool {
+        self.is_open(choice, target, now) && self.has_turn(target, now)
+    }
+
+    /// Whether nothing but its queue could keep the call from this cluster.
+    fn is_open(&mut self, choice: &Choice, target: &Target, now: Instant) -> bool {
         let has_asked = |selector| self.asked.contains(&(target.cluster, selector));
         if has_asked(None) || has_asked(target.preferred) {
             return false;
@@ -271,6 +301,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             self.note_too_late(target, now);
             return false;
         }
+        true
+    }
+
+    fn has_turn(&mut self, target: &Target, now: Instant) -> bool {
         let has_turn = self.waiting.has_turn(target, now);
         if !has_turn && self.waiting.knows_empty(target, now) {
             self.note(Verdict::Empty);
@@ -395,7 +429,12 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     fn note_attempt_ended(&mut self, attempt: &Attempt) {
         let (target, end) = (&attempt.target, attempt.ended().expect("it has ended"));
         self.waiting.note_attempt_ended(attempt);
+        if matches!(end.outcome, Outcome::Empty) && attempt.asks_for_running_match() {
+            self.searched_for_player.insert(target.cluster);
+        }
         match &end.outcome {
+            // The rest of the request waits for the call's turn.
+            Outcome::Empty if target.is_for_returning_player => {}
             // If a later round has begun, that one asks the cluster from the first part again.
             _ if end.has_follow_up && attempt.number < self.first_attempt_of_round => {}
             _ if end.has_follow_up => self.follow_ups.push_back(target.next_part()),

@@ -49,6 +49,9 @@ pub struct Target {
     must_go_in_parts: bool,
     /// The plan has no other cluster, or the others have been tried.
     pub is_only_choice: bool,
+    /// It asks only for a match that lists the call's player already. The answer says nothing about
+    /// the cluster's room for other calls.
+    pub is_for_returning_player: bool,
 }
 
 /// The runs of selectors that ask for the same state, if the request has both states.
@@ -86,6 +89,7 @@ impl Target {
             part: 0,
             has_all_parts: false,
             must_go_in_parts: false,
+            is_for_returning_player: false,
         }
     }
 
@@ -101,12 +105,22 @@ impl Target {
             part: 0,
             has_all_parts: false,
             must_go_in_parts: false,
+            is_for_returning_player: false,
+        }
+    }
+
+    pub fn for_returning_player(&self) -> Self {
+        Self {
+            is_for_returning_player: true,
+            preferred: None,
+            ..self.clone()
         }
     }
 
     /// Decides whether the attempt that is about to start carries all the parts.
     pub fn for_attempt(mut self) -> Self {
-        self.has_all_parts = self.goes_in_parts()
+        self.has_all_parts = self.has_both_states()
+            && self.all_parts().nth(1).is_some()
             && !self.must_go_in_parts
             && self.wanted.request.size() * self.wanted.parts.len() <= MAX_BYTES_OF_ALL_PARTS
             && self.route.is_agent();
@@ -114,6 +128,14 @@ impl Target {
             self.part = 0;
         }
         self
+    }
+
+    /// The parts for an agent. Those before a preferred selector have been asked for already, but a
+    /// call like this one may have begun a match since.
+    pub fn all_parts(&self) -> impl Iterator<Item = Range<usize>> {
+        let end = self.preferred.map_or(usize::MAX, |at| usize::from(at) + 1);
+        let parts = self.wanted.parts.iter();
+        (parts.map(move |part| part.start..part.end.min(end))).filter(|part| !part.is_empty())
     }
 
     /// The positions of the selectors to send. `None` stands for all of them.
@@ -135,8 +157,11 @@ impl Target {
             .cloned()
     }
 
-    /// Whether a cluster that had no server for this part is to be asked for another.
+    /// Whether a cluster that had no server for this part has more of the request to be asked for.
     pub fn has_next_part(&self, now: Instant) -> bool {
+        if self.has_all_parts || self.is_for_returning_player {
+            return true;
+        }
         // While calls like this one are being served, a miss may only mean that one of them hid an
         // open match, or has begun one since.
         let is_in_a_crowd = || {
@@ -155,9 +180,13 @@ impl Target {
         }
     }
 
-    /// A drained cluster gets only the `ALLOCATED` selectors, so its request has one state already.
     fn goes_in_parts(&self) -> bool {
-        !self.wanted.parts.is_empty() && self.preferred.is_none() && !self.route.drain
+        self.has_both_states() && self.preferred.is_none()
+    }
+
+    /// Only `ALLOCATED` selectors are sent to a drained cluster, or for a returning player.
+    fn has_both_states(&self) -> bool {
+        !self.wanted.parts.is_empty() && !self.route.drain && !self.is_for_returning_player
     }
 
     /// The key of its queue. It includes the endpoints, because one name can stand for two clusters.
@@ -194,7 +223,7 @@ impl Target {
                 || availability.defers_any()
         };
         match outcome {
-            _ if call.joins.is_some() => {}
+            _ if call.joins.is_some() || self.is_for_returning_player => {}
             Outcome::Empty => {
                 availability.note_empty(self.kind(), now, call.gateway.settings.remember_empty)
             }

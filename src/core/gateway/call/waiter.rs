@@ -290,6 +290,11 @@ impl Waiting for Waiter<'_> {
     /// The call leaves every queue while its attempt runs.
     fn begin_attempt(&mut self, target: &Target, now: Instant) -> Option<QueuedAttempt> {
         self.has_seen_cluster_up |= !target.route.is_down();
+        if target.is_for_returning_player {
+            self.first_attempt = FirstAttempt::WithTicket;
+            self.leave_queues();
+            return None;
+        }
         if !self.needs_ticket(target) {
             self.first_attempt = FirstAttempt::WithoutTicket;
             return None;

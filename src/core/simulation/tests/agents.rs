@@ -39,6 +39,22 @@ fn a_crowd_fills_one_server_after_another_with_one_attempt_each() {
 }
 
 #[test]
+fn a_crowd_that_prefers_open_matches_packs_as_tightly() {
+    let prefers = Caller {
+        headers: vec![("allocgate-prefer", "selectors".into())],
+        ..backfill(3000)
+    };
+    let world = Scenario::new(&[Agent(50), Agent(50)]);
+    let mut world = world.at(0, 0, Add(10)).at(0, 1, Add(10));
+    world.callers = vec![prefers; 40];
+    let run = world.run(0);
+    assert_eq!(run.served().len(), 40);
+    assert_eq!(run.clusters[0].allocated.len(), 10);
+    assert!(run.clusters[1].allocated.is_empty());
+    assert_seats_match_answers(&run);
+}
+
+#[test]
 fn a_backfill_that_a_busy_agent_withdrew_is_seated_only_in_the_next_cluster() {
     // The first call's write holds the only server of cluster 0 past the second call's share of time.
     let world = Scenario::new(&[Agent(2000), Agent(5)]).at(0, 0, Add(1));

@@ -3,6 +3,7 @@ mod failover;
 mod in_doubt;
 mod keys_and_lookups;
 mod random;
+mod returning;
 mod waiting;
 
 use super::Caller;

@@ -49,8 +49,11 @@ fn random_world(rng: &mut Rng) -> Scenario {
     }
     let has_backfills = rng.u8(..5) == 0;
     for _ in 0..rng.usize(1..30) {
+        let backfills = has_backfills && rng.u8(..3) == 0;
+        let prefers = (backfills && rng.bool()).then(|| ("allocgate-prefer", "selectors".into()));
         let caller = Caller {
-            backfills: has_backfills && rng.u8(..3) == 0,
+            backfills,
+            headers: Vec::from_iter(prefers),
             ..random_caller(rng)
         };
         // A second matchmaker makes the same call, with the same key.
@@ -101,7 +104,7 @@ fn random_caller(rng: &mut Rng) -> Caller {
         leaves_after: (rng.u8(..5) == 0).then(|| rng.u64(..3000)),
         retries: rng.bool().then(|| rng.u32(..3)),
         kind: rng.u64(..2),
-        party: rng.choice([0, 0, 0, 0, 2, 2, 5]).unwrap(),
+        party: rng.choice([0, 0, 0, 1, 1, 2, 2, 5]).unwrap(),
         stalls: rng.u8(..10) == 0,
         uses_keys_later: rng.bool(),
         then: Vec::from_iter(

@@ -41,6 +41,7 @@ impl Story {
             namespace: "default",
             stamp,
             allocated_only: false,
+            returning_only: false,
             now: std::time::SystemTime::now(),
             selectors: None,
         };
