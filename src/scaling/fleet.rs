@@ -10,25 +10,21 @@ use super::{
     late::Late,
     review::Report,
     rule::Answer,
+    seats::Seats,
     spread::Load,
 };
 
 /// The sync interval is taken to be Agones's default until the reviews show the real one.
 const ASSUMED_SYNC: Seconds = 30.0;
+const REPEATED_WITHIN: Seconds = 0.5;
 const GROWTH_SPAN: Seconds = 20.0;
 const SAMPLES: f64 = 24.0;
 /// A silent fleet is forgotten after this long. Nothing tells us when a fleet is deleted.
 const FORGOTTEN_AFTER: Seconds = 900.0;
 /// More servers than this in one sync are a fault in the figures.
 const MOST_TAKEN: f64 = 1e6;
-/// Where nothing tells how many calls share a server, it is taken to be this many at first.
-const ASSUMED_SEATS: f64 = 10.0;
 /// Until an empty fleet's first server shows its capacity, that one is for this many calls.
 const MOST_SEATS: f64 = 1000.0;
-/// A capacity in the fleet's figures counts as much as seeing this many servers filled.
-const CAPACITY_WEIGHT: f64 = 10.0;
-/// How full shared servers get is measured over about this many of them.
-const SHARING_MEMORY: f64 = 20.0;
 
 /// Whether new matches can be placed in a fleet's pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,11 +47,16 @@ pub struct Fleet {
     pub unseen_at: Seconds,
     /// When the fleet last grew without our asking.
     pub outgrew_at: Seconds,
+    /// When it last served a call that counts for a fleet which had no server.
+    pub stood_in_at: Seconds,
+    /// When this replica last heard all that the others had to tell.
+    pub heard_others_at: Seconds,
     /// When a server was last seen Ready, or taken.
     pub worked_at: Seconds,
     /// If the fleet fails to deliver the servers asked of it, how many a second it does deliver.
     pub slow_delivery: Option<f64>,
     pub late: Late,
+    pub seats: Seats,
     /// The replica that has lately wanted most beyond what we do, by how many servers, and when.
     dissent: (u64, f64, Seconds),
     /// The times between the latest reviews, newest first.
@@ -68,8 +69,6 @@ pub struct Fleet {
     /// Served calls that the fleet's figures have not shown yet. It is negative while the figures
     /// are ahead of the calls that we have heard of.
     unreported: f64,
-    /// Fading sums of the served calls that may share a server, and of the servers that they took.
-    shared: (f64, f64),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -119,6 +118,8 @@ impl Fleet {
             load: Load::default(),
             unseen_at: f64::MIN,
             outgrew_at: f64::MIN,
+            stood_in_at: f64::MIN,
+            heard_others_at: f64::MIN,
             worked_at: now,
             slow_delivery: None,
             late: Late::default(),
@@ -127,7 +128,7 @@ impl Fleet {
             sync: ASSUMED_SYNC,
             served: (0.0, 0.0),
             unreported: 0.0,
-            shared: (0.0, 0.0),
+            seats: Seats::default(),
         }
     }
 
@@ -147,8 +148,11 @@ impl Fleet {
     pub fn observe(&mut self, at: Seconds, report: Arc<Report>, news_delay: Seconds) -> f64 {
         let (last, before, status) = (*self.last(), self.report.status, report.status);
         let at = at.max(last.at);
+        // An edit of the FleetAutoscaler brings a review at once, and Agones sometimes sends one twice.
+        if report.limits == self.report.limits && at > last.at + REPEATED_WITHIN {
+            self.note_gap(at - last.at);
+        }
         self.report = report;
-        self.note_gap(at - last.at);
 
         // Before Agones 1.59 there is no count of allocations, and a match that ends hides one that
         // begins. Where there is one, it runs ahead of the Allocated servers, so the two must not mix.
@@ -172,14 +176,7 @@ impl Fleet {
             self.demand.count_unseen(last.at, at, unseen);
             (self.unreported, self.unseen_at) = (self.unreported + unseen, at);
         }
-        if self.shared.0 + sharing > 0.0 {
-            let servers = (reported - alone).max(0.0);
-            let fading = (-servers / SHARING_MEMORY).exp();
-            self.shared = (
-                self.shared.0 * fading + sharing,
-                self.shared.1 * fading + servers,
-            );
-        }
+        (self.seats).note(sharing, (reported - alone).max(0.0), at - last.at);
 
         let took = if status.allocations > 0 {
             reported
@@ -272,16 +269,14 @@ impl Fleet {
         if let Some(seats) = self.report.limits.seats {
             return 1.0 / f64::from(seats);
         }
-        let (seats, weight) = match &sharing.takes {
-            Some((room, amount)) => match self.report.capacities.get(room) {
-                Some(capacity) => ((capacity / f64::from(*amount)).max(1.0), CAPACITY_WEIGHT),
-                None if self.report.status.replicas == 0 => return 1.0 / MOST_SEATS,
-                None => (ASSUMED_SEATS, 1.0),
-            },
-            None => (ASSUMED_SEATS, 1.0),
-        };
-        let (calls, servers) = self.shared;
-        ((servers + weight) / (calls + weight * seats)).min(1.0)
+        let capacity = sharing.takes.as_ref().map(|(room, amount)| {
+            let capacity = self.report.capacities.get(room);
+            capacity.map(|capacity| (capacity / f64::from(*amount)).max(1.0))
+        });
+        match capacity {
+            Some(None) if self.report.status.replicas == 0 => 1.0 / MOST_SEATS,
+            _ => self.seats.servers_per_call(capacity.flatten()),
+        }
     }
 
     pub fn last(&self) -> &Sample {
@@ -338,13 +333,12 @@ impl Fleet {
         ended.max(0.0) / (last.at - first.at).max(self.horizon())
     }
 
-    /// The sync interval is the median gap, since an edit brings a review early and an outage
-    /// brings one late.
+    /// The sync interval is the median gap, since a restart of Agones brings a review early and an
+    /// outage brings one late.
     fn note_gap(&mut self, gap: Seconds) {
         self.gaps.truncate(2);
         self.gaps.insert(0, gap);
         self.sync = match self.gaps[..] {
-            [..0.5] => ASSUMED_SYNC,
             [a, b, c] => a.min(b).max(a.max(b).min(c)),
             _ => self.gaps.iter().copied().fold(0.0, f64::max),
         };
@@ -365,18 +359,29 @@ impl Fleet {
     }
 
     /// A fleet is slow if it has had ample time for the servers asked of it, and has not delivered
-    /// them.
+    /// them. It stays so until they come on time.
     fn find_slow_delivery(&self) -> Option<f64> {
-        let patience = 1.5 * self.report.limits.startup + 2.0;
-        let samples = self.since(patience);
-        let (last, earlier) = samples.split_last()?;
-        let first = earlier.first().filter(|s| s.at <= last.at - patience)?;
-        let missing = |sample: &Sample| f64::from(sample.size) - sample.in_use - sample.ready;
-        let owed = earlier.iter().map(missing).fold(f64::MAX, f64::min);
-        let delivered = last.delivered_since(first);
+        let startup = self.report.limits.startup;
+        let ample = 1.5 * startup + 2.0;
+        let is_behind = match self.slow_delivery {
+            None => self.is_behind_after(ample),
+            Some(_) => self.is_behind_after(startup),
+        };
+        let (samples, last) = (self.since(ample), self.last());
+        let delivered = last.delivered_since(&samples[0]);
         // `took` can miss servers, so a fleet that always has one Ready is never called slow.
         let is_dry = delivered == 0.0 || samples.iter().any(|sample| sample.ready == 0.0);
-        let is_behind = self.slow_delivery.is_some() || delivered < owed;
-        (owed >= 1.0 && is_behind && is_dry).then_some(delivered / (last.at - first.at))
+        (is_behind && is_dry).then(|| delivered / (last.at - samples[0].at))
+    }
+
+    /// Whether more servers have been missing throughout this time than have come in it.
+    fn is_behind_after(&self, time: Seconds) -> bool {
+        let [earlier @ .., last] = self.since(time) else {
+            return false;
+        };
+        let missing = |sample: &Sample| f64::from(sample.size) - sample.in_use - sample.ready;
+        let owed = earlier.iter().map(missing).fold(f64::MAX, f64::min);
+        let first = earlier.first().filter(|first| first.at <= last.at - time);
+        first.is_some_and(|first| last.delivered_since(first) < owed)
     }
 }

@@ -17,6 +17,12 @@ const WARY_HORIZONS: f64 = 4.0;
 /// The fewest servers that were starting in a horizon are two or three standard deviations below
 /// their mean, and the spare ones should be as far above it.
 const FLOW_MARGIN: f64 = 5.0;
+/// In standard deviations, for a fleet that serves another's calls.
+const STAND_IN_MARGIN: f64 = 3.0;
+/// While Redis works, replicas exchange their answers more often than this.
+const IN_TOUCH_FOR: Seconds = 2.0;
+/// A replica whose own calls have taken this many servers, and nobody else's any, is the only one.
+const ALONE_AFTER: f64 = 10.0;
 /// Starting servers are given up on when none has been Ready for this long, and for two horizons.
 const STUCK_AFTER: Seconds = 600.0;
 
@@ -76,6 +82,14 @@ impl Floor {
             size = size.max(last.in_use + needed.min(held.spare.into()));
         }
 
+        // Calls count for their first choice, which may be new and not yet able to serve them. The
+        // fleet that serves them meanwhile sees its own calls fall, and must not be cut for that.
+        if now < fleet.stood_in_at + horizon {
+            let taken = last.took - fleet.since(horizon)[0].took;
+            let needed = taken + STAND_IN_MARGIN * taken.sqrt();
+            size = size.max(last.in_use + needed.min(held.spare.into()));
+        }
+
         // Each replica adds its own new waiting calls to what the others asked for. Otherwise the
         // fleet would grow only for the busiest replica's. Callers who come and go are added once.
         let served = change.map_or(0.0, |change| change.served);
@@ -114,27 +128,37 @@ impl Floor {
 }
 
 fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
-    let last = fleet.last();
-    let spare = f64::from(fleet.report.status.replicas) - last.in_use;
-    match change.map(|change| change.excess) {
-        Some(0.0) => 0.0,
-        // A rolling update runs above our answer too, by as many as the old servers that are Ready.
-        // If those were inherited, each review would raise the next.
-        Some(excess) if excess <= last.ready => {
-            // It may as well be another replica's forecast, which could be about twice ours.
-            let theirs = match has_other_takers(fleet, now) {
-                true => 2.0 * (fleet.coming() + 1.0),
-                false => 0.0,
-            };
-            spare.min(theirs).max(spare - last.ready).floor()
-        }
+    let spare = f64::from(fleet.report.status.replicas) - fleet.last().in_use;
+    let may_have_unheard_replicas = has_other_takers(fleet, now) && !is_in_touch(fleet, now);
+    match change {
+        Some(Change { excess: 0.0, .. }) => 0.0,
+        Some(Change { is_surge: true, .. }) if !may_have_unheard_replicas => 0.0,
+        // It may as well be another replica's forecast, which could be about twice ours.
+        Some(Change { is_surge: true, .. }) => spare.min(2.0 * (fleet.coming() + 1.0)).floor(),
         _ => spare,
     }
+}
+
+/// Whether an excess is to be put down to a rolling update. That runs above our answer by up to the
+/// old version's spare servers, so if those were inherited, each review would raise the next.
+///
+/// With no server Ready, the excess could as well be for calls that wait at another replica.
+pub fn is_surge(fleet: &Fleet, now: Seconds, excess: f64) -> bool {
+    let last = fleet.last();
+    let last_sign_of_others = (fleet.unseen_at.max(fleet.outgrew_at)).max(fleet.heard_others_at);
+    let is_alone = last_sign_of_others == f64::MIN && last.took >= ALONE_AFTER;
+    let knows_all_waiting = is_alone || is_in_touch(fleet, now) && !has_met_others(fleet, now);
+    excess <= last.ready.max(fleet.answer.held.spare.into())
+        && (last.ready > 0.0 || knows_all_waiting)
 }
 
 /// Whether another replica's forecast may still rest on calls that this one has not seen.
 fn has_other_takers(fleet: &Fleet, now: Seconds) -> bool {
     now < fleet.unseen_at + USUAL_SPAN * fleet.horizon()
+}
+
+fn is_in_touch(fleet: &Fleet, now: Seconds) -> bool {
+    now < fleet.heard_others_at + IN_TOUCH_FOR
 }
 
 fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {

@@ -38,6 +38,7 @@ mod repeats;
 mod retries;
 mod review;
 mod rule;
+mod seats;
 mod selector;
 mod series;
 mod share;

@@ -147,6 +147,12 @@ impl Path {
             let absorbed = f64::from(u8::from(source.is_some() && !is_ours));
             self.absorbed += (absorbed - self.absorbed) * (1.0 - (-calls / PASSED_MEMORY).exp());
         }
+        if let Some(serving) = served_by {
+            let is_dry = |it: &(usize, f64)| it.0 != serving && fleets[it.0].last().ready == 0.0;
+            if parts.iter().any(is_dry) {
+                fleets[serving].stood_in_at = now;
+            }
+        }
 
         for (number, part) in parts {
             let fleet = &mut fleets[number];

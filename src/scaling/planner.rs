@@ -172,6 +172,7 @@ impl Planner {
             report: fleet.report.clone(),
             answer: fleet.answer,
             lessons: fleet.demand.forecast.lessons(now),
+            seats: fleet.seats,
         }));
         let (fleets, paths) = (&self.fleets, &mut self.paths);
         let has_fleet = |kind: &Arc<Kind>| paths.get(now, kind, fleets).fleets().next().is_some();
@@ -186,6 +187,7 @@ impl Planner {
 
     /// Takes in the other replicas' shares, which must have been moved to our clock.
     pub fn hear(&mut self, now: Seconds, shares: Vec<Share>) {
+        (self.fleets.all_mut().iter_mut()).for_each(|fleet| fleet.heard_others_at = now);
         // Calls go first, so that the servers which a review shows as taken are known to be theirs.
         let mut reviews = Vec::new();
         for share in shares {
@@ -225,6 +227,7 @@ impl Planner {
             None => {
                 let mut fleet = Fleet::new(at, report);
                 fleet.assume_sync(review.answer.sync.into());
+                fleet.seats = review.seats;
                 fleet.demand = Demand::new(Forecast::taught(now, fleet.horizon(), review.lessons));
                 fleet.update(now);
                 let Ok(number) = self.fleets.add(now, fleet) else {

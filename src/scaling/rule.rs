@@ -46,6 +46,7 @@ pub struct Change {
     pub served: f64,
     /// By how much the fleet is larger than we have asked it to be.
     pub excess: f64,
+    pub is_surge: bool,
 }
 
 /// Takes in a review of a known fleet.
@@ -54,7 +55,8 @@ pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>, news_delay: 
     let gap = at - fleet.last().at;
     let served = fleet.served_since_review();
     let took = fleet.observe(at, report, news_delay);
-    if excess > 0.0 {
+    let is_surge = floor::is_surge(fleet, at, excess);
+    if !is_surge && excess > 0.0 {
         fleet.outgrew_at = at;
     }
     Change {
@@ -62,6 +64,7 @@ pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>, news_delay: 
         took,
         served: served.min(took),
         excess,
+        is_surge,
     }
 }
 

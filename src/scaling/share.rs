@@ -13,6 +13,7 @@ use super::{
     ledger::{Event, Miss, Tallies},
     review::Report,
     rule::Answer,
+    seats::Seats,
     spread::ByKind,
 };
 
@@ -49,6 +50,8 @@ pub struct Review {
     pub report: Arc<Report>,
     pub answer: Answer,
     pub lessons: Lessons,
+    #[serde(default, skip_serializing_if = "Seats::is_unmeasured")]
+    pub seats: Seats,
 }
 
 /// What this replica's calls have done lately, in the batches in which the ledger gave it.

@@ -1,6 +1,6 @@
 //! Calls, replicas and clusters on a virtual clock, with the rule closing the loop.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use fastrand::Rng;
 
@@ -71,7 +71,10 @@ pub struct Tier {
     /// Servers that its nodes have room for.
     pub nodes_hold: usize,
     pub more_nodes_at: Seconds,
+    pub opens_at: Seconds,
     pub lost_at: Seconds,
+    /// When a rolling update runs.
+    pub rolls: Range<Seconds>,
 }
 
 #[derive(Default)]
@@ -88,6 +91,8 @@ pub struct Outcome {
 pub struct Cluster {
     desired: u32,
     unscheduled: u32,
+    /// During a rolling update, the spare servers of the old version.
+    old_spare: Option<u32>,
     /// When each will be Ready.
     starting: VecDeque<Seconds>,
     ready: u32,
@@ -131,8 +136,12 @@ impl Cluster {
             self.ready += 1;
         }
         self.unscheduled = 0;
+        // Agones runs the old version's spare servers on top, up to its default `maxSurge` of 25%.
+        let spare = self.ready + self.starting.len() as u32;
+        self.old_spare = (tier.rolls.contains(&now)).then(|| self.old_spare.unwrap_or(spare));
+        let desired = self.desired + self.old_spare.unwrap_or(0).min(self.desired.div_ceil(4));
         // On one node, Agones deletes starting servers first, in the order of their random names.
-        for _ in self.desired.max(self.matches.len() as u32)..self.status().replicas {
+        for _ in desired.max(self.matches.len() as u32)..self.status().replicas {
             match self.starting.len() {
                 0 => self.ready -= 1,
                 starting => drop(self.starting.remove(rng.usize(..starting))),
@@ -140,7 +149,7 @@ impl Cluster {
             self.deleted_in_need += u32::from(is_needed);
         }
         let running = self.status().replicas;
-        for count in running..self.desired {
+        for count in running..desired {
             if (count as usize) < tier.nodes_hold || now > tier.more_nodes_at {
                 self.starting.push_back(now + tier.startup);
                 self.created += 1;
@@ -187,7 +196,8 @@ impl Scenario {
 
         for tick in 0..(self.length / TICK) as u32 {
             let now = f64::from(tick) * TICK + offset;
-            let is_up = |at: &usize| now < self.tiers[*at].lost_at;
+            let is_up =
+                |at: &usize| (self.tiers[*at].opens_at..self.tiers[*at].lost_at).contains(&now);
             let next_up = |from: usize| (from..self.tiers.len()).find(is_up);
             for rig in &mut rigs {
                 rig.now = now;
@@ -351,7 +361,7 @@ impl Outcome {
     }
 
     /// The first tier's mean number of servers that were Ready or starting.
-    pub fn spare(&self, time: std::ops::Range<Seconds>) -> f64 {
+    pub fn spare(&self, time: Range<Seconds>) -> f64 {
         let within = self.clusters[0]
             .spare
             .iter()

@@ -301,6 +301,45 @@ fn where_nothing_tells_the_seats_they_are_measured() {
 }
 
 #[test]
+fn lobbies_that_start_before_they_are_full_are_sized_by_how_full_they_get() {
+    for (players, sync) in [(4_u32, 2_u32), (25, 2), (50, 2), (4, 30)] {
+        let mut rigs = [rig(&[]), rig(&[])];
+        for second in (sync..=40 * players).step_by(sync as usize) {
+            rigs[0].now += f64::from(sync);
+            (0..sync).for_each(|_| rigs[0].call(&lobby_kind(1), None, served_by("a")));
+            let mut report = report("a", ROOMY, status(second.div_ceil(players), 1, 0));
+            report
+                .capacities
+                .insert(crate::kind::Room::list("players"), 50.0);
+            rigs[0].answer(report);
+        }
+        // A new replica need not learn it again.
+        exchange(&mut rigs);
+        for rig in &mut rigs {
+            rig.wait(&lobby_kind(1), 1000);
+            let ratio = rig.loads()[0].waiting * f64::from(players) / 1000.0;
+            assert!((0.85..1.15).contains(&ratio), "{players} {sync}: {ratio}");
+        }
+    }
+}
+
+#[test]
+fn a_crowd_that_agones_spreads_over_many_lobbies_says_little_of_their_seats() {
+    let mut rig = rig(&[]);
+    for allocated in [0, 10] {
+        rig.now += 2.0;
+        (0..allocated).for_each(|_| rig.call(&lobby_kind(1), None, served_by("a")));
+        let mut report = report("a", ROOMY, status(allocated, 10 - allocated, 0));
+        report
+            .capacities
+            .insert(crate::kind::Room::list("players"), 50.0);
+        rig.answer(report);
+    }
+    rig.wait(&lobby_kind(1), 50);
+    assert!(rig.loads()[0].waiting < 2.5);
+}
+
+#[test]
 fn servers_that_reserve_themselves_are_part_of_the_buffer() {
     let (mut rig, mut size) = (rig(&[]), 0);
     for _ in 0..50 {

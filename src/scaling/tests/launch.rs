@@ -9,7 +9,9 @@ pub fn tier(query: &'static str, ready_at_first: u32) -> Tier {
         ready_at_first,
         nodes_hold: usize::MAX,
         more_nodes_at: f64::MAX,
+        opens_at: 0.0,
         lost_at: f64::MAX,
+        rolls: 0.0..0.0,
     }
 }
 

@@ -184,6 +184,27 @@ fn replicas_that_share_nothing_never_cut_a_fleet_that_has_none_ready() {
 }
 
 #[test]
+fn replicas_that_have_lost_redis_do_not_take_each_others_servers_for_a_rolling_update() {
+    let mut rigs = [rig(&[("a", ROOMY)]), rig(&[("a", ROOMY)])];
+    let after_50_matches = |starting| Status {
+        allocations: 50,
+        ..status(0, 0, starting)
+    };
+    (0..50).for_each(|_| rigs[0].call(&one_cluster(), None, served_by("a")));
+    exchange(&mut rigs);
+    let mut size = 0;
+    for second in 0..1000 {
+        rigs.iter_mut().for_each(|rig| rig.now += 1.0);
+        let rig = &mut rigs[second % 2];
+        let calls = [2, 2, 0, 1].get(second.wrapping_sub(990));
+        rig.wait(&one_cluster(), *calls.unwrap_or(&0));
+        let starting = if second < 990 { 0 } else { size };
+        size = rig.review("a", ROOMY, after_50_matches(starting));
+        assert!(size >= starting, "{second}: {starting}, then {size}");
+    }
+}
+
+#[test]
 fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up_and_then_rest() {
     for (caller, most) in [(Caller::Waits, 10), (Caller::Retries(1.0), 20)] {
         let scenario = Scenario {

@@ -1,0 +1,51 @@
+//! How many of the calls that may share a server do share one.
+//!
+//! At first that is taken from the servers' capacity. But many games start a match before its lobby
+//! is full, so what is seen takes over.
+
+use serde::{Deserialize, Serialize};
+
+use super::Seconds;
+
+/// Where nothing tells how many calls share a server, it is taken to be this many at first.
+const ASSUMED_SEATS: f64 = 10.0;
+/// A capacity counts as much as seeing this many servers filled, at first.
+const CAPACITY_WEIGHT: f64 = 10.0;
+/// That weight fades as about this many lobbies open.
+const CAPACITY_MEMORY: f64 = 4.0;
+/// Lobbies that open within this time count as one for that. They may be a crowd that Agones's
+/// allocator has spread out, and can still fill up.
+const ONE_OPENING: Seconds = 2.0;
+/// How full the servers get is measured over about this many of them.
+const MEMORY: f64 = 20.0;
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Seats {
+    /// Fading sums of the served calls that may share a server, and of the servers that they took.
+    calls: f64,
+    servers: f64,
+    openings: f64,
+}
+
+impl Seats {
+    /// Notes that such `calls` have taken `servers` new ones in this `time`.
+    pub fn note(&mut self, calls: f64, servers: f64, time: Seconds) {
+        if self.calls + calls > 0.0 {
+            let fading = (-servers / MEMORY).exp();
+            self.calls = self.calls * fading + calls;
+            self.servers = self.servers * fading + servers;
+            self.openings += servers.min((time / ONE_OPENING).max(1.0));
+        }
+    }
+
+    pub fn is_unmeasured(&self) -> bool {
+        self.calls == 0.0
+    }
+
+    /// The part of a server that one call needs. `capacity` is how many of them fill a server.
+    pub fn servers_per_call(&self, capacity: Option<f64>) -> f64 {
+        let (seats, weight) = capacity.map_or((ASSUMED_SEATS, 1.0), |it| (it, CAPACITY_WEIGHT));
+        let weight = weight * (-self.openings / CAPACITY_MEMORY).exp();
+        ((self.servers + weight) / (self.calls + weight * seats)).min(1.0)
+    }
+}

@@ -1,0 +1,110 @@
+//! What operators do to fleets and policies while the calls go on.
+
+use super::{closed_loop::*, launch::*, retrying::burst, *};
+
+fn steady(rate: fn(f64) -> f64, caller: Caller) -> Scenario {
+    Scenario {
+        rate,
+        sync: 2.0,
+        match_length: 60.0,
+        length: 400.0,
+        ..burst(0, caller, "max=9000&startup=20s", 20.0)
+    }
+}
+
+fn largest_answer(run: &Outcome, from: Seconds) -> f64 {
+    let answers = run.clusters[0].answers.iter().filter(|it| it.0 > from);
+    answers.map(|it| it.1).max().unwrap().into()
+}
+
+#[test]
+fn a_rolling_update_does_not_make_the_fleet_grow() {
+    let rates: [fn(f64) -> f64; 2] = [|_| 0.2, |_| 2.0];
+    // Replicas that share nothing cannot tell the update's servers from each other's.
+    for (replicas, has_redis, most) in [(1, false, 1.1), (3, true, 1.1), (3, false, 3.5)] {
+        for (rate, seed) in rates
+            .into_iter()
+            .flat_map(|it| (0..8).map(move |n| (it, n)))
+        {
+            let mut scenario = Scenario {
+                replicas,
+                has_redis,
+                ..steady(rate, Caller::Waits)
+            };
+            let without = largest_answer(&scenario.run(seed), 300.0);
+            scenario.tiers[0].rolls = 300.0..360.0;
+            let with = largest_answer(&scenario.run(seed), 300.0);
+            assert!(
+                with <= most * without + 1.0,
+                "{replicas} {has_redis} {} {seed}: {without}, and {with} in an update",
+                rate(0.0)
+            );
+        }
+    }
+}
+
+#[test]
+fn rolling_back_a_build_that_never_became_ready_does_not_make_the_fleet_grow() {
+    let mut scenario = Scenario {
+        has_redis: true,
+        sync: 2.0,
+        length: 120.0,
+        ..burst(0, Caller::Waits, "max=9000&buffer=8", 1e6)
+    };
+    scenario.tiers[0].rolls = 60.0..120.0;
+    assert_eq!(largest_answer(&scenario.run(0), 0.0), 8.0);
+}
+
+#[test]
+fn the_second_tier_goes_on_serving_until_a_new_first_tier_is_ready() {
+    let rates: [fn(f64) -> f64; 2] = [|_| 1.0, |_| 10.0];
+    for (rate, replicas) in rates.into_iter().zip([3, 1]) {
+        let mut scenario = Scenario {
+            replicas,
+            has_redis: true,
+            length: 340.0,
+            ..steady(rate, Caller::Waits)
+        };
+        scenario.tiers.push(scenario.tiers[0].clone());
+        scenario.tiers[0].opens_at = 200.0;
+        let runs = runs(&scenario, 8);
+        let share = runs
+            .iter()
+            .map(|run| run.served_at_once(200.0))
+            .sum::<f64>()
+            / 8.0;
+        assert!(share > 0.99, "{replicas}: {share}");
+        let left = |run: &Outcome| f64::from(run.clusters[1].spare.last().unwrap().1);
+        assert_median(&runs, left, ..=4.0);
+    }
+}
+
+#[test]
+fn edits_of_the_url_and_repeated_reviews_do_not_change_the_sync_interval() {
+    let mut rig = rig(&[]);
+    let reviews = [(30.0, 9); 4].into_iter();
+    for (gap, max) in reviews.chain([(3.0, 8), (3.0, 7), (0.1, 7), (0.1, 7)]) {
+        rig.now += gap;
+        rig.review("a", &format!("max={max}&startup=10s"), EMPTY);
+    }
+    assert_eq!(rig.planner.fleets.all()[0].horizon(), 40.0);
+}
+
+#[test]
+fn a_fleet_that_keeps_running_dry_is_not_called_slow_once_its_servers_come_on_time() {
+    let mut rig = rig(&[]);
+    let mut is_slow_after = |seconds: u64, status: &dyn Fn(u64) -> Status| {
+        for second in 1..=seconds {
+            rig.now += 1.0;
+            rig.review("a", "min=10&max=10&startup=10s", status(second));
+        }
+        rig.planner.fleets.all()[0].slow_delivery.is_some()
+    };
+    assert!(is_slow_after(40, &|_| status(0, 0, 10)));
+    // Each server is taken as it becomes Ready, and its match ends at once.
+    let on_time = |allocations| Status {
+        allocations,
+        ..status(0, 0, 10)
+    };
+    assert!(!is_slow_after(40, &on_time));
+}
