@@ -4,6 +4,7 @@ mod agent;
 mod at_once;
 mod callers;
 mod fleets;
+mod operations;
 mod queues;
 mod recipes;
 mod refusals;
