@@ -426,6 +426,25 @@ async fn calls_that_need_a_write_each_spread_rather_than_wait_for_long() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn players_who_return_together_wait_for_their_own_match_however_long_its_queue() {
+    let etcd = Etcd::new(1, 4, 50);
+    etcd.lock().travel = 20..26;
+    let agent = Api::agent(&etcd, ms(40));
+    let players = || (0..50).map(|number| number.to_string());
+    join_all(players().map(|player| send(&agent, seat(&player, true)))).await;
+    let come_back = async |player: String| {
+        let mut request = seat(&player, true);
+        let own = json!({"players": {"containsValue": player}});
+        let own = json!({"gameServerState": "ALLOCATED", "lists": own});
+        request["gameServerSelectors"] = json!([own, {}]);
+        request["metadata"] = json!({"annotations": {"session": player}});
+        send(&agent, request).await.unwrap().game_server_name
+    };
+    let names = BTreeSet::from_iter(join_all(players().map(come_back)).await);
+    assert_eq!(names.len(), 1, "{names:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_call_whose_write_cannot_begin_in_time_is_refused_then_and_takes_no_seat() {
     let etcd = Etcd::new(1, 1, 4);
     etcd.lock().travel = 400..401;

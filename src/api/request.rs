@@ -313,7 +313,8 @@ impl Request {
             let hashes = self.each_selector().map(|it| it.hash(&*HASHER));
             let canonical = hashes.fold(0, u64::wrapping_add);
             let room = self.room();
-            HASHER.hash_one((canonical, room.as_ref().map(Room::for_newcomers)))
+            let seats = (room.as_ref()).map(|room| room.for_newcomers(self.decoded_selectors()));
+            HASHER.hash_one((canonical, seats))
         })
     }
 

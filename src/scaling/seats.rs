@@ -12,7 +12,7 @@ const ASSUMED_SEATS: f64 = 10.0;
 /// A capacity counts as much as seeing this many servers filled, at first.
 const CAPACITY_WEIGHT: f64 = 10.0;
 /// That weight fades as about this many lobbies open.
-const CAPACITY_MEMORY: f64 = 4.0;
+const CAPACITY_MEMORY: f64 = 2.5;
 /// Lobbies that open within this time count as one for that. They may be a crowd that Agones's
 /// allocator has spread out, and can still fill up.
 const ONE_OPENING: Seconds = 2.0;

@@ -119,13 +119,28 @@ impl<'s> Search<'s> {
         // server do best to collide, because they then end up on the same one.
         let can_share = |(_, wanted)| selector::wanted_state(wanted) == State::Allocated;
         let draws_lots = self.tries.lost_races > 0 && !self.selectors().any(can_share);
+        self.patiently(|| {
+            self.selectors().find_map(|(position, wanted)| {
+                let best = || self.best_for(position.0, wanted, draws_lots);
+                // Such a selector asks for a player's own match, which no later selector can replace.
+                let names_a_value = (wanted.lists.values()).any(|it| !it.contains_value.is_empty());
+                let best = match names_a_value {
+                    true => self.patiently(best),
+                    false => best(),
+                };
+                Some((best?.clone(), position))
+            })
+        })
+    }
+
+    /// Repeats a search with more patience, for as long as only long queues make it fail.
+    fn patiently<T>(&self, search: impl Fn() -> Option<T>) -> Option<T> {
+        let had_passed_over = self.has_passed_over.take();
         loop {
-            let best = self.selectors().find_map(|(position, wanted)| {
-                let best = self.best_for(position.0, wanted, draws_lots)?;
-                Some((best.clone(), position))
-            });
-            if best.is_some() || !self.has_passed_over.take() {
-                return best;
+            let found = search();
+            if found.is_some() || !self.has_passed_over.take() {
+                self.has_passed_over.set(had_passed_over);
+                return found;
             }
             self.patience.update(Patience::doubled);
         }

@@ -8,6 +8,7 @@
 //! a count of zero. Such a capacity is *withheld* from running matches, which keep their own.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     hash::Hash,
     ops::RangeInclusive,
@@ -27,6 +28,8 @@ const LIST_CAPACITY: u32 = 2;
 const MAX_ADDED_BYTES: usize = 128 << 10;
 /// The most that one condition takes, besides its name and value.
 const CONDITION_BYTES: usize = 32;
+/// Up to this many lists that get one value each are asked for in every combination.
+const MAX_COMBINED: usize = 3;
 /// A value that the attempt label never has.
 const NO_SERVER: &[u8] = b"no-room";
 
@@ -116,10 +119,17 @@ impl Room {
         put_action(out, entry, &self.withheld_lists, LIST_CAPACITY);
     }
 
-    /// The conditions for players who are all new, which are equal for parties of the same size.
-    pub fn for_newcomers(&self) -> impl Hash {
+    /// The conditions for players who are all new, which are equal for parties of the same size. A
+    /// player whom one of the `selectors` names needs no seat, and so changes them.
+    pub fn for_newcomers(
+        &self,
+        selectors: impl Iterator<Item = pb::GameServerSelector>,
+    ) -> impl Hash {
         let lists = (self.lists.iter()).map(|(name, it)| (name, it.added.len(), it.max_available));
-        (&self.counters, Vec::from_iter(lists))
+        let named = selectors.flat_map(|it| it.lists).filter(|(name, asked)| {
+            (self.lists.get(name)).is_some_and(|list| list.added.contains(&asked.contains_value))
+        });
+        (&self.counters, Vec::from_iter(lists), named.count())
     }
 
     /// How many selectors of one request can be narrowed. It is at least one.
@@ -128,25 +138,53 @@ impl Room {
         let lists = (self.lists.iter())
             .map(|(name, list)| name.len() + lone(&list.added).map_or(0, String::len));
         let bytes = counters.chain(lists).map(|text| text + CONDITION_BYTES);
-        let most = MAX_ADDED_BYTES.checked_div(2 * bytes.sum::<usize>());
+        let most =
+            MAX_ADDED_BYTES.checked_div(self.combinations().len().max(2) * bytes.sum::<usize>());
         most.unwrap_or(usize::MAX).max(1)
     }
 
-    /// The one or two selectors that take the place of `selector`, in the order to try them.
+    /// The selectors that take the place of `selector`, in the order to try them.
     ///
     /// A lone player needs no seat on a server that already lists them, so that server is asked
-    /// for first. A selector names only one value of a list, so a party has no such second form.
+    /// for first. A selector names only one value of a list, so a party has no such form.
     pub fn narrow(&self, selector: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-        let listed = self.for_returning_player(selector);
-        listed.into_iter().chain([self.narrowed(selector, false)])
+        let mut forms = Vec::new();
+        for listed in self.combinations() {
+            let form = self.narrowed(selector, &listed);
+            if !forms.contains(&form) {
+                forms.push(form);
+            }
+        }
+        forms.into_iter()
     }
 
-    /// The first of those two selectors, if there are two.
+    /// The first of those selectors, if it needs no seat and the others do.
     pub fn for_returning_player(&self, selector: &[u8]) -> Option<Vec<u8>> {
-        Some(self.narrowed(selector, true)).filter(|it| *it != self.narrowed(selector, false))
+        let mut forms = self.narrow(selector);
+        let first = forms.next().filter(|_| forms.next().is_some())?;
+        let asked = pb::GameServerSelector::decode(&first[..]).ok()?.lists;
+        let needs_a_seat = |name| asked.get(name).is_some_and(|it| it.min_available > 0);
+        (!self.lists.keys().any(needs_a_seat)).then_some(first)
     }
 
-    fn narrowed(&self, selector: &[u8], is_listed: bool) -> Vec<u8> {
+    /// The sets of lists that may have their one added value already, the largest first.
+    fn combinations(&self) -> Vec<Vec<&String>> {
+        let lists = self.lists.iter().filter(|it| lone(&it.1.added).is_some());
+        let names = Vec::from_iter(lists.map(|(name, _)| name));
+        if names.len() > MAX_COMBINED {
+            return vec![names, Vec::new()];
+        }
+        let mut sets = vec![Vec::new()];
+        for name in names {
+            let with_it = Vec::from_iter(sets.iter().map(|set| [&set[..], &[name]].concat()));
+            sets.extend(with_it);
+        }
+        sets.sort_by_key(|set| Reverse(set.len()));
+        sets
+    }
+
+    /// `listed` is sorted, and names the lists that must have their added value already.
+    fn narrowed(&self, selector: &[u8], listed: &[&String]) -> Vec<u8> {
         let mut out = selector.to_vec();
         let mut can_match = true;
         let mut within = |min, max, needed: &Bounds| {
@@ -171,6 +209,7 @@ impl Room {
             let asked: pb::ListSelector = decode_value(entry);
             let mut raised = pb::ListSelector::default();
             let takes_full_lists = asked.min_available == 0 && asked.contains_value.is_empty();
+            let is_listed = listed.binary_search(&name).is_ok();
             let mut seated = &asked.contains_value;
             if let Some(player) = lone(&list.added).filter(|_| is_listed && takes_full_lists) {
                 (raised.contains_value, seated) = (player.clone(), player);

@@ -285,3 +285,48 @@ fn backfills_look_for_the_same_servers_if_their_parties_are_of_one_size() {
     assert_ne!(hash(ALLOCATED, &["ana"]), hash(ALLOCATED, &["ana", "bo"]));
     assert_eq!(hash(0, &["ana"]), hash(0, &["ana", "bo"]));
 }
+
+fn backfill(conditions: serde_json::Value, actions: serde_json::Value) -> Request {
+    let selector = serde_json::json!({"gameServerState": "ALLOCATED", "lists": conditions});
+    let request = serde_json::json!({"gameServerSelectors": [selector], "lists": actions});
+    parse(
+        &crate::json::read_request(request.to_string().as_bytes())
+            .unwrap()
+            .message,
+    )
+}
+
+#[test]
+fn a_player_whom_the_selector_names_does_not_look_for_the_same_servers_as_their_friends() {
+    let hash = |player: &str| {
+        let with_ana = serde_json::json!({"players": {"containsValue": "ana"}});
+        backfill(
+            with_ana,
+            serde_json::json!({"players": {"addValues": [player]}}),
+        )
+        .selectors_hash()
+    };
+    assert_eq!(hash("bo"), hash("cy"));
+    assert_ne!(hash("bo"), hash("ana"));
+}
+
+#[test]
+fn only_a_call_that_could_do_without_a_seat_may_be_a_returning_player() {
+    use serde_json::json;
+    let (ana, party) = (
+        json!({"addValues": ["ana"]}),
+        json!({"addValues": ["ana", "bo"]}),
+    );
+    let open = json!({"players": {"minAvailable": 1}});
+    for (conditions, actions, may_be) in [
+        (json!({}), json!({"players": ana}), true),
+        (json!({}), json!({"players": ana, "maps": ana}), true),
+        (json!({}), json!({"players": party}), false),
+        (json!({}), json!({"players": party, "maps": ana}), false),
+        (open.clone(), json!({"players": ana}), false),
+        (open, json!({"players": ana, "maps": ana}), false),
+    ] {
+        let request = backfill(conditions, actions.clone());
+        assert_eq!(request.may_be_returning_player(), may_be, "{actions}");
+    }
+}

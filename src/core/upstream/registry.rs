@@ -176,7 +176,8 @@ impl Upstreams {
     }
 
     /// The ways to reach the place of an earlier attempt, best first: through its own
-    /// endpoints, then through whatever its cluster's name leads to now.
+    /// endpoints, then through whatever its cluster's name leads to now. Only if neither has one of
+    /// its endpoints are all routes scanned, because the cluster may have been renamed.
     pub fn ways_to(&self, place: &Place) -> Vec<Way> {
         let state = self.state.lock();
         let retired = state.retired.get(place).map(|(route, _)| route);
@@ -186,8 +187,14 @@ impl Upstreams {
             .chain(current)
             .filter(|route| route.unusable().is_none())
             .collect();
+        let is_same = |route: &&Arc<Route>| route.place.shares_an_endpoint(place);
+        if !routes.iter().any(is_same) {
+            let all = state.current.values().flatten();
+            routes.extend(all.filter(|route| is_same(route) && route.unusable().is_none()));
+        }
         routes.sort_by_key(|route| {
             (
+                !is_same(route),
                 route.place.endpoints != place.endpoints,
                 route.place.namespace != place.namespace,
             )

@@ -254,6 +254,23 @@ async fn a_player_who_is_already_listed_needs_no_seat() {
 }
 
 #[tokio::test]
+async fn each_list_may_have_its_value_already_or_a_seat_for_it() {
+    let eu = Cluster::start_with("eu", 0, |settings| {
+        settings.fleets = vec![Fleet::new("eu", 3).list("players", 2).list("maps", 1)];
+    });
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    for player in ["ana", "bo", "ana", "cy"] {
+        let lists = json!({"players": {"addValues": [player]}, "maps": {"addValues": ["dunes"]}});
+        backfill(&gateway)
+            .field("lists", lists)
+            .grpc()
+            .await
+            .server();
+    }
+    assert_eq!(matches(&eu), ["ana bo", "cy"]);
+}
+
+#[tokio::test]
 async fn what_a_backfill_s_selector_asked_for_still_holds() {
     let eu = lobbies(2);
     let gateway = Gateway::start(&[eu.policy()]).await;

@@ -203,3 +203,14 @@ async fn a_join_goes_to_a_cluster_s_new_endpoint_long_after_the_old_one_has_stop
     let joined = join(&gateway, &handle_of(&began), json!({})).grpc().await;
     assert_eq!(joined.server(), began.server());
 }
+
+#[tokio::test]
+async fn a_join_reaches_its_match_after_the_cluster_s_name_has_gone_to_another_cluster_s_agent() {
+    let (eu, gateway, handle) = lobby(ms(0)).await;
+    let other = Cluster::start_with("eu", 1, |settings| settings.agent = true);
+    gateway.set_policies(&[other.policy()]).await;
+    gateway.until_agent_is_noticed().await;
+    let joined = join(&gateway, &handle, adding(&["cy"])).grpc().await;
+    assert!(joined.is_allocated(), "{joined:?}");
+    assert_eq!(state(&eu).0, "ana bo cy");
+}

@@ -327,3 +327,21 @@ async fn a_duplicate_whose_caller_has_left_gives_up_its_place() {
         gateway.wait_for_metric(IN_FLIGHT, "", 1.0).await;
     }
 }
+
+#[needs(redis)]
+#[tokio::test]
+async fn a_lost_answer_is_found_by_a_replica_that_knows_its_cluster_under_another_name() {
+    let (eu, redis) = (Cluster::start("eu", 2), Redis::start().await);
+    let start = async |policy| Gateway::with(&[policy]).flag(redis.flag()).start().await;
+    let before = start(eu.policy()).await;
+    let renamed = start(eu.policy().connection("clusterName", "europe")).await;
+    eu.fail_lookups(Fault::Drop(Loss::Unavailable));
+    eu.fail_next(1, Fault::Lose(Loss::Reset));
+    assert!(!before.call().header(KEY, "k").grpc().await.is_allocated());
+    eu.heal();
+    let retry = renamed.call().header(KEY, "k").grpc().await;
+    let [only] = &eu.allocated()[..] else {
+        panic!("the retry took a second server");
+    };
+    assert_eq!(retry.server(), only.name);
+}

@@ -283,3 +283,63 @@ async fn a_match_can_be_joined_after_its_cluster_has_moved_to_the_agent() {
     let join = gateway.call().header(HANDLE, handle_of(&began));
     assert_eq!(seat(&join, "ana").grpc().await.server(), began.server());
 }
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_running_match_is_reached_through_the_agent_although_its_old_allocator_still_runs() {
+    let eu = LiveCluster::start("agent-takes-over").await;
+    eu.add_fleet(lobbies("arena", 1, 50)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let began = gateway.call().grpc().await;
+    let (handle, agent) = (handle_of(&began), eu.agent(&[]).await);
+    gateway.set_policies(&[eu.policy_for(&[&agent])]).await;
+    gateway.until_agent_is_noticed().await;
+
+    let before = eu.server(began.server()).await;
+    let found = find(gateway.call(), &handle, Via::Tonic).await;
+    assert_eq!(eu.server(found.server()).await, before);
+    let join = gateway.call().header(HANDLE, &handle).deadline(ms(3000));
+    for joined in join_all((0..20).map(|number| seat(&join, number).grpc())).await {
+        assert_eq!(joined.server(), began.server());
+    }
+    eu.delete("gameservers", began.server()).await;
+    let ended = find(gateway.call(), &handle, Via::Tonic).await;
+    assert_eq!(ended.code, Code::NotFound);
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_join_passes_an_agent_that_refuses_its_namespace() {
+    let (eu, other) = (
+        LiveCluster::start("agent-passed").await,
+        LiveCluster::start("agent-passed-other").await,
+    );
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let began = gateway.call().grpc().await;
+    let stranger = other.agent(&[]).await;
+    gateway.set_policies(&[eu.policy_for(&[&stranger])]).await;
+    gateway.until_agent_is_noticed().await;
+    let join = gateway.call().header(HANDLE, handle_of(&began));
+    assert_eq!(seat(&join, "ana").grpc().await.server(), began.server());
+}
+
+#[needs(agones, curl)]
+#[tokio::test]
+async fn a_list_keeps_to_its_caller_s_namespaces_and_rate() {
+    let eu = LiveCluster::start("agent-list-rights").await;
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let agent = eu.agent(&[]).await;
+    let running = agent.call().grpc().await;
+    let policy = || eu.policy_for(&[&agent]);
+    let clients =
+        "clients: [{name: a, match: {}, namespaces: [default], requestsPerSecond: 0.01, burst: 1}]";
+    let setup = Gateway::with(&[policy(), policy().namespace("prod")]);
+    let setup = (setup.file("clients.yaml", clients)).flag("--clients-file=clients.yaml");
+    let gateway = setup.start().await;
+    gateway.until_agent_is_noticed().await;
+    let list = async |query| list_matches(gateway.call(), query).await;
+    (list("namespace=prod").await).assert_status(403, Code::PermissionDenied);
+    assert_eq!(match_names(&list("").await.json), [running.server()]);
+    list("").await.assert_status(503, Code::Unavailable);
+}

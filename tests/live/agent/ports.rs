@@ -47,3 +47,22 @@ async fn every_metric_is_documented() {
     let served = BTreeSet::from_iter(types.flat_map(names));
     assert_eq!(served, names(&read("docs/agent.md")));
 }
+
+#[needs(agones, curl)]
+#[tokio::test]
+async fn only_trusted_certificates_get_a_server_and_the_trust_reloads() {
+    let eu = LiveCluster::start("agent-trust").await;
+    eu.add_fleet(lobbies("arena", 3, 4)).await;
+    let agent = eu.agent(&[]).await;
+    let authority = Authority::new("another authority");
+    let stranger = agent.call().identity(&authority.issue("stranger", &[]));
+    assert!(!stranger.clone().rest().await.answered);
+    assert!(!agent.call().anonymous().rest().await.answered);
+    assert!(eu.servers("Allocated").await.is_empty());
+
+    agent.trust(&authority.cert_pem());
+    let is_served = async || stranger.clone().rest().await.is_allocated();
+    eventually("the new client CA", is_served).await;
+    assert!(!agent.call().rest().await.answered);
+    assert_eq!(eu.servers("Allocated").await.len(), 1);
+}

@@ -106,6 +106,10 @@ impl LiveAgent {
         .await
     }
 
+    pub fn trust(&self, ca_pem: &str) {
+        write(self.folder.path().join("certs/client-ca/ca.crt"), ca_pem);
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.port.address
     }

@@ -190,20 +190,44 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             }
             let readiness = target.readiness(now);
             match readiness {
-                Readiness::Ready => {
+                Readiness::Ready if put_off.is_empty() => {
                     self.ask(target, self.hedge_time(now), now).await?;
                     continue;
                 }
-                Readiness::Deferred => {
-                    self.skip(&target, Skipped::Deferred);
-                    Box::pin(self.ask_for_returning_player(&target, now)).await?;
+                Readiness::Ready => {
+                    Box::pin(self.ask_ahead_of(&put_off, target)).await?;
+                    continue;
                 }
+                Readiness::Deferred => self.skip(&target, Skipped::Deferred),
                 Readiness::Down => self.skip(&target, Skipped::Down),
                 Readiness::Crowded => {}
             }
             put_off.push((readiness, choice, target));
         }
         Box::pin(self.ask_those_put_off(&put_off)).await
+    }
+
+    /// Asks a cluster that comes after some which are put off. One of those may have the match of the
+    /// call's player, and is asked for that first if the deadline allows.
+    async fn ask_ahead_of(
+        &mut self,
+        put_off: &[(Readiness, Choice, Target)],
+        next: Target,
+    ) -> Flow {
+        let deferred = put_off.iter().filter(|it| it.0 == Readiness::Deferred);
+        for (_, _, earlier) in deferred {
+            let now = Instant::now();
+            let at_worst = |target: &Target| {
+                let usual = target.route.cluster.pace.usual(now);
+                usual.map_or(ONE_BATCH, Pace::at_worst)
+            };
+            // A backfill can take two requests at the next cluster.
+            if now < self.deadline_less(at_worst(earlier) + 2 * at_worst(&next), now) {
+                self.ask_for_returning_player(earlier, now).await?;
+            }
+        }
+        let now = Instant::now();
+        self.ask(next, self.hedge_time(now), now).await
     }
 
     /// Calls for one player each share a cluster's queue and its "no server", whoever the player is.

@@ -6,6 +6,7 @@
 
 use std::{
     ops::ControlFlow::{Break, Continue},
+    sync::Arc,
     time::Duration,
 };
 
@@ -93,30 +94,37 @@ async fn send_until_sure<'c>(
     let (mut tally, mut misses_before_a_lookup) = (Tally::default(), MISSES_BEFORE_A_LOOKUP);
     let mut ways = &wanted.ways[..];
     loop {
-        let way = &ways[0];
         // Joins of ended matches could fill the cluster's limit with attempts that only miss. Past
         // their share of it they look first, because lookups can share a request.
         let is_blind = seen.is_none() && !must_look;
-        let permit = is_blind.then(|| way.route.try_blind_join()).flatten();
+        let permit = is_blind.then(|| ways[0].route.try_blind_join()).flatten();
         if must_look || is_blind && permit.is_none() {
             let found = unless_too_late(call, wanted.find()).await?;
             (seen, tally) = (Some(found.server.clone()), Tally::default());
+            // The ways before the one that found it may lead to another cluster.
+            match (ways.iter()).position(|way| Arc::ptr_eq(&way.route, &found.route)) {
+                Some(at) => ways = &ways[at..],
+                None => return Continue(Verdict::Failed.into()),
+            }
             lock.share(Ok(found), &call.gateway.keys).await;
             misses_before_a_lookup = MISSES_AFTER_A_LOOKUP;
         }
+        let way = &ways[0];
         let target = match guarded(call.request, seen.as_ref()) {
             Ok(request) => Target::direct(request, way.route.clone()),
             Err(does_not_fit) => return Continue(does_not_fit),
         };
         let began = Instant::now();
         match send(call, &target, race).await? {
-            Verdict::Empty => tally.count_miss(way, began),
-            // The match's own endpoint may have been replaced, and stopped since it was last used.
-            Verdict::Unreachable if ways.len() > 1 => {
+            Outcome::Empty => tally.count_miss(way, began),
+            // Nothing was applied. The match's own endpoint may have been replaced since.
+            Outcome::Unreachable(_) | Outcome::Refused(_) | Outcome::Returned(_)
+                if ways.len() > 1 =>
+            {
                 ways = &ways[1..];
                 continue;
             }
-            verdict => return Continue(verdict.into()),
+            outcome => return Continue(Verdict::of(&outcome).into()),
         }
         drop(permit);
         if way.route.is_agent() {
@@ -150,7 +158,7 @@ fn guarded(join: &Request, seen: Option<&Server>) -> Result<Request, Failure> {
 }
 
 /// One attempt and its resends. There is no other cluster to hedge with, so each runs to its end.
-async fn send(call: &Call<'_>, target: &Target, race: &mut Race<'_>) -> Flow<Verdict> {
+async fn send(call: &Call<'_>, target: &Target, race: &mut Race<'_>) -> Flow<Outcome> {
     let deadline = call.options.deadline;
     let mut resends = 0;
     loop {
@@ -174,7 +182,7 @@ async fn send(call: &Call<'_>, target: &Target, race: &mut Race<'_>) -> Flow<Ver
         race.next_end(|| deadline).await?;
         let outcome = attempt.outcome().unwrap_or(&Outcome::TooLate);
         let Some(pause) = resend_pause(outcome, resends) else {
-            return Continue(Verdict::of(outcome));
+            return Continue(outcome.clone());
         };
         sleep(pause.min(deadline - Instant::now())).await;
         resends += 1;

@@ -141,7 +141,10 @@ impl Target {
     /// The positions of the selectors to send. `None` stands for all of them.
     pub fn selectors(&self) -> Option<Range<usize>> {
         if !self.goes_in_parts() {
-            return self.preferred.map(usize::from).map(|at| at..at + 1);
+            // A backfill that needs no parts repeats its earlier selectors, as in `all_parts`.
+            let repeats = self.wanted.parts.is_empty() && self.wanted.request.is_backfill();
+            let preferred = self.preferred.map(usize::from);
+            return preferred.map(|at| if repeats { 0..at + 1 } else { at..at + 1 });
         }
         // After the last part come the further tries of the first `ALLOCATED` one.
         let first_shared = || {

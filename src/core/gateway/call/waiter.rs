@@ -74,7 +74,7 @@ enum FirstAttempt {
 /// What the latest round has passed over.
 #[derive(Default)]
 struct Round {
-    /// The first tier that can be asked. `spill-after` holds back only those behind it.
+    /// The first tier that can start a match. `spill-after` holds back only those behind it.
     front_tier: Option<usize>,
     without_turn: HashSet<Kind>,
     /// When the first of the clusters that are held back can be asked.
@@ -115,6 +115,7 @@ impl<'c> Waiter<'c> {
             planned.plan.choices().find(|choice| {
                 now >= self.call.envelope.arrived + choice.within_cap_after
                     && !planned.route(choice).is_down()
+                    && !planned.route(choice).drain
                     && !self.rejections.contains_key(&choice.cluster)
             })
         });

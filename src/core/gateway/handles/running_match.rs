@@ -24,7 +24,7 @@ impl Match {
             wanted: handle.dated_stamp(),
             is_match_label: true,
             handle: Some(handle.clone()),
-            ways: upstreams.ways_for(handle),
+            ways: agents_first(upstreams.ways_for(handle)),
         }
     }
 
@@ -38,7 +38,7 @@ impl Match {
             wanted,
             is_match_label: lookup == Lookup::FindMatch,
             handle: None,
-            ways: upstreams.ways_to(&attempt.place),
+            ways: agents_first(upstreams.ways_to(&attempt.place)),
         }
     }
 
@@ -87,4 +87,11 @@ impl Match {
         }
         Ok(())
     }
+}
+
+/// After a cluster has moved to an agent, its old allocator may still answer. The agent is quicker,
+/// and writes nothing for a find. If it has no such match, the other ways are tried as before.
+fn agents_first(mut ways: Vec<Way>) -> Vec<Way> {
+    ways.sort_by_key(|way| !way.route.is_agent());
+    ways
 }

@@ -47,11 +47,14 @@ fn a_crowd_that_prefers_open_matches_packs_as_tightly() {
     let world = Scenario::new(&[Agent(50), Agent(50)]);
     let mut world = world.at(0, 0, Add(10)).at(0, 1, Add(10));
     world.callers = vec![prefers; 40];
-    let run = world.run(0);
-    assert_eq!(run.served().len(), 40);
-    assert_eq!(run.clusters[0].allocated.len(), 10);
-    assert!(run.clusters[1].allocated.is_empty());
-    assert_seats_match_answers(&run);
+    for stamped in [true, false] {
+        world.rules.stamped = stamped;
+        let run = world.run(0);
+        assert_eq!(run.served().len(), 40);
+        assert_eq!(run.clusters[0].allocated.len(), 10);
+        assert!(run.clusters[1].allocated.is_empty());
+        assert_seats_match_answers(&run);
+    }
 }
 
 #[test]

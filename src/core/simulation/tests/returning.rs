@@ -81,3 +81,24 @@ fn newcomers_ask_for_their_own_match_once_and_take_no_seat_out_of_turn() {
     // In these four seconds 80 calls arrive, and the queue is polled about 20 times.
     assert!((80..=105).contains(&run.asked(0, 16_000..20_000)));
 }
+
+#[test]
+fn looking_for_a_returning_player_costs_no_call_its_server() {
+    for clusters in [1, 2] {
+        let world = with_a_full_match(&[Batched(0), Batched(0)][..clusters]);
+        let run = (world.call(1, player(10_010, within(1300))))
+            .at(11_005, clusters - 1, Add(1))
+            .call(1, player(11_010, within(1300)))
+            .run(0);
+        assert!(run.calls[5].server().is_some(), "{:?}", run.failures());
+    }
+}
+
+#[test]
+fn a_waiting_backfill_does_not_sit_out_spill_after_for_a_drained_cluster() {
+    let mut world = with_a_full_match(&[Agent(5), Agent(5)]);
+    world.policies[1].spill_after = Some(ms(8000));
+    let world = world.at(9000, 0, Drain(true)).at(9000, 1, Add(1));
+    let run = world.call(1, player(10_000, waits(20_000))).run(0);
+    assert!(matches!(run.served()[4..], [(..10_100, 1)]));
+}
