@@ -63,12 +63,20 @@ impl Etcd {
         };
         for number in 0..servers {
             let (values, capacity) = (Vec::new(), seats);
+            let maps = List {
+                values: vec!["dunes".into()],
+                capacity: 1,
+            };
             etcd.put(GameServer {
                 namespace: NAMESPACE.into(),
                 name: format!("server-{number:03}"),
                 node_name: format!("node-{}", number % 3),
                 state: State::Ready,
-                lists: [("players".into(), List { values, capacity })].into(),
+                lists: [
+                    ("players".into(), List { values, capacity }),
+                    ("maps".into(), maps),
+                ]
+                .into(),
                 counters: [(
                     "rooms".into(),
                     Counter {
@@ -411,6 +419,11 @@ async fn calls_that_need_a_write_each_spread_rather_than_wait_for_long() {
                 let mut request = seat(&number.to_string(), true);
                 if has_metadata {
                     request["metadata"]["annotations"] = json!({"session": number.to_string()});
+                }
+                // A value that every server has does not tie a newcomer to one of them.
+                if seed % 2 == 0 {
+                    let open = &mut request["gameServerSelectors"][0];
+                    open["lists"]["maps"] = json!({"containsValue": "dunes"});
                 }
                 let began = Instant::now();
                 let answer = send(&agents[number as usize % copies], request).await;

@@ -15,7 +15,7 @@ const CAPACITY_WEIGHT: f64 = 10.0;
 const CAPACITY_MEMORY: f64 = 2.5;
 /// Lobbies that open within this time count as one for that. They may be a crowd that Agones's
 /// allocator has spread out, and can still fill up.
-const ONE_OPENING: Seconds = 2.0;
+const ONE_OPENING: Seconds = 5.0;
 /// How full the servers get is measured over about this many of them.
 const MEMORY: f64 = 20.0;
 
@@ -25,6 +25,8 @@ pub struct Seats {
     calls: f64,
     servers: f64,
     openings: f64,
+    /// For how much longer a new lobby counts as one with the last.
+    same_opening_for: Seconds,
 }
 
 impl Seats {
@@ -34,7 +36,11 @@ impl Seats {
             let fading = (-servers / MEMORY).exp();
             self.calls = self.calls * fading + calls;
             self.servers = self.servers * fading + servers;
-            self.openings += servers.min((time / ONE_OPENING).max(1.0));
+            self.same_opening_for -= time;
+            if servers > 0.0 && self.same_opening_for <= 0.0 {
+                self.openings += servers.min((time / ONE_OPENING).max(1.0));
+                self.same_opening_for = ONE_OPENING;
+            }
         }
     }
 

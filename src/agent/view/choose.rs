@@ -122,9 +122,11 @@ impl<'s> Search<'s> {
         self.patiently(|| {
             self.selectors().find_map(|(position, wanted)| {
                 let best = || self.best_for(position.0, wanted, draws_lots);
-                // Such a selector asks for a player's own match, which no later selector can replace.
-                let names_a_value = (wanted.lists.values()).any(|it| !it.contains_value.is_empty());
-                let best = match names_a_value {
+                // A selector that names a value of each list is for a player's own match, which no
+                // later selector can replace.
+                let mut lists = wanted.lists.values();
+                let names_values = lists.len() > 0 && lists.all(|it| !it.contains_value.is_empty());
+                let best = match names_values {
                     true => self.patiently(best),
                     false => best(),
                 };

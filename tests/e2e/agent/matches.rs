@@ -144,3 +144,16 @@ async fn a_list_keeps_to_the_callers_namespaces_and_rate() {
         .wait_for_metric(series, "operation=list,code=OK", 2.0)
         .await;
 }
+
+#[needs(curl)]
+#[tokio::test]
+async fn a_policy_whose_endpoints_are_down_hides_no_agent_that_another_policy_names() {
+    let (eu, dead) = (with_agent("eu", 1), ReservedPort::default());
+    let dead = dead.address.to_string();
+    let both = Policy::new("second", &[&dead, &eu.endpoint()]).connection("clusterName", "eu");
+    let gateway = Gateway::start(&[Policy::new("eu", &[&dead]), both]).await;
+    let running = eu.call().grpc().await;
+    let is_listed =
+        async || match_names(&list_matches(gateway.call(), "").await.json) == [running.server()];
+    eventually("the match to be listed", is_listed).await;
+}

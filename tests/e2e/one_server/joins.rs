@@ -214,3 +214,14 @@ async fn a_join_reaches_its_match_after_the_cluster_s_name_has_gone_to_another_c
     assert!(joined.is_allocated(), "{joined:?}");
     assert_eq!(state(&eu).0, "ana bo cy");
 }
+
+#[tokio::test]
+async fn finds_still_take_turns_at_the_allocator_after_its_name_has_gone_to_another_agent() {
+    let (_eu, gateway, handle) = lobby(ms(300)).await;
+    let other = Cluster::start_with("eu", 1, |settings| settings.agent = true);
+    gateway.set_policies(&[other.policy()]).await;
+    gateway.until_agent_is_noticed().await;
+    for found in join_all((0..30).map(|_| find(gateway.call(), &handle, Via::Tonic))).await {
+        assert!(found.is_allocated(), "{found:?}");
+    }
+}

@@ -338,6 +338,8 @@ async fn a_lost_answer_is_found_by_a_replica_that_knows_its_cluster_under_anothe
     eu.fail_lookups(Fault::Drop(Loss::Unavailable));
     eu.fail_next(1, Fault::Lose(Loss::Reset));
     assert!(!before.call().header(KEY, "k").grpc().await.is_allocated());
+    // While the lookups fail, the cluster is not asked for another server.
+    assert!(!renamed.call().header(KEY, "k").grpc().await.is_allocated());
     eu.heal();
     let retry = renamed.call().header(KEY, "k").grpc().await;
     let [only] = &eu.allocated()[..] else {

@@ -298,10 +298,12 @@ async fn a_running_match_is_reached_through_the_agent_although_its_old_allocator
     let before = eu.server(began.server()).await;
     let found = find(gateway.call(), &handle, Via::Tonic).await;
     assert_eq!(eu.server(found.server()).await, before);
-    let join = gateway.call().header(HANDLE, &handle).deadline(ms(3000));
+    let join = gateway.call().header(HANDLE, &handle);
     for joined in join_all((0..20).map(|number| seat(&join, number).grpc())).await {
         assert_eq!(joined.server(), began.server());
     }
+    let served = r#"allocgate_agent_calls_total{code="OK",operation="allocate"}"#;
+    assert_eq!(agent.metric(served).await, 20.0);
     eu.delete("gameservers", began.server()).await;
     let ended = find(gateway.call(), &handle, Via::Tonic).await;
     assert_eq!(ended.code, Code::NotFound);

@@ -39,7 +39,8 @@ pub struct InDoubt<'c> {
 struct EndedAttempt<'c> {
     record: SentAttempt,
     is_from_earlier_call: bool,
-    cluster: usize,
+    /// Its cluster, under the name that it had then and under those that it has now.
+    clusters: Vec<usize>,
     allocates_until: Instant,
     /// No lookup can find its server, so the call waits only until it can no longer allocate.
     is_cleared_by_time: bool,
@@ -156,7 +157,8 @@ impl<'c> InDoubt<'c> {
 
     /// Why an earlier call's attempt keeps this call from the cluster, if one does.
     pub fn bars(&self, cluster: usize) -> Option<Verdict> {
-        let attempt = (self.earlier_uncleared()).find(|attempt| attempt.cluster == cluster)?;
+        let attempt =
+            (self.earlier_uncleared()).find(|attempt| attempt.clusters.contains(&cluster))?;
         Some(match attempt.search.tally().failures_in_a_row {
             0 => Verdict::EarlierCallInDoubt,
             _ => Verdict::Failed,
@@ -182,10 +184,13 @@ impl<'c> EndedAttempt<'c> {
         let lookup = record.lookup(call.request.is_backfill());
         // A join must not be applied twice, and `fail` forbids a second server.
         let may_repeat = call.joins.is_none() && !call.rules.fail_on_unknown;
+        let ways = call.gateway.upstreams.ways_to(&record.place);
+        let names =
+            (ways.iter().map(|way| &way.route.place.cluster)).chain([&record.place.cluster]);
         Self {
             is_from_earlier_call,
             is_cleared_by_time: may_repeat && (record.untracked || !call.rules.stamped),
-            cluster: Choice::cluster_named(&record.place.cluster),
+            clusters: names.map(|name| Choice::cluster_named(name)).collect(),
             allocates_until: Instant::now() + record.time_left_to_allocate(),
             search: Arc::new(Search::new(
                 record.dated_stamp(),

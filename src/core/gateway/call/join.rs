@@ -6,7 +6,6 @@
 
 use std::{
     ops::ControlFlow::{Break, Continue},
-    sync::Arc,
     time::Duration,
 };
 
@@ -38,10 +37,11 @@ const TOO_LATE: Failure = Failure::Deadline(
 );
 
 pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) -> Flow<Failure> {
-    let wanted = Match::by_handle(handle, &call.gateway.upstreams);
+    let mut wanted = Match::by_handle(handle, &call.gateway.upstreams);
     if wanted.ways.is_empty() {
         return Break(Err(Failure::Unavailable(NO_ROUTE)));
     }
+    let _ = timeout_at(call.options.deadline, wanted.prefer_agent()).await;
     // A join that depends on the capacity matches only an unchanged server, so two at once make each
     // other miss. They run one at a time, even behind an agent.
     let takes_turns = Seats::depend_on_capacity(&call.request.decoded());
@@ -94,22 +94,17 @@ async fn send_until_sure<'c>(
     let (mut tally, mut misses_before_a_lookup) = (Tally::default(), MISSES_BEFORE_A_LOOKUP);
     let mut ways = &wanted.ways[..];
     loop {
+        let way = &ways[0];
         // Joins of ended matches could fill the cluster's limit with attempts that only miss. Past
         // their share of it they look first, because lookups can share a request.
         let is_blind = seen.is_none() && !must_look;
-        let permit = is_blind.then(|| ways[0].route.try_blind_join()).flatten();
+        let permit = is_blind.then(|| way.route.try_blind_join()).flatten();
         if must_look || is_blind && permit.is_none() {
             let found = unless_too_late(call, wanted.find()).await?;
             (seen, tally) = (Some(found.server.clone()), Tally::default());
-            // The ways before the one that found it may lead to another cluster.
-            match (ways.iter()).position(|way| Arc::ptr_eq(&way.route, &found.route)) {
-                Some(at) => ways = &ways[at..],
-                None => return Continue(Verdict::Failed.into()),
-            }
             lock.share(Ok(found), &call.gateway.keys).await;
             misses_before_a_lookup = MISSES_AFTER_A_LOOKUP;
         }
-        let way = &ways[0];
         let target = match guarded(call.request, seen.as_ref()) {
             Ok(request) => Target::direct(request, way.route.clone()),
             Err(does_not_fit) => return Continue(does_not_fit),
@@ -118,9 +113,7 @@ async fn send_until_sure<'c>(
         match send(call, &target, race).await? {
             Outcome::Empty => tally.count_miss(way, began),
             // Nothing was applied. The match's own endpoint may have been replaced since.
-            Outcome::Unreachable(_) | Outcome::Refused(_) | Outcome::Returned(_)
-                if ways.len() > 1 =>
-            {
+            Outcome::Unreachable(_) | Outcome::Refused(_) if ways.len() > 1 => {
                 ways = &ways[1..];
                 continue;
             }

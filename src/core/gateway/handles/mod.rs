@@ -87,7 +87,7 @@ impl Gateway {
             match &subject {
                 Subject::Handle(handle) => {
                     let wanted = Match::by_handle(handle, &self.upstreams);
-                    self.look_for(&wanted, inquiry.principal, &permit).await
+                    self.look_for(wanted, inquiry.principal, &permit).await
                 }
                 Subject::Key(id) => self.find_by_key(id, inquiry.principal, &permit).await,
             }
@@ -100,7 +100,7 @@ impl Gateway {
 
     pub async fn release(&self, inquiry: &Inquiry<'_>) -> Result<(), Failure> {
         let (subject, deadline, permit) = self.admit_inquiry(inquiry)?;
-        let (wanted, key) = match subject {
+        let (mut wanted, key) = match subject {
             Subject::Handle(handle) => (Match::by_handle(&handle, &self.upstreams), handle.key()),
             Subject::Key(id) => match by_deadline(deadline, self.keys.cancel(&id)).await? {
                 Held::Nothing => return Err(Failure::KeyHoldsNothing),
@@ -114,6 +114,7 @@ impl Gateway {
                 }
             },
         };
+        let _ = timeout_at(deadline, wanted.prefer_agent()).await;
         let result = self.give_back(&wanted, inquiry, &permit, deadline).await;
         if let (Some(id), Ok(()) | Err(Failure::Ended)) = (key, &result) {
             let forgotten = self.keys.forget(&id, wanted.stamp(), deadline).await;
@@ -192,7 +193,7 @@ impl Gateway {
                 Held::Server(answer) => answer,
             };
             let wanted = self.match_of(answer.attempt.as_ref(), principal)?;
-            let found = self.look_for(&wanted, principal, permit).await?;
+            let found = self.look_for(wanted, principal, permit).await?;
             // The first call may have hung up, and then its key would label the server.
             if self.keys.hand_over(id, &answer).await? {
                 return Ok(found);
@@ -203,11 +204,12 @@ impl Gateway {
     /// The caller may lose its rights while the find waits for the server's lock or for the cluster.
     async fn look_for(
         &self,
-        wanted: &Match,
+        mut wanted: Match,
         principal: &Principal,
         permit: &Permit<'_>,
     ) -> Result<Success, Failure> {
-        let found = self.look_under_lock(wanted, permit).await;
+        wanted.prefer_agent().await;
+        let found = self.look_under_lock(&wanted, permit).await;
         let namespace = wanted.handle.as_ref().map(Handle::namespace);
         let found = self.admission.recheck(principal, namespace).and(found)?;
         Ok(Success {

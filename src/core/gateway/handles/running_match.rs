@@ -24,7 +24,7 @@ impl Match {
             wanted: handle.dated_stamp(),
             is_match_label: true,
             handle: Some(handle.clone()),
-            ways: agents_first(upstreams.ways_for(handle)),
+            ways: upstreams.ways_for(handle),
         }
     }
 
@@ -38,12 +38,23 @@ impl Match {
             wanted,
             is_match_label: lookup == Lookup::FindMatch,
             handle: None,
-            ways: agents_first(upstreams.ways_to(&attempt.place)),
+            ways: upstreams.ways_to(&attempt.place),
         }
     }
 
     pub fn stamp(&self) -> Stamp {
         self.wanted.stamp
+    }
+
+    /// After a cluster has moved to an agent, its old allocator may still answer, and comes first.
+    /// The agent is quicker and writes nothing for a find, so it goes ahead if it has this match.
+    pub async fn prefer_agent(&mut self) {
+        let Some(at @ 1..) = self.ways.iter().position(|way| way.route.is_agent()) else {
+            return;
+        };
+        if self.search().once(&self.ways[at..=at]).await.is_some() {
+            self.ways[..=at].rotate_right(1);
+        }
     }
 
     pub fn is_behind_agent(&self) -> bool {
@@ -53,11 +64,11 @@ impl Match {
     /// Fails with [`Failure::Ended`], or as busy. Without a match label, a server that a later call
     /// has stamped looks like one that has ended, so the failure is [`Failure::MayBeShared`].
     pub async fn find(&self) -> Result<Found, Failure> {
-        let (lookup, if_absent) = match self.is_match_label {
-            true => (Lookup::FindMatch, Failure::Ended),
-            false => (Lookup::FindShared, Failure::MayBeShared),
+        let if_absent = match self.is_match_label {
+            true => Failure::Ended,
+            false => Failure::MayBeShared,
         };
-        let search = Search::new(self.wanted, lookup, Purpose::Caller);
+        let search = self.search();
         let found = search.run(|| self.ways.clone(), schedule::for_match).await;
         let tally = search.tally();
         match (found, tally.last_error()) {
@@ -69,6 +80,14 @@ impl Match {
             ))),
             (None, None) => Err(Failure::busy(NO_ROUTE)),
         }
+    }
+
+    fn search(&self) -> Search {
+        let lookup = match self.is_match_label {
+            true => Lookup::FindMatch,
+            false => Lookup::FindShared,
+        };
+        Search::new(self.wanted, lookup, Purpose::Caller)
     }
 
     /// Labels the server if no later call has stamped it. It fails as [`Self::find`] does, or with
@@ -87,11 +106,4 @@ impl Match {
         }
         Ok(())
     }
-}
-
-/// After a cluster has moved to an agent, its old allocator may still answer. The agent is quicker,
-/// and writes nothing for a find. If it has no such match, the other ways are tried as before.
-fn agents_first(mut ways: Vec<Way>) -> Vec<Way> {
-    ways.sort_by_key(|way| !way.route.is_agent());
-    ways
 }

@@ -80,7 +80,8 @@ impl Gateway {
                 .as_ref()
                 .is_none_or(|name| *name == route.place.cluster)
         });
-        routes.sort_by_key(|route| route.unusable().is_some());
+        // Of the routes that share an endpoint, only the first is asked.
+        routes.sort_by_key(|route| (route.unusable().is_some(), !route.is_agent()));
         for route in routes {
             let place = (route.place.cluster.clone(), route.place.namespace.clone());
             let known = places.entry(place).or_default();
