@@ -18,6 +18,9 @@ use super::{
 const ASSUMED_SYNC: Seconds = 30.0;
 const REPEATED_WITHIN: Seconds = 0.5;
 const GROWTH_SPAN: Seconds = 20.0;
+/// A slow fleet stops being called so if it has had Ready servers for this many times as long as it
+/// was given for them.
+const DRY_MEMORY: f64 = 4.0;
 const SAMPLES: f64 = 24.0;
 /// A silent fleet is forgotten after this long. Nothing tells us when a fleet is deleted.
 const FORGOTTEN_AFTER: Seconds = 900.0;
@@ -55,6 +58,10 @@ pub struct Fleet {
     pub worked_at: Seconds,
     /// If the fleet fails to deliver the servers asked of it, how many a second it does deliver.
     pub slow_delivery: Option<f64>,
+    /// When its servers were last seen to take longer than `startup`.
+    behind_at: Seconds,
+    /// When it was last seen without a Ready server.
+    dry_at: Seconds,
     pub late: Late,
     pub seats: Seats,
     /// The replica that has lately wanted most beyond what we do, by how many servers, and when.
@@ -122,6 +129,8 @@ impl Fleet {
             heard_others_at: f64::MIN,
             worked_at: now,
             slow_delivery: None,
+            behind_at: f64::MIN,
+            dry_at: f64::MIN,
             late: Late::default(),
             dissent: (0, 0.0, f64::MIN),
             gaps: Vec::new(),
@@ -187,6 +196,12 @@ impl Fleet {
             self.worked_at = at;
         }
         self.add_sample(Sample::of(&self.report, at, last.took + took));
+        if self.is_behind_after(self.report.limits.startup) {
+            self.behind_at = at;
+        }
+        if status.ready_replicas == 0 {
+            self.dry_at = at;
+        }
         self.slow_delivery = self.find_slow_delivery();
         let (mut late, startup) = (self.late, self.report.limits.startup);
         late.update(self.since(startup), startup, at - last.at);
@@ -359,19 +374,19 @@ impl Fleet {
     }
 
     /// A fleet is slow if it has had ample time for the servers asked of it, and has not delivered
-    /// them. It stays so until they come on time.
+    /// them. It stays so until they have come on time for as long.
     fn find_slow_delivery(&self) -> Option<f64> {
-        let startup = self.report.limits.startup;
-        let ample = 1.5 * startup + 2.0;
-        let is_behind = match self.slow_delivery {
-            None => self.is_behind_after(ample),
-            Some(_) => self.is_behind_after(startup),
-        };
+        let ample = 1.5 * self.report.limits.startup + 2.0;
         let (samples, last) = (self.since(ample), self.last());
         let delivered = last.delivered_since(&samples[0]);
-        // `took` can miss servers, so a fleet that always has one Ready is never called slow.
+        // `took` can miss servers, so a fleet that always has one Ready does not become slow.
         let is_dry = delivered == 0.0 || samples.iter().any(|sample| sample.ready == 0.0);
-        (is_behind && is_dry).then(|| delivered / (last.at - samples[0].at))
+        let is_slow = match self.slow_delivery {
+            _ if is_dry && self.is_behind_after(ample) => true,
+            None => false,
+            Some(_) => last.at < (self.behind_at + ample).min(self.dry_at + DRY_MEMORY * ample),
+        };
+        is_slow.then(|| delivered / (last.at - samples[0].at))
     }
 
     /// Whether more servers have been missing throughout this time than have come in it.

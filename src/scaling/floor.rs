@@ -147,9 +147,21 @@ pub fn is_surge(fleet: &Fleet, now: Seconds, excess: f64) -> bool {
     let last = fleet.last();
     let last_sign_of_others = (fleet.unseen_at.max(fleet.outgrew_at)).max(fleet.heard_others_at);
     let is_alone = last_sign_of_others == f64::MIN && last.took >= ALONE_AFTER;
-    let knows_all_waiting = is_alone || is_in_touch(fleet, now) && !has_met_others(fleet, now);
-    excess <= last.ready.max(fleet.answer.held.spare.into())
-        && (last.ready > 0.0 || knows_all_waiting)
+    let is_wary = now < fleet.outgrew_at + WARY_HORIZONS * fleet.horizon();
+    let knows_all_waiting = is_alone || is_in_touch(fleet, now) && !is_wary;
+    fits_a_surge(fleet, excess) && (last.ready > 0.0 || knows_all_waiting)
+}
+
+/// Whether an excess is a sign that somebody else sizes the fleet too.
+pub fn is_sign_of_others(fleet: &Fleet, now: Seconds, excess: f64) -> bool {
+    match is_in_touch(fleet, now) {
+        true => !fits_a_surge(fleet, excess),
+        false => excess > 0.0 && !is_surge(fleet, now, excess),
+    }
+}
+
+fn fits_a_surge(fleet: &Fleet, excess: f64) -> bool {
+    excess <= fleet.last().ready.max(fleet.answer.held.spare.into())
 }
 
 /// Whether another replica's forecast may still rest on calls that this one has not seen.

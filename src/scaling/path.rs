@@ -161,6 +161,9 @@ impl Path {
                 part,
                 servers_per_call: fleet.servers_per_call(self.kind.sharing.as_ref()),
             };
+            if self.kind.sharing.is_some() && !served_here {
+                fleet.seats.note_miss();
+            }
             fleet.advance(now);
             let demand = &mut fleet.demand;
             demand.note_kind(&self.kind, calls.count * part);

@@ -56,7 +56,7 @@ pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>, news_delay: 
     let served = fleet.served_since_review();
     let took = fleet.observe(at, report, news_delay);
     let is_surge = floor::is_surge(fleet, at, excess);
-    if !is_surge && excess > 0.0 {
+    if floor::is_sign_of_others(fleet, at, excess) {
         fleet.outgrew_at = at;
     }
     Change {

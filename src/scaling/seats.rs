@@ -1,7 +1,8 @@
 //! How many of the calls that may share a server do share one.
 //!
 //! At first that is taken from the servers' capacity. But many games start a match before its lobby
-//! is full, so what is seen takes over.
+//! is full. So if calls miss, what is seen takes over. If they do not, lobbies may only be short of
+//! players for now, and the capacity still says what a crowd would need.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +12,7 @@ use super::Seconds;
 const ASSUMED_SEATS: f64 = 10.0;
 /// A capacity counts as much as seeing this many servers filled, at first.
 const CAPACITY_WEIGHT: f64 = 10.0;
-/// That weight fades as about this many lobbies open.
+/// That weight fades as about this many lobbies open after a miss.
 const CAPACITY_MEMORY: f64 = 2.5;
 /// Lobbies that open within this time count as one for that. They may be a crowd that Agones's
 /// allocator has spread out, and can still fill up.
@@ -27,6 +28,7 @@ pub struct Seats {
     openings: f64,
     /// For how much longer a new lobby counts as one with the last.
     same_opening_for: Seconds,
+    has_missed: bool,
 }
 
 impl Seats {
@@ -37,11 +39,15 @@ impl Seats {
             self.calls = self.calls * fading + calls;
             self.servers = self.servers * fading + servers;
             self.same_opening_for -= time;
-            if servers > 0.0 && self.same_opening_for <= 0.0 {
+            if servers > 0.0 && self.same_opening_for <= 0.0 && self.has_missed {
                 self.openings += servers.min((time / ONE_OPENING).max(1.0));
-                self.same_opening_for = ONE_OPENING;
+                (self.same_opening_for, self.has_missed) = (ONE_OPENING, false);
             }
         }
+    }
+
+    pub fn note_miss(&mut self) {
+        self.has_missed = true;
     }
 
     pub fn is_unmeasured(&self) -> bool {

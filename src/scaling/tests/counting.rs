@@ -307,6 +307,7 @@ fn lobbies_that_start_before_they_are_full_are_sized_by_how_full_they_get() {
         for second in (sync..=40 * players).step_by(sync as usize) {
             rigs[0].now += f64::from(sync);
             (0..sync).for_each(|_| rigs[0].call(&lobby_kind(1), None, served_by("a")));
+            rigs[0].call(&lobby_kind(1), Some(second.into()), End::Unserved);
             let mut report = report("a", ROOMY, status(second.div_ceil(players), 1, 0));
             report
                 .capacities
@@ -321,6 +322,22 @@ fn lobbies_that_start_before_they_are_full_are_sized_by_how_full_they_get() {
             assert!((0.85..1.15).contains(&ratio), "{players} {sync}: {ratio}");
         }
     }
+}
+
+#[test]
+fn lone_players_in_a_quiet_spell_do_not_make_a_crowd_need_a_server_each() {
+    let mut rig = rig(&[]);
+    for allocated in 0..100 {
+        rig.now += 30.0;
+        rig.call(&lobby_kind(1), None, served_by("a"));
+        let mut report = report("a", ROOMY, status(allocated, 1, 0));
+        report
+            .capacities
+            .insert(crate::kind::Room::list("players"), 50.0);
+        rig.answer(report);
+    }
+    rig.wait(&lobby_kind(1), 60);
+    assert!(rig.loads()[0].waiting < 4.0);
 }
 
 #[test]

@@ -108,3 +108,36 @@ fn a_fleet_that_keeps_running_dry_is_not_called_slow_once_its_servers_come_on_ti
     };
     assert!(!is_slow_after(40, &on_time));
 }
+
+#[test]
+fn a_stuck_update_does_not_grow_because_some_servers_are_taken_past_the_gateway() {
+    let (mut rigs, mut size) = ([rig(&[])], 8_u32);
+    for review in 0..100 {
+        rigs[0].now += 2.0;
+        exchange(&mut rigs);
+        let surge = if review > 50 { size.div_ceil(4) } else { 0 };
+        let status = Status {
+            allocations: review / 10,
+            ..status(0, 0, size + surge)
+        };
+        size = rigs[0].review("a", "max=99&buffer=8", status);
+        assert!(size <= 10, "{review}: {size}");
+    }
+}
+
+#[test]
+fn the_second_tier_keeps_its_servers_for_as_long_as_the_first_is_short_of_nodes() {
+    let mut scenario = Scenario {
+        match_length: 12.0,
+        length: 900.0,
+        sync: 2.0,
+        rate: |_| 0.5,
+        ..burst(0, Caller::Waits, "max=20&startup=10s", 10.0)
+    };
+    scenario.tiers.push(scenario.tiers[0].clone());
+    scenario.tiers[0].nodes_hold = 9;
+    let runs = runs(&scenario, 8);
+    let share = runs.iter().map(|run| run.served_at_once(100.0));
+    let share = share.sum::<f64>() / 8.0;
+    assert!(share > 0.995, "{share}");
+}
