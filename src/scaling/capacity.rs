@@ -119,7 +119,7 @@ impl Capacity {
                     _ if !fleet.is_reporting(now) => FleetState::NotReporting,
                     Access::Drained => FleetState::Drained,
                     Access::Down => FleetState::Down,
-                    Access::Open if fleet.slow_delivery.is_some() => FleetState::NotDelivering,
+                    Access::Open if fleet.delivery.slow_rate.is_some() => FleetState::NotDelivering,
                     Access::Open if target >= max => FleetState::AtMax,
                     Access::Open => FleetState::Scaling,
                 },

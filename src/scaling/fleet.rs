@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Seconds,
+    delivery::Delivery,
     demand::Demand,
     forecast::{Forecast, Terms},
     kind::Sharing,
@@ -16,11 +17,9 @@ use super::{
 
 /// The sync interval is taken to be Agones's default until the reviews show the real one.
 const ASSUMED_SYNC: Seconds = 30.0;
+/// Reviews that come closer together than this are one review that was sent twice.
 const REPEATED_WITHIN: Seconds = 0.5;
 const GROWTH_SPAN: Seconds = 20.0;
-/// A slow fleet stops being called so if it has had Ready servers for this many times as long as it
-/// was given for them.
-const DRY_MEMORY: f64 = 4.0;
 const SAMPLES: f64 = 24.0;
 /// A silent fleet is forgotten after this long. Nothing tells us when a fleet is deleted.
 const FORGOTTEN_AFTER: Seconds = 900.0;
@@ -56,12 +55,7 @@ pub struct Fleet {
     pub heard_others_at: Seconds,
     /// When a server was last seen Ready, or taken.
     pub worked_at: Seconds,
-    /// If the fleet fails to deliver the servers asked of it, how many a second it does deliver.
-    pub slow_delivery: Option<f64>,
-    /// When its servers were last seen to take longer than `startup`.
-    behind_at: Seconds,
-    /// When it was last seen without a Ready server.
-    dry_at: Seconds,
+    pub delivery: Delivery,
     pub late: Late,
     pub seats: Seats,
     /// The replica that has lately wanted most beyond what we do, by how many servers, and when.
@@ -128,9 +122,7 @@ impl Fleet {
             stood_in_at: f64::MIN,
             heard_others_at: f64::MIN,
             worked_at: now,
-            slow_delivery: None,
-            behind_at: f64::MIN,
-            dry_at: f64::MIN,
+            delivery: Delivery::default(),
             late: Late::default(),
             dissent: (0, 0.0, f64::MIN),
             gaps: Vec::new(),
@@ -196,16 +188,11 @@ impl Fleet {
             self.worked_at = at;
         }
         self.add_sample(Sample::of(&self.report, at, last.took + took));
-        if self.is_behind_after(self.report.limits.startup) {
-            self.behind_at = at;
-        }
-        if status.ready_replicas == 0 {
-            self.dry_at = at;
-        }
-        self.slow_delivery = self.find_slow_delivery();
-        let (mut late, startup) = (self.late, self.report.limits.startup);
+        let (mut delivery, mut late, startup) =
+            (self.delivery, self.late, self.report.limits.startup);
+        delivery.update(|span| self.since(span), startup);
         late.update(self.since(startup), startup, at - last.at);
-        self.late = late;
+        (self.delivery, self.late) = (delivery, late);
         took
     }
 
@@ -269,7 +256,7 @@ impl Fleet {
             late: self.late.servers(),
             ran_dry: (self.samples.windows(2)).any(|it| it[0].ready <= it[1].took - it[0].took),
             is_supplied: self.is_usable(now)
-                && self.slow_delivery.is_none()
+                && self.delivery.slow_rate.is_none()
                 && self.answer.size < limits.max,
         };
         let has_ready = self.report.status.ready_replicas > 0;
@@ -371,32 +358,5 @@ impl Fleet {
         self.samples.push(sample);
         let old = self.samples.len() - self.since(span).len();
         self.samples.drain(..old);
-    }
-
-    /// A fleet is slow if it has had ample time for the servers asked of it, and has not delivered
-    /// them. It stays so until they have come on time for as long.
-    fn find_slow_delivery(&self) -> Option<f64> {
-        let ample = 1.5 * self.report.limits.startup + 2.0;
-        let (samples, last) = (self.since(ample), self.last());
-        let delivered = last.delivered_since(&samples[0]);
-        // `took` can miss servers, so a fleet that always has one Ready does not become slow.
-        let is_dry = delivered == 0.0 || samples.iter().any(|sample| sample.ready == 0.0);
-        let is_slow = match self.slow_delivery {
-            _ if is_dry && self.is_behind_after(ample) => true,
-            None => false,
-            Some(_) => last.at < (self.behind_at + ample).min(self.dry_at + DRY_MEMORY * ample),
-        };
-        is_slow.then(|| delivered / (last.at - samples[0].at))
-    }
-
-    /// Whether more servers have been missing throughout this time than have come in it.
-    fn is_behind_after(&self, time: Seconds) -> bool {
-        let [earlier @ .., last] = self.since(time) else {
-            return false;
-        };
-        let missing = |sample: &Sample| f64::from(sample.size) - sample.in_use - sample.ready;
-        let owed = earlier.iter().map(missing).fold(f64::MAX, f64::min);
-        let first = earlier.first().filter(|first| first.at <= last.at - time);
-        first.is_some_and(|first| last.delivered_since(first) < owed)
     }
 }

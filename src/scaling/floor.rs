@@ -169,6 +169,7 @@ fn has_other_takers(fleet: &Fleet, now: Seconds) -> bool {
     now < fleet.unseen_at + USUAL_SPAN * fleet.horizon()
 }
 
+/// Whether this replica hears the others' answers through Redis.
 fn is_in_touch(fleet: &Fleet, now: Seconds) -> bool {
     now < fleet.heard_others_at + IN_TOUCH_FOR
 }

@@ -17,6 +17,7 @@
 
 mod capacity;
 mod clumps;
+mod delivery;
 mod demand;
 mod fleet;
 mod fleets;

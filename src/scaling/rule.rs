@@ -46,6 +46,7 @@ pub struct Change {
     pub served: f64,
     /// By how much the fleet is larger than we have asked it to be.
     pub excess: f64,
+    /// Whether that excess is put down to a rolling update.
     pub is_surge: bool,
 }
 

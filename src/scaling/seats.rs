@@ -25,9 +25,11 @@ pub struct Seats {
     /// Fading sums of the served calls that may share a server, and of the servers that they took.
     calls: f64,
     servers: f64,
+    /// How many lobbies have opened after a miss.
     openings: f64,
     /// For how much longer a new lobby counts as one with the last.
     same_opening_for: Seconds,
+    /// A call has missed since the last opening that was counted.
     has_missed: bool,
 }
 

@@ -135,7 +135,7 @@ fn room(fleet: &Fleet) -> f64 {
     // A slow fleet's servers come in clumps, as its matches end, so only half of them are counted
     // on.
     let deliverable = |rate: f64| last.ready + rate * fleet.horizon() / 2.0;
-    let deliverable = fleet.slow_delivery.map_or(f64::MAX, deliverable);
+    let deliverable = fleet.delivery.slow_rate.map_or(f64::MAX, deliverable);
     (f64::from(fleet.report.limits.max) - last.in_use).clamp(0.0, deliverable)
 }
 

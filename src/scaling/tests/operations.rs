@@ -98,7 +98,7 @@ fn a_fleet_that_keeps_running_dry_is_not_called_slow_once_its_servers_come_on_ti
             rig.now += 1.0;
             rig.review("a", "min=10&max=10&startup=10s", status(second));
         }
-        rig.planner.fleets.all()[0].slow_delivery.is_some()
+        rig.planner.fleets.all()[0].delivery.slow_rate.is_some()
     };
     assert!(is_slow_after(40, &|_| status(0, 0, 10)));
     // Each server is taken as it becomes Ready, and its match ends at once.
