@@ -22,6 +22,11 @@ impl Twins {
         let real = LiveCluster::start_with(namespace, &["--allocation-batch-wait-time=5ms"]).await;
         for object in &mut objects {
             object["metadata"]["namespace"] = namespace.into();
+            // Some policies settle on another size if they first see a fleet that is half made.
+            if let Some(fleet) = object["spec"]["fleetName"].as_str() {
+                let is_made = |it: &Value| it["status"]["replicas"] == it["spec"]["replicas"];
+                real.until("fleets", fleet, "its servers", is_made).await;
+            }
             real.create(object.clone()).await;
         }
         // Agones's choice depends on how full each node is, and the live cluster has one.
