@@ -318,25 +318,6 @@ impl Request {
         })
     }
 
-    /// A hash that is equal for requests whose selectors differ only in the digits of numbers and
-    /// hexadecimal ids. So `arena-17` has the shape of `arena-42`, but not that of `arena-7`.
-    pub fn selectors_shape(&self) -> u64 {
-        let text = format!("{:?}", Vec::from_iter(self.decoded_selectors()));
-        let mut shape = Vec::with_capacity(text.len());
-        for word in text.as_bytes().split(|byte| !byte.is_ascii_alphanumeric()) {
-            let is_id = word.iter().all(u8::is_ascii_hexdigit);
-            let masked = |&byte: &u8| {
-                if is_id || byte.is_ascii_digit() {
-                    b'0'
-                } else {
-                    byte
-                }
-            };
-            shape.extend(word.iter().map(masked).chain([b' ']));
-        }
-        foldhash::quality::FixedState::default().hash_one(shape)
-    }
-
     /// Bytes that are equal for requests that mean the same, whatever their map order, protocol or
     /// spelling. Stored idempotency records hold a hash of them, so they must not change.
     pub fn canonical(&self) -> Vec<u8> {

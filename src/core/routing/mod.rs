@@ -14,7 +14,7 @@ mod plan;
 pub mod timing;
 mod verdict;
 
-pub use availability::{Availability, Kind, Position, QueuedAttempt, Ticket};
+pub use availability::{Availability, Kind, Position, QueuedAttempt, Ticket, Words};
 pub use breaker::Breaker;
 pub use order::Order;
 pub use outcome::{Evidence, Outcome};

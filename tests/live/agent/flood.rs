@@ -14,16 +14,29 @@ const FLOOD: usize = 1500;
 /// The calls that get a server, of each of two kinds.
 const SERVED: usize = 8;
 
-fn an_id() -> String {
-    format!("match-{}", fastrand::u32(..))
+/// The one label that a call selects by.
+type Label = (&'static str, String);
+
+fn a_name() -> String {
+    String::from_iter((0..fastrand::u8(5..12)).map(|_| fastrand::lowercase()))
 }
 
-fn a_word() -> String {
-    String::from_iter((0..12).map(|_| fastrand::lowercase()))
+fn a_mode() -> Label {
+    ("mode", a_name())
 }
 
-fn waiting_for(call: &Call, wanted: &str) -> Call {
-    let selectors = json!([{"matchLabels": {"wanted": wanted}}]);
+/// This flood uses the ordinary calls' label.
+fn an_id() -> Label {
+    ("mode", fastrand::u32(..).to_string())
+}
+
+/// This flood's values look like those of the ordinary calls.
+fn an_owner() -> Label {
+    ("owner", a_name())
+}
+
+fn waiting_for(call: &Call, (key, value): &Label) -> Call {
+    let selectors = json!([{"matchLabels": {*key: value}}]);
     let call = call.clone().field("gameServerSelectors", selectors);
     call.header("allocgate-wait", "2m")
         .hang_up_after(ms(120_000))
@@ -46,19 +59,19 @@ async fn time_without_waiting(call: &Call) -> f64 {
     median(join_all((0..50).map(time)).await)
 }
 
-async fn flood(cluster: &LiveCluster, gateway: &Gateway, value: fn() -> String) -> String {
+async fn flood(cluster: &LiveCluster, gateway: &Gateway, label: fn() -> Label) -> String {
     let (call, servers) = (gateway.call(), cluster.servers("Ready").await);
     let calm = time_without_waiting(&call).await;
-    let mut values = Vec::from_iter((0..FLOOD).map(|_| value()));
+    let mut labels = Vec::from_iter((0..FLOOD).map(|_| label()));
     // Both kinds arrive in the middle of the flood, and neither has been served before.
-    let alike = values[FLOOD / 2..][..SERVED].to_vec();
-    let ordinary = Vec::from_iter((0..SERVED).map(|_| a_word()));
-    values.splice(FLOOD / 2..FLOOD / 2, ordinary.clone());
+    let alike = labels[FLOOD / 2..][..SERVED].to_vec();
+    let ordinary = Vec::from_iter((0..SERVED).map(|_| a_mode()));
+    labels.splice(FLOOD / 2..FLOOD / 2, ordinary.clone());
     let mut calls = std::collections::HashMap::new();
-    for value in values {
-        let reply = waiting_for(&call, &value).grpc();
+    for label in labels {
+        let reply = waiting_for(&call, &label).grpc();
         let answered = tokio::spawn(async move { (reply.await, Instant::now()) });
-        calls.insert(value, answered);
+        calls.insert(label, answered);
         sleep(ms(1)).await;
     }
     sleep(ms(5000)).await;
@@ -69,10 +82,10 @@ async fn flood(cluster: &LiveCluster, gateway: &Gateway, value: fn() -> String) 
     let flooded = time_without_waiting(&call).await;
 
     let mut labelled = Vec::new();
-    for (value, server) in alike.iter().chain(&ordinary).zip(&servers) {
-        let label = json!({"metadata": {"labels": {"wanted": value}}});
-        cluster.patch("gameservers", name_of(server), label).await;
-        labelled.push((calls.remove(value).unwrap(), Instant::now()));
+    for (label @ (key, value), server) in alike.iter().chain(&ordinary).zip(&servers) {
+        let patch = json!({"metadata": {"labels": {*key: value}}});
+        cluster.patch("gameservers", name_of(server), patch).await;
+        labelled.push((calls.remove(label).unwrap(), Instant::now()));
         sleep(ms(450)).await;
     }
     let mut longest = [0.0_f64; 2];
@@ -104,7 +117,11 @@ async fn time_to_answer_each_once(cluster: &LiveCluster) -> f64 {
 #[tokio::test]
 #[ignore = "a measurement"]
 async fn waiting_calls_in_a_flood() {
-    for (name, servers) in [("flood-100", 100), ("flood-3000", 3000)] {
+    for (name, servers) in [
+        ("flood-100", 100),
+        ("flood-3000", 3000),
+        ("flood-10000", 10_000),
+    ] {
         let cluster = LiveCluster::start(name).await;
         add_servers(&cluster, "arena", servers, 4).await;
         let direct = time_to_answer_each_once(&cluster).await;
@@ -115,9 +132,9 @@ async fn waiting_calls_in_a_flood() {
             ("agent", cluster.policy_for(&[&agent])),
         ];
         for (allocator, policy) in policies {
-            for (values, value) in [("ids", an_id as fn() -> String), ("words", a_word)] {
+            for (values, label) in [("ids", an_id as fn() -> Label), ("names", an_owner)] {
                 let gateway = Gateway::start(std::slice::from_ref(&policy)).await;
-                let figures = flood(&cluster, &gateway, value).await;
+                let figures = flood(&cluster, &gateway, label).await;
                 println!("{servers} servers, {allocator}, a flood of {values}: {figures}");
             }
         }

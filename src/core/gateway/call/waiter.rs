@@ -13,7 +13,7 @@ use super::{Call, attempt::Attempt, failover::Waiting, target::Target};
 use crate::{
     gateway::snapshot::Planned,
     routing::{
-        Choice, Kind, Outcome, Position, QueuedAttempt, Ticket, Verdict,
+        Choice, Kind, Outcome, Position, QueuedAttempt, Ticket, Verdict, Words,
         timing::{BURST_ANSWER, ONE_BATCH, OVERDUE, TWO_BATCHES},
     },
 };
@@ -49,8 +49,8 @@ pub struct Waiter<'c> {
     tickets: IndexMap<Kind, Ticket>,
     first_attempt: FirstAttempt,
     pub stage: Stage,
-    /// The shape of its selectors, from when the call first has to queue.
-    shape: Option<u64>,
+    /// The words of its selectors, from when the call first has to queue.
+    words: Option<Words>,
     pub has_seen_empty: bool,
     rests_until: Option<Instant>,
     /// A cluster counted as up when the call asked it, or has answered one of its lookups.
@@ -94,7 +94,7 @@ impl<'c> Waiter<'c> {
             tickets: IndexMap::new(),
             first_attempt: FirstAttempt::NotMade,
             stage: Stage::FirstRound,
-            shape: None,
+            words: None,
             has_seen_empty: false,
             rests_until: None,
             has_seen_cluster_up: false,
@@ -141,9 +141,10 @@ impl<'c> Waiter<'c> {
 
     /// Stands in the queues where this round had no turn, and returns when the next round is due.
     pub fn enter_queues(&mut self, now: Instant) -> Instant {
-        let shape = *self
-            .shape
-            .get_or_insert_with(|| self.call.request.selectors_shape());
+        let words = (self
+            .words
+            .get_or_insert_with(|| Words::of(self.call.request)))
+        .clone();
         let stage_ends = match self.stage < Stage::LastRound {
             true => self.last_round_at(),
             false => self.until,
@@ -157,7 +158,7 @@ impl<'c> Waiter<'c> {
         for (kind, ticket) in &mut self.tickets {
             match self.round.without_turn.contains(kind) {
                 true => {
-                    ticket.count_as_waiting(shape);
+                    ticket.count_as_waiting(&words);
                     ticket.enter(&self.wake);
                 }
                 false => ticket.leave(),
@@ -174,7 +175,7 @@ impl<'c> Waiter<'c> {
     }
 
     pub fn has_queued(&self) -> bool {
-        self.shape.is_some()
+        self.words.is_some()
     }
 
     /// Whether the latest round passed over a cluster that the call can ask later.
@@ -264,10 +265,10 @@ impl Waiting for Waiter<'_> {
             return true;
         }
         let (stage, ignores_queue) = (self.stage, self.ignores_queue(target));
-        let shape = self.shape;
+        let words = self.words.clone();
         let ticket = self.ticket(target);
-        if let Some(shape) = shape {
-            ticket.count_as_waiting(shape);
+        if let Some(words) = &words {
+            ticket.count_as_waiting(words);
         }
         let needs_no_turn = match stage {
             Stage::FirstRound => ignores_queue || !ticket.has_backlog(now),

@@ -8,6 +8,7 @@
 //!   batches, and a trickle of servers is taken as it comes.
 //! - All the queues of a cluster share one rate of polls.
 
+mod likeness;
 mod polls;
 mod queue;
 mod ticket;
@@ -22,10 +23,10 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub use self::ticket::{QueuedAttempt, Ticket};
-use self::{
-    polls::Polls,
-    queue::{Origin, WaitQueue},
+use self::{likeness::Census, polls::Polls, queue::WaitQueue};
+pub use self::{
+    likeness::Words,
+    ticket::{QueuedAttempt, Ticket},
 };
 
 /// How many kinds are remembered besides those that calls are waiting for.
@@ -57,6 +58,7 @@ struct State {
     queues_made: u64,
     /// The queues for which no call holds a ticket, by when the cluster last answered for them.
     idle: BTreeSet<(Instant, Kind)>,
+    census: Census,
     polls: Polls,
     served: ServedKinds,
     deferrals_end: Instant,
@@ -75,6 +77,7 @@ impl Availability {
                 queues: HashMap::default(),
                 queues_made: 0,
                 idle: BTreeSet::new(),
+                census: Census::default(),
                 polls: Polls::new(now),
                 served: ServedKinds([None; 64]),
                 deferrals_end: now,
@@ -149,6 +152,9 @@ impl State {
         self.idle.remove(&(queue.heard_at, kind));
         self.polls.remove(kind, queue);
         change(queue);
+        if let (Some(origin), Some(_)) = (&queue.origin, queue.first()) {
+            queue.group = self.census.group(origin, queue.waiting);
+        }
         self.polls.insert(kind, queue);
         if queue.has_free_turns() {
             queue.wake_first();
@@ -164,25 +170,25 @@ impl State {
         self.wake_new_poller(poller_before);
     }
 
-    fn add_waiting_call(&mut self, kind: Kind, shape: u64, now: Instant) {
+    fn add_waiting_call(&mut self, kind: Kind, words: &Words, now: Instant) {
         let is_first = self.queues[&kind].waiting == 0;
-        let origin = is_first.then(|| Origin {
-            shape,
-            is_in_a_flood: self.polls.add_shape(shape, now),
-            was_served_before: self.served.last(kind).is_some(),
-        });
+        let was_served = self.served.last(kind).is_some();
+        let origin = is_first.then(|| self.census.add(words, was_served, now));
         self.edit(kind, now, |queue| {
-            queue.origin = origin.unwrap_or(queue.origin);
+            queue.origin = origin.or(queue.origin.take());
             queue.waiting += 1;
         });
     }
 
     fn remove_waiting_call(&mut self, kind: Kind, now: Instant) {
-        let queue = &self.queues[&kind];
-        if queue.waiting == 1 {
-            self.polls.remove_shape(queue.origin.shape);
+        let mut origin = None;
+        self.edit(kind, now, |queue| {
+            queue.waiting -= 1;
+            origin = queue.origin.take_if(|_| queue.waiting == 0);
+        });
+        if let Some(origin) = origin {
+            self.census.remove(&origin);
         }
-        self.edit(kind, now, |queue| queue.waiting -= 1);
     }
 
     fn wake_new_poller(&self, before: Option<Poller>) {

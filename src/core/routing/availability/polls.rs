@@ -3,17 +3,20 @@
 //! A bug in a caller can leave thousands of queues waiting for selectors that match nothing. They
 //! must not keep a real queue from its server, but only a poll tells the two apart for sure. So:
 //!
-//! - Queues are grouped by their [`Odds`] of being real. The groups take turns, and within a group
-//!   the queue that has been due longest goes first.
-//! - The cluster gets fifty polls a second. It gets more only while that is too few to reach every
-//!   queue soon, and while it answers as fast as an idle allocator does.
+//! - The cluster gets fifty polls a second. They go round the [`Group`]s of queues that look alike,
+//!   so a queue that differs from a flood does not wait behind it.
+//! - The cluster gets more only while that is too few to reach every queue soon, and while it
+//!   answers as fast as an idle allocator does. These go to the queue that has been due longest.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{Kind, WaitQueue};
+use super::{Kind, WaitQueue, likeness::Group};
 use crate::routing::{
     Outcome,
     timing::{ONE_BATCH, TWO_BATCHES},
@@ -31,34 +34,16 @@ const PROMPT: Duration = ONE_BATCH.saturating_add(Duration::from_millis(100));
 const RATE_FALLS_BY_ONE_IN: u32 = 10;
 /// A poll that a timer has woken this much too late does not put off the next one.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
-/// A queue is part of a flood if this many of its shape exist, and the last one has just formed.
-const FLOOD_SIZE: usize = 16;
-const FLOOD_GAP: Duration = Duration::from_secs(1);
-
-/// How likely a queue is to get a server. [`WaitQueue::odds`] has the rule.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Odds {
-    Likely,
-    Unknown,
-    Unlikely,
-}
 
 pub struct Polls {
-    /// One for each of the [`Odds`].
-    groups: [Group; 3],
-    /// For each shape of selectors, how many queues have it, and when the last of those formed.
-    shapes: HashMap<u64, (usize, Instant)>,
+    /// The queues that have a call standing in them. No group here is empty.
+    groups: BTreeMap<Group, BTreeSet<Due>>,
+    groups_polled_at: HashMap<Group, Instant>,
+    polls_sent: u64,
     rate: u32,
     /// The quickest answer so far, which hardly waited for its batch.
     round_trip: Duration,
     not_before: Instant,
-}
-
-#[derive(Default)]
-struct Group {
-    /// The queues that have a call standing in them.
-    queues: BTreeSet<Due>,
-    polled_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,8 +64,9 @@ struct Rank {
 impl Polls {
     pub fn new(now: Instant) -> Self {
         Self {
-            groups: Default::default(),
-            shapes: HashMap::default(),
+            groups: BTreeMap::new(),
+            groups_polled_at: HashMap::default(),
+            polls_sent: 0,
             rate: USUAL_RATE,
             round_trip: TWO_BATCHES,
             not_before: now,
@@ -89,27 +75,16 @@ impl Polls {
 
     pub fn insert(&mut self, kind: Kind, queue: &WaitQueue) {
         if queue.first().is_some() {
-            (self.groups[queue.odds() as usize].queues).insert(Due::of(kind, queue));
+            (self.groups.entry(queue.group).or_default()).insert(Due::of(kind, queue));
         }
     }
 
     pub fn remove(&mut self, kind: Kind, queue: &WaitQueue) {
-        (self.groups[queue.odds() as usize].queues).remove(&Due::of(kind, queue));
-    }
-
-    /// Counts a queue that calls have begun to wait in, and returns whether it is part of a flood.
-    /// A flood usually comes from an id in a selector, so its queues all have one shape.
-    pub fn add_shape(&mut self, shape: u64, now: Instant) -> bool {
-        let (queues, formed_at) = self.shapes.entry(shape).or_insert((0, now));
-        let is_flood = *queues >= FLOOD_SIZE && now < *formed_at + FLOOD_GAP;
-        (*queues, *formed_at) = (*queues + 1, now);
-        is_flood
-    }
-
-    pub fn remove_shape(&mut self, shape: u64) {
-        match self.shapes.get_mut(&shape) {
-            Some((queues @ 2.., _)) => *queues -= 1,
-            _ => drop(self.shapes.remove(&shape)),
+        if let Some(queues) = self.groups.get_mut(&queue.group) {
+            queues.remove(&Due::of(kind, queue));
+            if queues.is_empty() {
+                self.groups.remove(&queue.group);
+            }
         }
     }
 
@@ -119,15 +94,16 @@ impl Polls {
 
     /// When this queue may poll. `None` if another goes first.
     pub fn time_for(&self, kind: Kind, queue: &WaitQueue) -> Option<Instant> {
-        let rank = self.rank(queue.odds(), Due::of(kind, queue));
+        let rank = self.rank(queue.group, Due::of(kind, queue));
         let is_next = self.first_rank().is_none_or(|first| rank <= first);
         is_next.then_some(rank.may_poll_at)
     }
 
-    pub fn note_poll(&mut self, odds: Odds, now: Instant) {
+    pub fn note_poll(&mut self, group: Group, now: Instant) {
         let spacing = Duration::from_secs(1) / self.rate;
         self.not_before = (self.not_before + spacing).max(now + spacing - TIMER_SLACK);
-        self.groups[odds as usize].polled_at = Some(now);
+        self.groups_polled_at.insert(group, now);
+        self.polls_sent += 1;
     }
 
     /// The rate rises by one for each prompt "no server", and falls for each late or failed answer.
@@ -146,20 +122,21 @@ impl Polls {
     }
 
     fn rate_needed(&self) -> u32 {
-        let queues: usize = self.groups.iter().map(|group| group.queues.len()).sum();
+        let queues: usize = self.groups.values().map(BTreeSet::len).sum();
         queues as u32 / ROUND_SECONDS
     }
 
     fn first_rank(&self) -> Option<Rank> {
-        let first = |odds| Some(self.rank(odds, *self.groups[odds as usize].queues.first()?));
-        let firsts = [Odds::Likely, Odds::Unknown, Odds::Unlikely].map(first);
-        firsts.into_iter().flatten().min()
+        let firsts = self.groups.iter();
+        (firsts.filter_map(|(group, queues)| Some(self.rank(*group, *queues.first()?)))).min()
     }
 
-    fn rank(&self, odds: Odds, due: Due) -> Rank {
+    fn rank(&self, group: Group, due: Due) -> Rank {
+        let is_usual_poll = (self.polls_sent).is_multiple_of((self.rate / USUAL_RATE).into());
+        let group_polled_at = self.groups_polled_at.get(&group).copied();
         Rank {
             may_poll_at: due.at.max(self.not_before),
-            group_polled_at: self.groups[odds as usize].polled_at,
+            group_polled_at: group_polled_at.filter(|_| is_usual_poll),
             due,
         }
     }

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Position, polls::Odds};
+use super::{
+    Position,
+    likeness::{Group, Origin},
+};
 use crate::routing::{Outcome, timing::BURST_ANSWER};
 
 /// Short enough for a poll to land in every batch.
@@ -28,7 +31,9 @@ pub struct WaitQueue {
     calls: BTreeMap<Position, Arc<Notify>>,
     /// The calls that wait for this kind, including those that are busy with an attempt.
     pub waiting: usize,
-    pub origin: Origin,
+    /// It has one while any call waits for this kind.
+    pub origin: Option<Origin>,
+    pub group: Group,
     /// The queue is not forgotten while a call holds a ticket for it.
     pub tickets: usize,
     /// How many calls may ask without waiting for a poll.
@@ -45,22 +50,14 @@ pub struct WaitQueue {
     pub deferral: Option<Range<Instant>>,
 }
 
-/// What was known when the first of a queue's calls began to wait.
-#[derive(Clone, Copy, Default)]
-pub struct Origin {
-    /// Equal for queues whose selectors differ only in numbers and ids.
-    pub shape: u64,
-    pub is_in_a_flood: bool,
-    pub was_served_before: bool,
-}
-
 impl WaitQueue {
     pub fn new(number: u64, now: Instant) -> Self {
         Self {
             number,
             calls: BTreeMap::new(),
             waiting: 0,
-            origin: Origin::default(),
+            origin: None,
+            group: Group::default(),
             tickets: 0,
             free_turns: 0,
             attempts_running: 0,
@@ -71,16 +68,6 @@ impl WaitQueue {
             served_at: None,
             servers_in_a_row: 0,
             deferral: None,
-        }
-    }
-
-    pub fn odds(&self) -> Odds {
-        let is_wanted_by_several = self.waiting > 1;
-        match (self.origin.is_in_a_flood, is_wanted_by_several) {
-            _ if self.origin.was_served_before => Odds::Likely,
-            (false, true) => Odds::Likely,
-            (false, false) | (true, true) => Odds::Unknown,
-            (true, false) => Odds::Unlikely,
         }
     }
 

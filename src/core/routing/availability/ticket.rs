@@ -9,7 +9,7 @@ use std::{
 use parking_lot::MutexGuard;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Availability, Kind, Position, State, WaitQueue};
+use super::{Availability, Kind, Position, State, WaitQueue, Words};
 use crate::routing::{
     Outcome,
     timing::{OVERDUE, TWO_BATCHES},
@@ -82,10 +82,10 @@ impl Ticket {
     }
 
     /// From now on, newcomers see that this call is waiting, even while it is at another cluster.
-    pub fn count_as_waiting(&mut self, shape: u64) {
+    pub fn count_as_waiting(&mut self, words: &Words) {
         if !std::mem::replace(&mut self.counts_as_waiting, true) {
             self.hold.availability.waiting.fetch_add(1, Relaxed);
-            (self.hold.state()).add_waiting_call(self.hold.kind, shape, Instant::now());
+            (self.hold.state()).add_waiting_call(self.hold.kind, words, Instant::now());
         }
     }
 
@@ -107,11 +107,11 @@ impl Ticket {
         let hold = Hold::new(&self.hold.availability, self.hold.kind);
         let mut state = hold.state();
         let queue = &state.queues[&hold.kind];
-        let (is_poll, odds) = (has_turn && !queue.has_free_turns(), queue.odds());
+        let (is_poll, group) = (has_turn && !queue.has_free_turns(), queue.group);
         // A poll passes the turn to another group, so the poller can change before the edit.
         let poller_before = state.poller();
         if is_poll {
-            state.polls.note_poll(odds, now);
+            state.polls.note_poll(group, now);
         }
         state.edit(hold.kind, now, |queue| queue.begin_attempt(has_turn, now));
         state.wake_new_poller(poller_before);
@@ -143,10 +143,13 @@ impl QueuedAttempt {
 impl Drop for QueuedAttempt {
     fn drop(&mut self) {
         let (mut state, now, outcome) = (self.hold.state(), Instant::now(), self.outcome.as_ref());
+        // A new rate can pass the turn to another queue, too.
+        let poller_before = state.poller();
         state.polls.note_answer(outcome, now - self.began);
         state.edit(self.hold.kind, now, |queue| {
             queue.end_attempt(self.began, outcome, now);
         });
+        state.wake_new_poller(poller_before);
     }
 }
 

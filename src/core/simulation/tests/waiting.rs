@@ -372,6 +372,15 @@ fn a_random_word() -> String {
     String::from_iter((0..12).map(|_| fastrand::lowercase()))
 }
 
+/// Its length and letters are those of a fleet's name.
+fn a_name() -> String {
+    String::from_iter((0..fastrand::u8(4..9)).map(|_| fastrand::lowercase()))
+}
+
+fn a_ulid() -> String {
+    String::from_iter((0..26).map(|_| fastrand::alphanumeric()))
+}
+
 fn either() -> String {
     fastrand::choice([numbered, a_random_word]).unwrap()()
 }
@@ -396,13 +405,33 @@ fn ordinary(at: u64) -> Caller {
 
 #[test]
 fn an_ordinary_call_goes_ahead_of_a_flood_of_ids() {
-    for game in [numbered, with_an_id, a_numbered_arena] {
+    for game in [numbered, with_an_id, a_numbered_arena, a_ulid] {
         let world = Scenario::new(&[Batched(0)]).call(1, ordinary(4500));
         let run = flooded(world, game).at(12_000, 0, Add(1)).run(0);
         let served = run.served();
         assert!(matches!(served[..], [(..=13_500, _)]), "{served:?}");
         let polls = run.asked(0, 10_000..20_000);
         assert!(polls <= 5005, "{polls}");
+    }
+}
+
+#[test]
+fn an_ordinary_call_goes_ahead_even_if_the_cluster_is_too_slow_to_poll_the_whole_flood() {
+    let with_a_name = || format!("party-{}", a_name());
+    for game in [numbered, a_ulid, a_random_word, either, with_a_name] {
+        for calls_for_each in [1, 2] {
+            let mut world = Scenario::new(&[Steady(10)])
+                .at(4000, 0, Fail(Some(Late(900))))
+                .call(1, ordinary(4500));
+            for _ in 0..calls_for_each {
+                world = flooded(world, game);
+            }
+            let run = world.at(12_000, 0, Add(1)).run(0);
+            let served = run.served();
+            assert!(matches!(served[..], [(..=15_000, _)]), "{served:?}");
+            let polls = run.asked(0, 10_000..20_000);
+            assert!(polls <= 505, "{polls}");
+        }
     }
 }
 
@@ -477,13 +506,12 @@ fn a_wait_on_a_cluster_that_only_refuses_sends_nothing_too_late() {
 }
 
 #[test]
-fn a_lone_new_selector_in_a_flood_of_words_is_served_within_five_seconds() {
+fn a_lone_new_selector_that_looks_like_the_floods_is_served_within_five_seconds() {
     let far_away = Steady(900);
     for (game, clusters, ready_at) in [
-        (a_random_word as fn() -> String, &[Batched(0)][..], 6000),
-        (a_random_word, &[far_away], 13_100),
-        (a_random_word, &[Batched(0); 3], 12_000),
-        (either, &[Batched(0)], 12_000),
+        (a_name as fn() -> String, &[Batched(0)][..], 6000),
+        (a_name, &[far_away], 13_100),
+        (a_name, &[Batched(0); 3], 12_000),
     ] {
         let world = Scenario::new(clusters).call(1, ordinary(4500));
         let run = (flooded(world, game).at(ready_at, clusters.len() - 1, Add(1))).run(0);
@@ -506,7 +534,7 @@ fn a_slow_cluster_gets_no_extra_polls_and_its_likely_queues_still_go_first() {
         if was_served {
             world = world.at(0, 0, Add(1)).call(1, waits(5000));
         }
-        let run = flooded(world, a_random_word).at(12_000, 0, Add(2)).run(0);
+        let run = flooded(world, a_name).at(12_000, 0, Add(2)).run(0);
         let served = run.served();
         assert_eq!(served.len(), 2);
         assert!(served.iter().all(|(at, _)| *at <= 16_000), "{served:?}");

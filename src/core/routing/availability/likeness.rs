@@ -1,0 +1,172 @@
+//! Sorts a cluster's wait queues into groups, so that a flood of them fills only groups of its own.
+//!
+//! A flood comes from an id or a name in a selector, and the rest of the selector is the same in all
+//! its queues. So each of them shares about as many words with the other queues. An ordinary queue
+//! lacks some of the flood's words, shares fewer, and falls into another group.
+
+use std::{hash::BuildHasher, sync::Arc, time::Duration};
+
+use allocgate_api::Request;
+use foldhash::{HashMap, quality::FixedState};
+use indexmap::IndexSet;
+use tokio::time::Instant;
+
+const MAX_WORDS: usize = 64;
+/// Shared words are counted in quarters, since a flood may have several forms of selector.
+const STEPS_IN_A_WORD: usize = 4;
+/// A flood's queues form at shorter intervals than this.
+const QUIET_SPELL: Duration = Duration::from_secs(1);
+
+/// The hashes of the distinct words in a request's selectors.
+#[derive(Clone)]
+pub struct Words(Arc<[u64]>);
+
+/// What was known when the first of a queue's calls began to wait.
+pub struct Origin {
+    words: Words,
+    came_after_quiet_spell: bool,
+    was_served_before: bool,
+}
+
+/// The last three fields set apart a real queue whose selectors look just like a flood's.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Group {
+    /// How many words the queue shares with the average other queue, in quarters.
+    likeness: usize,
+    came_after_quiet_spell: bool,
+    was_served_before: bool,
+    has_several_calls: bool,
+}
+
+/// Counts the queues that calls are waiting in, and how many of them have each word.
+#[derive(Default)]
+pub struct Census {
+    queues: usize,
+    queues_with_word: HashMap<u64, usize>,
+    last_formed_at: Option<Instant>,
+}
+
+impl Words {
+    pub fn of(request: &Request) -> Self {
+        let text = format!("{:?}", Vec::from_iter(request.decoded_selectors()));
+        let words = || (text.split(|it: char| !it.is_alphanumeric())).filter(|it| !it.is_empty());
+        let hasher = FixedState::default();
+        // No two ids are the same word, but they have one form. So three descriptions of the form
+        // count as words too: how many words there are, how long each is, and which have digits.
+        let add = |hash, number| hasher.hash_one((hash, number));
+        let has_digits = |word: &str| usize::from(word.contains(char::is_numeric));
+        let mut hashes = IndexSet::from([
+            hasher.hash_one(words().count()),
+            words().map(str::len).fold(0, add),
+            words().map(has_digits).fold(0, add),
+        ]);
+        for word in words() {
+            if hashes.insert(hasher.hash_one(word)) && hashes.len() == MAX_WORDS {
+                break;
+            }
+        }
+        Self(hashes.into_iter().collect())
+    }
+}
+
+impl Census {
+    pub fn add(&mut self, words: &Words, was_served_before: bool, now: Instant) -> Origin {
+        self.queues += 1;
+        for word in &*words.0 {
+            *self.queues_with_word.entry(*word).or_default() += 1;
+        }
+        let formed_at = self.last_formed_at.replace(now);
+        Origin {
+            words: words.clone(),
+            came_after_quiet_spell: formed_at.is_none_or(|at| now >= at + QUIET_SPELL),
+            was_served_before,
+        }
+    }
+
+    pub fn remove(&mut self, origin: &Origin) {
+        self.queues -= 1;
+        for word in &*origin.words.0 {
+            match self.queues_with_word.get_mut(word) {
+                Some(queues @ 2..) => *queues -= 1,
+                _ => drop(self.queues_with_word.remove(word)),
+            }
+        }
+    }
+
+    pub fn group(&self, origin: &Origin, calls: usize) -> Group {
+        let words = origin.words.0.iter();
+        let shared: usize = words.map(|word| self.queues_with_word[word] - 1).sum();
+        let others = (self.queues - 1).max(1);
+        Group {
+            likeness: (shared * STEPS_IN_A_WORD + others / 2) / others,
+            came_after_quiet_spell: origin.came_after_quiet_spell,
+            was_served_before: origin.was_served_before,
+            has_several_calls: calls > 1,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn words(selector: Value) -> Words {
+        let body = json!({"gameServerSelectors": [selector]}).to_string();
+        let read = allocgate_api::json::read_request(body.as_bytes()).unwrap();
+        Words::of(&Request::parse(read.message.into()).unwrap())
+    }
+
+    fn text(length: usize, letter: fn() -> char) -> String {
+        String::from_iter((0..length).map(|_| letter()))
+    }
+
+    fn name() -> String {
+        text(fastrand::usize(4..12), fastrand::lowercase)
+    }
+
+    fn fleet(name: String) -> Value {
+        json!({"matchLabels": {"agones.dev/fleet": name}})
+    }
+
+    const FLOODS: [fn() -> Value; 10] = [
+        || fleet(fastrand::u32(..).to_string()),
+        || fleet(text(5, || fastrand::digit(16))),
+        || fleet(text(26, fastrand::alphanumeric)),
+        || fleet(format!("match-{}", name())),
+        || json!({"matchLabels": {"player": name()}}),
+        || json!({"matchLabels": {format!("player-{}", name()): "true"}}),
+        || json!({"matchLabels": {"agones.dev/fleet": "arena", "owner": name()}}),
+        || json!({"matchLabels": {"agones.dev/fleet": fastrand::choice(["arena", "lobby", "duel"]), "owner": name()}}),
+        || json!({"matchLabels": {"agones.dev/fleet": "arena"}, "lists": {"players": {"containsValue": name()}}}),
+        || json!({"matchExpressions": [{"key": "match", "operator": "In", "values": [name()]}]}),
+    ];
+
+    #[test]
+    fn ordinary_queues_share_their_group_with_few_of_a_flood_however_it_is_spelled() {
+        fastrand::seed(1);
+        let now = Instant::now();
+        for (number, flood) in FLOODS.into_iter().enumerate() {
+            let mut census = Census::default();
+            let mut add = |selector| census.add(&words(selector), false, now);
+            let flood = Vec::from_iter((0..1500).map(|_| add(flood())));
+            // Many ordinary queues that look alike are no part of the flood either.
+            let fleets = ["arena".into()].into_iter().chain((0..30).map(|_| name()));
+            let ordinary = Vec::from_iter(fleets.map(|name| add(fleet(name))));
+            let groups = Vec::from_iter(flood.iter().map(|origin| census.group(origin, 1)));
+            for origin in &ordinary {
+                let group = census.group(origin, 1);
+                let company = groups.iter().filter(|it| **it == group).count();
+                assert!(company <= 30, "flood {number}: {company}");
+            }
+            // Each group has a turn in every round of the usual polls, so there must be few.
+            assert!(
+                IndexSet::<_>::from_iter(groups).len() <= 8,
+                "flood {number}"
+            );
+            (flood.iter().chain(&ordinary)).for_each(|origin| census.remove(origin));
+            assert!(census.queues == 0 && census.queues_with_word.is_empty());
+        }
+    }
+}
