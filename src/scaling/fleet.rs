@@ -9,6 +9,7 @@ use super::{
     forecast::{Forecast, Terms},
     kind::Sharing,
     late::Late,
+    others::Others,
     review::Report,
     rule::Answer,
     seats::Seats,
@@ -45,14 +46,9 @@ pub struct Fleet {
     pub access: Access,
     pub demand: Demand,
     pub load: Load,
-    /// When calls that no replica has told us of last took servers.
-    pub unseen_at: Seconds,
-    /// When the fleet last grew without our asking.
-    pub outgrew_at: Seconds,
+    pub others: Others,
     /// When it last served a call that counts for a fleet which had no server.
     pub stood_in_at: Seconds,
-    /// When this replica last heard all that the others had to tell.
-    pub heard_others_at: Seconds,
     /// When a server was last seen Ready, or taken.
     pub worked_at: Seconds,
     pub delivery: Delivery,
@@ -117,10 +113,8 @@ impl Fleet {
             access: Access::Open,
             demand: Demand::new(Forecast::new(now)),
             load: Load::default(),
-            unseen_at: f64::MIN,
-            outgrew_at: f64::MIN,
+            others: Others::default(),
             stood_in_at: f64::MIN,
-            heard_others_at: f64::MIN,
             worked_at: now,
             delivery: Delivery::default(),
             late: Late::default(),
@@ -175,7 +169,7 @@ impl Fleet {
         if unseen > 0.5 {
             self.advance(at);
             self.demand.count_unseen(last.at, at, unseen);
-            (self.unreported, self.unseen_at) = (self.unreported + unseen, at);
+            (self.unreported, self.others.took_at) = (self.unreported + unseen, at);
         }
         (self.seats).note(sharing, (reported - alone).max(0.0), at - last.at);
 

@@ -8,21 +8,15 @@ use serde::{Deserialize, Serialize};
 use super::{
     Seconds,
     fleet::{Access, Fleet},
+    others::{Excess, has_met_others, may_have_unheard_forecast},
     rule::Change,
-    traffic::USUAL_SPAN,
 };
 
-/// Signs of other replicas or callers are heeded for this many horizons.
-const WARY_HORIZONS: f64 = 4.0;
 /// The fewest servers that were starting in a horizon are two or three standard deviations below
 /// their mean, and the spare ones should be as far above it.
 const FLOW_MARGIN: f64 = 5.0;
 /// In standard deviations, for a fleet that serves another's calls.
 const STAND_IN_MARGIN: f64 = 3.0;
-/// While Redis works, replicas exchange their answers more often than this.
-const IN_TOUCH_FOR: Seconds = 2.0;
-/// A replica whose own calls have taken this many servers, and nobody else's any, is the only one.
-const ALONE_AFTER: f64 = 10.0;
 /// Starting servers are given up on when none has been Ready for this long, and for two horizons.
 const STUCK_AFTER: Seconds = 600.0;
 
@@ -39,19 +33,9 @@ pub struct Held {
     /// For one horizon, no cut leaves fewer spare servers than this.
     pub protected: f32,
     /// The servers that the answer gave beyond those in use.
-    spare: f32,
+    pub spare: f32,
     /// The most servers for waiting calls since a call last got one.
     most_waiting: f32,
-}
-
-/// By how much a fleet that now reports `replicas` is larger than this replica has asked it to be.
-pub fn excess(fleet: &Fleet, now: Seconds, replicas: u32) -> f64 {
-    // A cut takes a moment to show, so the last size is no surprise either. Among other replicas it
-    // is, unless the fleet is shrinking: one of them has put the servers back.
-    let before = fleet.report.status.replicas;
-    let is_put_back = replicas >= before && has_other_takers(fleet, now);
-    let explained = fleet.answer.size.max(if is_put_back { 0 } else { before });
-    replicas.saturating_sub(explained).into()
 }
 
 impl Floor {
@@ -129,51 +113,13 @@ impl Floor {
 
 fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
     let spare = f64::from(fleet.report.status.replicas) - fleet.last().in_use;
-    let may_have_unheard_replicas = has_other_takers(fleet, now) && !is_in_touch(fleet, now);
-    match change {
-        Some(Change { excess: 0.0, .. }) => 0.0,
-        Some(Change { is_surge: true, .. }) if !may_have_unheard_replicas => 0.0,
+    match change.map_or(Excess::Unexplained, |change| change.excess) {
+        Excess::Unexplained => spare,
         // It may as well be another replica's forecast, which could be about twice ours.
-        Some(Change { is_surge: true, .. }) => spare.min(2.0 * (fleet.coming() + 1.0)).floor(),
-        _ => spare,
+        Excess::Surge if may_have_unheard_forecast(fleet, now) => {
+            spare.min(2.0 * (fleet.coming() + 1.0)).floor()
+        }
+        // If a rolling update's servers were kept, each review would raise the next.
+        Excess::Surge | Excess::None => 0.0,
     }
-}
-
-/// Whether an excess is to be put down to a rolling update. That runs above our answer by up to the
-/// old version's spare servers, so if those were inherited, each review would raise the next.
-///
-/// With no server Ready, the excess could as well be for calls that wait at another replica.
-pub fn is_surge(fleet: &Fleet, now: Seconds, excess: f64) -> bool {
-    let last = fleet.last();
-    let last_sign_of_others = (fleet.unseen_at.max(fleet.outgrew_at)).max(fleet.heard_others_at);
-    let is_alone = last_sign_of_others == f64::MIN && last.took >= ALONE_AFTER;
-    let is_wary = now < fleet.outgrew_at + WARY_HORIZONS * fleet.horizon();
-    let knows_all_waiting = is_alone || is_in_touch(fleet, now) && !is_wary;
-    fits_a_surge(fleet, excess) && (last.ready > 0.0 || knows_all_waiting)
-}
-
-/// Whether an excess is a sign that somebody else sizes the fleet too.
-pub fn is_sign_of_others(fleet: &Fleet, now: Seconds, excess: f64) -> bool {
-    match is_in_touch(fleet, now) {
-        true => !fits_a_surge(fleet, excess),
-        false => excess > 0.0 && !is_surge(fleet, now, excess),
-    }
-}
-
-fn fits_a_surge(fleet: &Fleet, excess: f64) -> bool {
-    excess <= fleet.last().ready.max(fleet.answer.held.spare.into())
-}
-
-/// Whether another replica's forecast may still rest on calls that this one has not seen.
-fn has_other_takers(fleet: &Fleet, now: Seconds) -> bool {
-    now < fleet.unseen_at + USUAL_SPAN * fleet.horizon()
-}
-
-/// Whether this replica hears the others' answers through Redis.
-fn is_in_touch(fleet: &Fleet, now: Seconds) -> bool {
-    now < fleet.heard_others_at + IN_TOUCH_FOR
-}
-
-fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {
-    now < fleet.unseen_at.max(fleet.outgrew_at) + WARY_HORIZONS * fleet.horizon()
 }

@@ -10,7 +10,8 @@
 //! 3. That demand has a `forecast`, from its past `traffic` and each `silence` in it, and an estimate of
 //!    the callers whose `retries` are no new calls.
 //! 4. `spread` lays waiting calls on fleets, and passes on what a fleet cannot hold.
-//! 5. The `rule` adds these up for one fleet, and the `floor` says how far that may be cut.
+//! 5. The `rule` adds these up for one fleet, and the `floor` says how far that may be cut, given
+//!    the signs of `others` that size the fleet.
 //!
 //! All of those are pure. Only this file and `port` hold the clock, the locks and the sockets.
 //! Neither a call nor a review waits for Redis, and nothing here changes where a call goes.
@@ -30,6 +31,7 @@ mod late;
 mod ledger;
 mod lone;
 mod metrics;
+mod others;
 mod path;
 mod paths;
 mod planner;

@@ -187,7 +187,7 @@ impl Planner {
 
     /// Takes in the other replicas' shares, which must have been moved to our clock.
     pub fn hear(&mut self, now: Seconds, shares: Vec<Share>) {
-        (self.fleets.all_mut().iter_mut()).for_each(|fleet| fleet.heard_others_at = now);
+        (self.fleets.all_mut().iter_mut()).for_each(|fleet| fleet.others.heard_at = now);
         // Calls go first, so that the servers which a review shows as taken are known to be theirs.
         let mut reviews = Vec::new();
         for share in shares {

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{
     Seconds,
     fleet::{Access, Fleet},
-    floor::{self, Floor, Held},
+    floor::{Floor, Held},
     late::MOST_LATE,
+    others::{self, Excess},
     review::Report,
 };
 
@@ -44,28 +45,20 @@ pub struct Change {
     took: f64,
     /// The servers that were taken by calls which this replica knows of.
     pub served: f64,
-    /// By how much the fleet is larger than we have asked it to be.
-    pub excess: f64,
-    /// Whether that excess is put down to a rolling update.
-    pub is_surge: bool,
+    pub excess: Excess,
 }
 
 /// Takes in a review of a known fleet.
 pub fn observe(fleet: &mut Fleet, at: Seconds, report: Arc<Report>, news_delay: Seconds) -> Change {
-    let excess = floor::excess(fleet, at, report.status.replicas);
+    let excess_servers = others::excess_servers(fleet, at, report.status.replicas);
     let gap = at - fleet.last().at;
     let served = fleet.served_since_review();
     let took = fleet.observe(at, report, news_delay);
-    let is_surge = floor::is_surge(fleet, at, excess);
-    if floor::is_sign_of_others(fleet, at, excess) {
-        fleet.outgrew_at = at;
-    }
     Change {
         gap,
         took,
         served: served.min(took),
-        excess,
-        is_surge,
+        excess: others::judge_excess(fleet, at, excess_servers),
     }
 }
 
