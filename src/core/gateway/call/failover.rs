@@ -9,8 +9,8 @@
 //!   the same key is in doubt. After losing an answer itself, a call does not ask that cluster again,
 //!   except that a waiting call may after three seconds.
 //!
-//! A call that does not wait makes one round. A waiting call makes many, and [`Waiting`] is all
-//! that differs between the two.
+//! A call that does not wait makes one round. A waiting call makes many, and each consults its
+//! queues through the trait [`Waiting`].
 
 use std::{collections::VecDeque, ops::ControlFlow::Continue, sync::Arc, time::Duration};
 
@@ -190,6 +190,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             }
             let readiness = target.readiness(now);
             match readiness {
+                // This is the usual case, so it is spared the boxed future below.
                 Readiness::Ready if put_off.is_empty() => {
                     self.ask(target, self.hedge_time(now), now).await?;
                     continue;
@@ -230,8 +231,8 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         self.ask(next, self.hedge_time(now), now).await
     }
 
-    /// Calls for one player each share a cluster's queue and its "no server", whoever the player is.
-    /// But a player who is in a match already needs no seat, and so overtakes nobody by asking for it.
+    /// Backfills for a single player share one queue and its "no server", whoever the player is. But
+    /// a player who is in a match already needs no seat, so asking for that match overtakes nobody.
     async fn ask_for_returning_player(&mut self, target: &Target, now: Instant) -> Flow {
         if self.call.request.is_backfill()
             && !target.route.is_down()
@@ -532,8 +533,8 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
     fn send_by(&self, target: &Target, now: Instant) -> Instant {
         // A first attempt is always sent. Otherwise a cluster that was once slow would never be
         // measured again.
-        let is_a_poll = self.waiting.has_seen_empty();
-        if self.race.made == 0 && !is_a_poll {
+        let is_asking_again = self.waiting.has_seen_empty();
+        if self.race.made == 0 && !is_asking_again {
             return self.call.options.deadline;
         }
         // For a cluster that has not been measured, the guess is half of what the last cluster took
@@ -554,7 +555,7 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
         let usual = target.route.cluster.pace.usual(now).unwrap_or_else(guess);
         // A poll that is answered after the deadline leaks a server, so it needs the worst-case time.
         self.deadline_less(
-            if is_a_poll {
+            if is_asking_again {
                 Pace::at_worst(usual)
             } else {
                 usual

@@ -1,15 +1,7 @@
 //! One allocation call, from its arrival until every server that it may have allocated has an owner.
 //!
 //! This file lets a queue rewrite the call ([`rewrite`]), admits it, takes its idempotency [`key`],
-//! gets a server, and answers. Then read:
-//!
-//! 1. [`failover`], which asks one cluster after another.
-//! 2. [`attempt`], which is one request to one cluster, and [`race`], which runs a call's attempts
-//!    side by side.
-//! 3. [`journal`], which passes every server that may exist to the key or to recovery, and
-//!    [`in_doubt`], which looks for those that the key holds.
-//! 4. [`wait`], which repeats the failover until a server turns up, and [`join`], which asks for one
-//!    known server instead.
+//! gets a server, and answers. `docs/architecture.md` lists the other files in the order for reading.
 //!
 //! The caller is answered once, by its deadline, and nothing is sent for it afterwards. A server
 //! is handed over, kept under its key, or given to recovery: exactly one of the three.

@@ -51,10 +51,12 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
     ) -> Flow<Failure> {
         loop {
             // Waiting cannot mend a request that every cluster has called invalid.
-            if matches!(self.verdict, Verdict::Invalid(_)) && !self.waiting.has_more_to_ask() {
+            let rejection =
+                (routed.as_ref()).and_then(|it| self.waiting.rejected_by_all(&it.planned));
+            if let Some(message) = rejection {
                 self.waiting.leave_queues();
                 self.await_slow_attempts().await?;
-                return Continue(self.verdict.clone().into());
+                return Continue(Failure::Invalid(message));
             }
             let now = Instant::now();
             let is_over = self.waiting.stage >= Stage::LastRound && now >= self.waiting.until;

@@ -62,13 +62,13 @@ pub struct Waiter<'c> {
     round: Round,
 }
 
-/// Most calls are served by their first attempt, at a cluster where nobody waits. That one takes
-/// no ticket, so its queue hears of it only if it ends without a server.
+/// Most calls are served by their first attempt, at a cluster where nobody waits. To keep those
+/// cheap, that attempt takes no ticket, and its queue is told of it only if it ends without a server.
 #[derive(PartialEq, Eq)]
 enum FirstAttempt {
     NotMade,
-    WithoutTicket,
-    WithTicket,
+    ReportAtEnd,
+    NeedsNoReport,
 }
 
 /// What the latest round has passed over.
@@ -183,8 +183,15 @@ impl<'c> Waiter<'c> {
         !self.round.without_turn.is_empty() || self.round.opens_at.is_some()
     }
 
-    /// Whether a cluster has taken the call's request and lost the answer, in an outage that had not
-    /// begun when the call arrived.
+    /// The message for the caller, if every cluster in the plan has called the request invalid.
+    pub fn rejected_by_all(&self, planned: &Planned) -> Option<String> {
+        let messages = (planned.plan.choices()).map(|choice| self.rejections.get(&choice.cluster));
+        let messages: Vec<_> = messages.collect::<Option<_>>()?;
+        messages.into_iter().min().cloned()
+    }
+
+    /// Whether an answer was lost, and some cluster has been up since the call arrived. The outage
+    /// may then be a short one, and is worth waiting through.
     pub fn has_seen_outage_begin(&self) -> bool {
         self.has_seen_cluster_up && !self.lost_answers.is_empty()
     }
@@ -292,17 +299,16 @@ impl Waiting for Waiter<'_> {
     /// The call leaves every queue while its attempt runs.
     fn begin_attempt(&mut self, target: &Target, now: Instant) -> Option<QueuedAttempt> {
         self.has_seen_cluster_up |= !target.route.is_down();
-        if target.is_for_returning_player {
-            self.first_attempt = FirstAttempt::WithTicket;
-            self.leave_queues();
-            return None;
-        }
-        if !self.needs_ticket(target) {
-            self.first_attempt = FirstAttempt::WithoutTicket;
+        if !self.needs_ticket(target) && !target.is_for_returning_player {
+            self.first_attempt = FirstAttempt::ReportAtEnd;
             return None;
         }
         if self.first_attempt == FirstAttempt::NotMade {
-            self.first_attempt = FirstAttempt::WithTicket;
+            self.first_attempt = FirstAttempt::NeedsNoReport;
+        }
+        if target.is_for_returning_player {
+            self.leave_queues();
+            return None;
         }
         let is_first_round = self.stage == Stage::FirstRound;
         let ticket = self.ticket(target);
@@ -318,7 +324,7 @@ impl Waiting for Waiter<'_> {
             attempt.target.cluster,
             attempt.ended().expect("it has ended"),
         );
-        if attempt.number == 0 && self.first_attempt == FirstAttempt::WithoutTicket {
+        if attempt.number == 0 && self.first_attempt == FirstAttempt::ReportAtEnd {
             let queued = self
                 .ticket(&attempt.target)
                 .begin_attempt(false, attempt.started);

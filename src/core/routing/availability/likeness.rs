@@ -1,8 +1,8 @@
-//! Sorts a cluster's wait queues into groups, so that a flood of them fills only groups of its own.
+//! Sorts a cluster's wait queues into groups that look alike.
 //!
-//! A flood comes from an id or a name in a selector, and the rest of the selector is the same in all
-//! its queues. So each of them shares about as many words with the other queues. An ordinary queue
-//! lacks some of the flood's words, shares fewer, and falls into another group.
+//! A *flood* is a great many queues whose selectors differ only in an id or a name. The rest of the
+//! selector is the same in all of them, so each shares about as many words with the other queues. An
+//! ordinary queue lacks some of the flood's words. It shares fewer, and so falls into another group.
 
 use std::{hash::BuildHasher, sync::Arc, time::Duration};
 
@@ -12,7 +12,8 @@ use indexmap::IndexSet;
 use tokio::time::Instant;
 
 const MAX_WORDS: usize = 64;
-/// Shared words are counted in quarters, since a flood may have several forms of selector.
+/// The mean number of shared words is rounded to a quarter of a word. That is fine enough to notice
+/// a word which only a part of a flood has.
 const STEPS_IN_A_WORD: usize = 4;
 /// A flood's queues form at shorter intervals than this.
 const QUIET_SPELL: Duration = Duration::from_secs(1);
@@ -22,14 +23,14 @@ const QUIET_SPELL: Duration = Duration::from_secs(1);
 pub struct Words(Arc<[u64]>);
 
 /// What was known when the first of a queue's calls began to wait.
-pub struct Origin {
+pub struct Traits {
     words: Words,
     came_after_quiet_spell: bool,
     was_served_before: bool,
 }
 
 /// The last three fields set apart a real queue whose selectors look just like a flood's.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Group {
     /// How many words the queue shares with the average other queue, in quarters.
     likeness: usize,
@@ -40,7 +41,7 @@ pub struct Group {
 
 /// Counts the queues that calls are waiting in, and how many of them have each word.
 #[derive(Default)]
-pub struct Census {
+pub struct WordCounts {
     queues: usize,
     queues_with_word: HashMap<u64, usize>,
     last_formed_at: Option<Instant>,
@@ -69,23 +70,23 @@ impl Words {
     }
 }
 
-impl Census {
-    pub fn add(&mut self, words: &Words, was_served_before: bool, now: Instant) -> Origin {
+impl WordCounts {
+    pub fn add(&mut self, words: &Words, was_served_before: bool, now: Instant) -> Traits {
         self.queues += 1;
         for word in &*words.0 {
             *self.queues_with_word.entry(*word).or_default() += 1;
         }
         let formed_at = self.last_formed_at.replace(now);
-        Origin {
+        Traits {
             words: words.clone(),
             came_after_quiet_spell: formed_at.is_none_or(|at| now >= at + QUIET_SPELL),
             was_served_before,
         }
     }
 
-    pub fn remove(&mut self, origin: &Origin) {
+    pub fn remove(&mut self, traits: &Traits) {
         self.queues -= 1;
-        for word in &*origin.words.0 {
+        for word in &*traits.words.0 {
             match self.queues_with_word.get_mut(word) {
                 Some(queues @ 2..) => *queues -= 1,
                 _ => drop(self.queues_with_word.remove(word)),
@@ -93,14 +94,14 @@ impl Census {
         }
     }
 
-    pub fn group(&self, origin: &Origin, calls: usize) -> Group {
-        let words = origin.words.0.iter();
+    pub fn group(&self, traits: &Traits, calls: usize) -> Group {
+        let words = traits.words.0.iter();
         let shared: usize = words.map(|word| self.queues_with_word[word] - 1).sum();
         let others = (self.queues - 1).max(1);
         Group {
             likeness: (shared * STEPS_IN_A_WORD + others / 2) / others,
-            came_after_quiet_spell: origin.came_after_quiet_spell,
-            was_served_before: origin.was_served_before,
+            came_after_quiet_spell: traits.came_after_quiet_spell,
+            was_served_before: traits.was_served_before,
             has_several_calls: calls > 1,
         }
     }
@@ -148,15 +149,15 @@ mod tests {
         fastrand::seed(1);
         let now = Instant::now();
         for (number, flood) in FLOODS.into_iter().enumerate() {
-            let mut census = Census::default();
-            let mut add = |selector| census.add(&words(selector), false, now);
+            let mut counts = WordCounts::default();
+            let mut add = |selector| counts.add(&words(selector), false, now);
             let flood = Vec::from_iter((0..1500).map(|_| add(flood())));
             // Many ordinary queues that look alike are no part of the flood either.
             let fleets = ["arena".into()].into_iter().chain((0..30).map(|_| name()));
             let ordinary = Vec::from_iter(fleets.map(|name| add(fleet(name))));
-            let groups = Vec::from_iter(flood.iter().map(|origin| census.group(origin, 1)));
-            for origin in &ordinary {
-                let group = census.group(origin, 1);
+            let groups = Vec::from_iter(flood.iter().map(|traits| counts.group(traits, 1)));
+            for traits in &ordinary {
+                let group = counts.group(traits, 1);
                 let company = groups.iter().filter(|it| **it == group).count();
                 assert!(company <= 30, "flood {number}: {company}");
             }
@@ -165,8 +166,8 @@ mod tests {
                 IndexSet::<_>::from_iter(groups).len() <= 8,
                 "flood {number}"
             );
-            (flood.iter().chain(&ordinary)).for_each(|origin| census.remove(origin));
-            assert!(census.queues == 0 && census.queues_with_word.is_empty());
+            (flood.iter().chain(&ordinary)).for_each(|traits| counts.remove(traits));
+            assert!(counts.queues == 0 && counts.queues_with_word.is_empty());
         }
     }
 }

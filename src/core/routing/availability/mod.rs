@@ -23,7 +23,11 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use self::{likeness::Census, polls::Polls, queue::WaitQueue};
+use self::{
+    likeness::WordCounts,
+    polls::Polls,
+    queue::{Turn, WaitQueue},
+};
 pub use self::{
     likeness::Words,
     ticket::{QueuedAttempt, Ticket},
@@ -56,16 +60,18 @@ pub struct Availability {
 struct State {
     queues: HashMap<Kind, WaitQueue>,
     queues_made: u64,
-    /// The queues for which no call holds a ticket, by when the cluster last answered for them.
+    /// The queues that no ticket or attempt holds, by when the cluster last answered for them.
     idle: BTreeSet<(Instant, Kind)>,
-    census: Census,
+    word_counts: WordCounts,
     polls: Polls,
+    /// The poller that was last woken.
+    poller: Option<Poller>,
     served: ServedKinds,
     deferrals_end: Instant,
 }
 
 /// When the cluster last gave a server of each kind. Two kinds that fall on one slot push each
-/// other out. This is kept apart from the queues, so that kinds which match nothing cannot.
+/// other out. This is kept apart from the queues, so that a flood of new kinds cannot evict it.
 struct ServedKinds([Option<(Kind, Instant)>; 64]);
 
 impl Availability {
@@ -77,8 +83,9 @@ impl Availability {
                 queues: HashMap::default(),
                 queues_made: 0,
                 idle: BTreeSet::new(),
-                census: Census::default(),
+                word_counts: WordCounts::default(),
                 polls: Polls::new(now),
+                poller: None,
                 served: ServedKinds([None; 64]),
                 deferrals_end: now,
             }),
@@ -144,7 +151,6 @@ impl Availability {
 impl State {
     /// Changes a queue, keeps the indexes in step, and wakes the calls whose turn may have come.
     fn edit(&mut self, kind: Kind, now: Instant, change: impl FnOnce(&mut WaitQueue)) {
-        let poller_before = self.poller();
         let queue = (self.queues.entry(kind)).or_insert_with(|| {
             self.queues_made += 1;
             WaitQueue::new(self.queues_made, now)
@@ -152,14 +158,14 @@ impl State {
         self.idle.remove(&(queue.heard_at, kind));
         self.polls.remove(kind, queue);
         change(queue);
-        if let (Some(origin), Some(_)) = (&queue.origin, queue.first()) {
-            queue.group = self.census.group(origin, queue.waiting);
+        if let (Some(traits), Some(_)) = (&queue.traits, queue.first()) {
+            queue.group = self.word_counts.group(traits, queue.waiting_calls);
         }
         self.polls.insert(kind, queue);
         if queue.has_free_turns() {
             queue.wake_first();
         }
-        if queue.tickets == 0 {
+        if queue.holds == 0 {
             self.idle.insert((queue.heard_at, kind));
         }
         if self.idle.len() > MAX_IDLE_KINDS
@@ -167,40 +173,38 @@ impl State {
         {
             self.queues.remove(&oldest);
         }
-        self.wake_new_poller(poller_before);
+        self.wake_new_poller();
     }
 
     fn add_waiting_call(&mut self, kind: Kind, words: &Words, now: Instant) {
-        let is_first = self.queues[&kind].waiting == 0;
+        let is_first = self.queues[&kind].waiting_calls == 0;
         let was_served = self.served.last(kind).is_some();
-        let origin = is_first.then(|| self.census.add(words, was_served, now));
+        let traits = is_first.then(|| self.word_counts.add(words, was_served, now));
         self.edit(kind, now, |queue| {
-            queue.origin = origin.or(queue.origin.take());
-            queue.waiting += 1;
+            queue.traits = traits.or(queue.traits.take());
+            queue.waiting_calls += 1;
         });
     }
 
     fn remove_waiting_call(&mut self, kind: Kind, now: Instant) {
-        let mut origin = None;
+        let mut traits = None;
         self.edit(kind, now, |queue| {
-            queue.waiting -= 1;
-            origin = queue.origin.take_if(|_| queue.waiting == 0);
+            queue.waiting_calls -= 1;
+            traits = queue.traits.take_if(|_| queue.waiting_calls == 0);
         });
-        if let Some(origin) = origin {
-            self.census.remove(&origin);
+        if let Some(traits) = traits {
+            self.word_counts.remove(&traits);
         }
     }
 
-    fn wake_new_poller(&self, before: Option<Poller>) {
-        if let Some((kind, ..)) = self.poller().filter(|after| Some(*after) != before) {
-            self.queues[&kind].wake_first();
+    fn wake_new_poller(&mut self) {
+        let next = self.polls.next().map(|kind| (kind, &self.queues[&kind]));
+        let poller = next.map(|(kind, queue)| (kind, queue.poll_due, queue.first()));
+        if std::mem::replace(&mut self.poller, poller) != poller
+            && let Some((_, queue)) = next
+        {
+            queue.wake_first();
         }
-    }
-
-    fn poller(&self) -> Option<Poller> {
-        let kind = self.polls.next()?;
-        let queue = &self.queues[&kind];
-        Some((kind, queue.poll_due, queue.first()))
     }
 }
 

@@ -8,10 +8,7 @@
 //! - The cluster gets more only while that is too few to reach every queue soon, and while it
 //!   answers as fast as an idle allocator does. These go to the queue that has been due longest.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
@@ -26,18 +23,18 @@ use crate::routing::{
 const USUAL_RATE: u32 = 50;
 const TOP_RATE: u32 = 500;
 /// The rate rises until every queue is polled this often.
-const ROUND_SECONDS: u32 = 3;
+const SECONDS_TO_POLL_ALL: u32 = 3;
 /// An answer that takes longer, besides its round trip, shows that requests are piling up. Agones
 /// compares each selector with every server, so a large cluster cannot take the top rate.
-const PROMPT: Duration = ONE_BATCH.saturating_add(Duration::from_millis(100));
+const IDLE_ANSWER_TIME: Duration = ONE_BATCH.saturating_add(Duration::from_millis(100));
 /// Each such answer takes one part in this many off the rate.
 const RATE_FALLS_BY_ONE_IN: u32 = 10;
-/// A poll that a timer has woken this much too late does not put off the next one.
+/// A poll that is up to this late keeps the schedule, so that late timers do not lower the rate.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 pub struct Polls {
     /// The queues that have a call standing in them. No group here is empty.
-    groups: BTreeMap<Group, BTreeSet<Due>>,
+    groups: HashMap<Group, BTreeSet<Due>>,
     groups_polled_at: HashMap<Group, Instant>,
     polls_sent: u64,
     rate: u32,
@@ -64,7 +61,7 @@ struct Rank {
 impl Polls {
     pub fn new(now: Instant) -> Self {
         Self {
-            groups: BTreeMap::new(),
+            groups: HashMap::default(),
             groups_polled_at: HashMap::default(),
             polls_sent: 0,
             rate: USUAL_RATE,
@@ -113,7 +110,7 @@ impl Polls {
         if is_empty {
             self.round_trip = self.round_trip.min(took);
         }
-        let is_prompt = took <= TWO_BATCHES.min(self.round_trip + PROMPT);
+        let is_prompt = took <= TWO_BATCHES.min(self.round_trip + IDLE_ANSWER_TIME);
         let rate = match is_prompt && outcome.is_none_or(Outcome::is_healthy) {
             true => self.rate + u32::from(is_empty),
             false => self.rate - self.rate / RATE_FALLS_BY_ONE_IN,
@@ -123,7 +120,7 @@ impl Polls {
 
     fn rate_needed(&self) -> u32 {
         let queues: usize = self.groups.values().map(BTreeSet::len).sum();
-        queues as u32 / ROUND_SECONDS
+        queues as u32 / SECONDS_TO_POLL_ALL
     }
 
     fn first_rank(&self) -> Option<Rank> {
@@ -132,11 +129,12 @@ impl Polls {
     }
 
     fn rank(&self, group: Group, due: Due) -> Rank {
-        let is_usual_poll = (self.polls_sent).is_multiple_of((self.rate / USUAL_RATE).into());
+        // About fifty polls a second go to the group that was polled least recently.
+        let goes_by_group = (self.polls_sent).is_multiple_of((self.rate / USUAL_RATE).into());
         let group_polled_at = self.groups_polled_at.get(&group).copied();
         Rank {
             may_poll_at: due.at.max(self.not_before),
-            group_polled_at: group_polled_at.filter(|_| is_usual_poll),
+            group_polled_at: group_polled_at.filter(|_| goes_by_group),
             due,
         }
     }

@@ -6,9 +6,12 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{
     Position,
-    likeness::{Group, Origin},
+    likeness::{Group, Traits},
 };
-use crate::routing::{Outcome, timing::BURST_ANSWER};
+use crate::routing::{
+    Outcome,
+    timing::{BURST_ANSWER, OVERDUE},
+};
 
 /// Short enough for a poll to land in every batch.
 const POLL_PAUSE: Duration = Duration::from_millis(200);
@@ -17,11 +20,22 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const POLL_KEPT: Duration = Duration::from_millis(100);
 /// About what an allocator serves in a second.
 const MAX_TURNS: usize = 256;
-/// The free turns that a server gives: the first one after an empty spell, one of a trickle, and
-/// one of an unbroken run.
-const TURNS_AFTER_A_POLL: usize = 4;
+/// Each server gives the queue further free turns. The first server after a miss gives this many.
+const TURNS_FOR_THE_FIRST: usize = 4;
+/// A later one gives this many, and so does any that came while another attempt missed.
 const TURNS_IN_A_TRICKLE: usize = 2;
+/// From this many servers in a row on, the cluster is taken to have plenty.
+const PLENTY: usize = 4;
 const TURNS_IN_PLENTY: usize = 40;
+
+/// What lets an attempt ask the cluster.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// The call has not queued, or is making its last try.
+    None,
+    Free,
+    Poll,
+}
 
 pub struct WaitQueue {
     /// Queues are numbered as they are made, and of two that are due together the older goes first.
@@ -30,12 +44,12 @@ pub struct WaitQueue {
     /// and so holds nobody up.
     calls: BTreeMap<Position, Arc<Notify>>,
     /// The calls that wait for this kind, including those that are busy with an attempt.
-    pub waiting: usize,
-    /// It has one while any call waits for this kind.
-    pub origin: Option<Origin>,
+    pub waiting_calls: usize,
+    /// It has these while any call waits for this kind.
+    pub traits: Option<Traits>,
     pub group: Group,
-    /// The queue is not forgotten while a call holds a ticket for it.
-    pub tickets: usize,
+    /// The queue is not forgotten while a ticket or a running attempt holds it.
+    pub holds: usize,
     /// How many calls may ask without waiting for a poll.
     free_turns: usize,
     attempts_running: usize,
@@ -55,10 +69,10 @@ impl WaitQueue {
         Self {
             number,
             calls: BTreeMap::new(),
-            waiting: 0,
-            origin: None,
+            waiting_calls: 0,
+            traits: None,
             group: Group::default(),
-            tickets: 0,
+            holds: 0,
             free_turns: 0,
             attempts_running: 0,
             poll_due: now,
@@ -99,13 +113,12 @@ impl WaitQueue {
         self.calls.remove(&position);
     }
 
-    /// A call that `has_turn` uses up a free turn if there is one, and otherwise the poll.
-    pub fn begin_attempt(&mut self, has_turn: bool, now: Instant) {
-        if has_turn && self.has_free_turns() {
-            self.free_turns -= 1;
-        } else if has_turn {
+    pub fn begin_attempt(&mut self, turn: Turn, now: Instant) {
+        match turn {
+            Turn::None => {}
+            Turn::Free => self.free_turns -= 1,
             // A poll that hangs must not hold up the next one for long.
-            (self.polled_at, self.poll_due) = (Some(now), now + BURST_ANSWER);
+            Turn::Poll => (self.polled_at, self.poll_due) = (Some(now), now + BURST_ANSWER),
         }
         self.attempts_running += 1;
     }
@@ -125,17 +138,18 @@ impl WaitQueue {
             };
             self.poll_due = now + pause;
         }
+        let was_lately_empty = self.empty_at.is_some_and(|at| now < at + OVERDUE);
         match outcome {
             // Turns that nobody is waiting for would pile up, and be spent on an empty cluster.
-            Some(Outcome::Allocated(_)) if self.waiting == 0 && self.empty_at.is_none() => {}
+            Some(Outcome::Allocated(_)) if self.waiting_calls == 0 && !was_lately_empty => {}
             Some(Outcome::Allocated(_)) => {
                 self.servers_in_a_row += 1;
                 let has_run_dry_meanwhile =
                     self.empty_at.is_some_and(|at| at + POLL_PAUSE / 2 > began);
                 let more = match self.servers_in_a_row {
                     _ if has_run_dry_meanwhile => TURNS_IN_A_TRICKLE,
-                    1 => TURNS_AFTER_A_POLL,
-                    2..TURNS_AFTER_A_POLL => TURNS_IN_A_TRICKLE,
+                    1 => TURNS_FOR_THE_FIRST,
+                    2..PLENTY => TURNS_IN_A_TRICKLE,
                     _ => TURNS_IN_PLENTY,
                 };
                 self.free_turns = MAX_TURNS.min(self.free_turns + more);

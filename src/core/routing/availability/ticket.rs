@@ -9,7 +9,7 @@ use std::{
 use parking_lot::MutexGuard;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Availability, Kind, Position, State, WaitQueue, Words};
+use super::{Availability, Kind, Position, State, Turn, WaitQueue, Words};
 use crate::routing::{
     Outcome,
     timing::{OVERDUE, TWO_BATCHES},
@@ -52,8 +52,11 @@ impl Ticket {
     /// Whether the cluster has lately had too few servers for calls that are still waiting.
     pub fn has_backlog(&self, now: Instant) -> bool {
         self.hold.read(|_, queue| {
-            let is_draining = queue.first().is_some() && within(queue.served_at, OVERDUE, now);
-            queue.waiting > 0 && within(queue.empty_at, OVERDUE, now) || is_draining
+            // In a flood of other queues, this one's last "no server" can be many seconds old.
+            let is_still_short =
+                queue.empty_at > queue.served_at || within(queue.served_at, OVERDUE, now);
+            queue.waiting_calls > 0 && within(queue.empty_at, OVERDUE, now)
+                || queue.first().is_some() && is_still_short
         })
     }
 
@@ -102,19 +105,21 @@ impl Ticket {
         }
     }
 
-    /// Without `has_turn`, the attempt goes out of turn, and takes nothing from the other calls.
+    /// With `has_turn`, the attempt uses up a free turn if there is one, and otherwise the poll.
     pub fn begin_attempt(&self, has_turn: bool, now: Instant) -> QueuedAttempt {
         let hold = Hold::new(&self.hold.availability, self.hold.kind);
         let mut state = hold.state();
         let queue = &state.queues[&hold.kind];
-        let (is_poll, group) = (has_turn && !queue.has_free_turns(), queue.group);
-        // A poll passes the turn to another group, so the poller can change before the edit.
-        let poller_before = state.poller();
-        if is_poll {
+        let group = queue.group;
+        let turn = match has_turn {
+            false => Turn::None,
+            true if queue.has_free_turns() => Turn::Free,
+            true => Turn::Poll,
+        };
+        if turn == Turn::Poll {
             state.polls.note_poll(group, now);
         }
-        state.edit(hold.kind, now, |queue| queue.begin_attempt(has_turn, now));
-        state.wake_new_poller(poller_before);
+        state.edit(hold.kind, now, |queue| queue.begin_attempt(turn, now));
         drop(state);
         QueuedAttempt {
             hold,
@@ -136,20 +141,18 @@ impl Drop for Ticket {
 
 impl QueuedAttempt {
     pub fn end(mut self, outcome: &Outcome) {
-        self.outcome = Some(outcome.clone());
+        // That one call had no time left says nothing about the cluster.
+        self.outcome = (!matches!(outcome, Outcome::TooLate)).then(|| outcome.clone());
     }
 }
 
 impl Drop for QueuedAttempt {
     fn drop(&mut self) {
         let (mut state, now, outcome) = (self.hold.state(), Instant::now(), self.outcome.as_ref());
-        // A new rate can pass the turn to another queue, too.
-        let poller_before = state.poller();
         state.polls.note_answer(outcome, now - self.began);
         state.edit(self.hold.kind, now, |queue| {
             queue.end_attempt(self.began, outcome, now);
         });
-        state.wake_new_poller(poller_before);
     }
 }
 
@@ -157,7 +160,7 @@ impl Hold {
     fn new(availability: &Arc<Availability>, kind: Kind) -> Self {
         let availability = availability.clone();
         let hold = Self { availability, kind };
-        hold.edit(|queue, _| queue.tickets += 1);
+        hold.edit(|queue, _| queue.holds += 1);
         hold
     }
 
@@ -178,7 +181,7 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.edit(|queue, _| queue.tickets -= 1);
+        self.edit(|queue, _| queue.holds -= 1);
     }
 }
 

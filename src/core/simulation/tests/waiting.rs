@@ -571,6 +571,57 @@ fn an_invalid_request_is_told_so_even_if_it_has_queued_behind_others() {
 }
 
 #[test]
+fn one_clusters_rejection_does_not_end_the_wait_at_another() {
+    for fault in [Late(1500), LoseAnswer, Hang, Internal, Refuse] {
+        let run = Scenario::new(&[Batched(0); 2])
+            .at(0, 0, Fail(Some(Invalid)))
+            .call(1, waits(30_000))
+            .at(4000, 1, FailNext(fault))
+            .at(20_000, 1, Add(1))
+            .run(0);
+        let served = run.served();
+        assert!(matches!(served[..], [(_, 1)]), "{fault:?}: {served:?}");
+    }
+}
+
+#[test]
+fn a_newcomer_does_not_overtake_a_call_that_a_flood_keeps_from_polling() {
+    let newcomer = Caller {
+        at: 12_100,
+        ..waits(20_000)
+    };
+    let world = Scenario::new(&[Steady(10)])
+        .at(4000, 0, Fail(Some(Late(900))))
+        .call(1, ordinary(4500))
+        .call(1, newcomer);
+    let run = flooded(world, || a_random_word()[..5].into());
+    let run = run.at(12_000, 0, Add(1)).run(0);
+    let served = run.allocations().filter(|call| call.server().is_some());
+    assert_eq!(Vec::from_iter(served.map(|call| call.caller.at)), [4500]);
+}
+
+#[test]
+fn a_fleet_that_runs_dry_is_not_asked_in_a_burst_for_servers_that_it_gave_long_ago() {
+    let for_another_game = Caller {
+        game: Some("none".into()),
+        ..waits(20_000)
+    };
+    let mut world = Scenario::new(&[Steady(2)])
+        .call(1, for_another_game)
+        .call(1, waits(1500))
+        .at(5000, 0, Add(20));
+    let arrivals = (0..=20).map(|nth| 6000 + 20 * nth);
+    world.callers.extend(arrivals.map(ordinary));
+    let run = world.run(0);
+    assert_eq!(run.served().len(), 20);
+    assert!(
+        run.asked(0, 6400..6800) <= 6,
+        "{}",
+        run.asked(0, 6400..6800)
+    );
+}
+
+#[test]
 fn shutdown_ends_a_long_wait_in_the_middle_of_a_round() {
     let run = Scenario::new(&[Batched(0); 40])
         .call(1, waits(600_000))
