@@ -90,7 +90,12 @@ fn attempts_keep_to_the_rules(
             let has_aged_out = call.caller.wait.is_some() && again.at >= request.at + 3000;
             // To the gateway, a second name that leads there is another cluster.
             let has_a_second_name = scenario.changes.iter().any(|&(at, policy, change)| {
-                change == Change::Repoint(*cluster) && policy != *cluster && at <= again.at
+                let gives_one = match change {
+                    Change::Repoint(to) => to == *cluster && policy != *cluster,
+                    Change::Rename => policy == *cluster && at >= request.at,
+                    _ => false,
+                };
+                gives_one && at <= again.at
             });
             assert!(
                 has_aged_out || has_a_second_name,
@@ -399,9 +404,7 @@ fn each_key_has_one_server(scenario: &Scenario, run: &Run, seed: u64) {
 /// is added whole or not at all, only a release ends a match, and a release that was acknowledged is
 /// carried out.
 fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
-    if has(scenario, |change| {
-        matches!(change, Change::EndMatches | Change::Repoint(_))
-    }) {
+    if has(scenario, |change| change == Change::EndMatches) {
         return;
     }
     for call in run.calls.iter().filter(|call| call.then.is_some()) {
@@ -435,7 +438,9 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
         );
         match (call.then, call.server()) {
             (Some(Then::Release), Some(_)) => {
-                let may_be_lost = is_shared || has(scenario, |change| change == Change::WipeStore);
+                let may_be_lost = is_shared
+                    || run.abandoned > 0
+                    || has(scenario, |change| change == Change::WipeStore);
                 assert!(
                     server.is_orphaned() || may_be_lost,
                     "not released: {}",

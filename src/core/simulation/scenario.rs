@@ -54,6 +54,8 @@ pub enum Change {
     MaxInFlight(Option<u32>),
     /// The cluster's policy now leads to this other cluster.
     Repoint(usize),
+    /// Only the policy's `clusterName` changes.
+    Rename,
     /// Health checks say so. It may answer requests all the same.
     Down(bool),
     Fail(Option<Fault>),
@@ -183,6 +185,7 @@ impl Scenario {
             match change {
                 Change::Drain(drain) => policies[index].drain = drain,
                 Change::MaxInFlight(limit) => policies[index].max_in_flight = limit,
+                Change::Rename => policies[index].cluster_name.push('x'),
                 Change::Repoint(other) => leads_to[index] = other,
                 _ => {
                     world.change(index, change).await;

@@ -53,6 +53,25 @@ struct State {
     retired: HashMap<Place, (Arc<Route>, Instant)>,
 }
 
+impl State {
+    /// The routes, in use or retired, that may lead to a server's cluster. Those are the ones with its
+    /// endpoints, and the ones with any name that these endpoints have had.
+    fn related(
+        &self,
+        name: &str,
+        has_its_endpoint: impl Fn(&Route) -> bool,
+        may_use: impl Fn(&Route) -> bool,
+    ) -> Vec<&Arc<Route>> {
+        let retired = self.retired.values().map(|(route, _)| route);
+        let all = self.current.values().flatten().chain(retired);
+        let mut routes = Vec::from_iter(all.filter(|it| may_use(it) && it.unusable().is_none()));
+        let same = routes.iter().filter(|route| has_its_endpoint(route));
+        let names: HashSet<_> = same.map(|&it| &*it.place.cluster).chain([name]).collect();
+        routes.retain(|route| names.contains(&*route.place.cluster));
+        routes
+    }
+}
+
 impl Upstreams {
     pub fn new(retention: Duration, metrics: Arc<Metrics>) -> Arc<Self> {
         let via = HeaderValue::try_from(format!("{:016x}", fastrand::u64(..)));
@@ -152,12 +171,19 @@ impl Upstreams {
         state.retired.retain(|place, _| !in_use.contains(place));
         let until = Instant::now() + self.retention;
         for (name, routes) in previous.current {
-            let mut still_reachable = false;
+            let (mut still_reachable, mut cluster) = (false, None);
             for route in routes
                 .into_iter()
                 .filter(|route| route.unusable().is_none())
             {
                 if !in_use.contains(&route.place) && state.retired.len() < MAX_RETIRED_ROUTES {
+                    // What fails at the old endpoints must not count against the new ones.
+                    let cluster = cluster
+                        .get_or_insert_with(|| Cluster::new(&name, route.cluster.metrics.clone()));
+                    let route = Arc::new(Route {
+                        cluster: cluster.clone(),
+                        ..Route::clone(&route)
+                    });
                     state.retired.insert(route.place.clone(), (route, until));
                     still_reachable = true;
                 }
@@ -175,22 +201,19 @@ impl Upstreams {
         !self.state.lock().current.is_empty()
     }
 
-    /// The ways to reach the place of an earlier attempt, best first: through its own
-    /// endpoints, then through whatever its cluster's name leads to now. Only if neither has one of
-    /// its endpoints are all routes scanned, because the cluster may have been renamed.
+    /// The ways to reach the place of an earlier attempt, best first: through its own endpoints,
+    /// then through whatever its cluster's name leads to now. All routes are scanned only if that
+    /// name no longer has the same endpoints.
     pub fn ways_to(&self, place: &Place) -> Vec<Way> {
         let state = self.state.lock();
-        let retired = state.retired.get(place).map(|(route, _)| route);
-        let current = state.current.get(&place.cluster).into_iter().flatten();
-        let mut routes: Vec<_> = retired
-            .into_iter()
-            .chain(current)
-            .filter(|route| route.unusable().is_none())
-            .collect();
-        let is_same = |route: &&Arc<Route>| route.place.shares_an_endpoint(place);
-        if !routes.iter().any(is_same) {
-            let all = state.current.values().flatten();
-            routes.extend(all.filter(|route| is_same(route) && route.unusable().is_none()));
+        let is_same = |route: &Route| route.place.shares_an_endpoint(place);
+        let named = state.current.get(&place.cluster).into_iter().flatten();
+        let mut routes = Vec::from_iter(named.filter(|route| route.unusable().is_none()));
+        if !routes
+            .iter()
+            .any(|route| route.place.endpoints == place.endpoints)
+        {
+            routes = state.related(&place.cluster, is_same, |_| true);
         }
         routes.sort_by_key(|route| {
             (
@@ -216,21 +239,14 @@ impl Upstreams {
             serves => (serves, &*route.place.namespace) == namespaces,
         };
         let state = self.state.lock();
-        let retired = state.retired.values().map(|(route, _)| route);
-        let mut routes: Vec<_> = (state.current.values().flatten().chain(retired))
-            .filter(|route| may_use(route) && route.unusable().is_none())
-            .map(|route| (route, handle.came_through(&route.place.endpoints)))
-            .filter(|(route, is_same)| *is_same || route.place.cluster == handle.cluster())
-            .collect();
-        routes.sort_by_key(|(route, is_same)| (route.is_down(), !is_same));
-        routes.dedup_by_key(|(route, _)| &route.place.endpoints);
-        let best = routes
-            .into_iter()
-            .take(MAX_ROUTES)
-            .map(|(route, is_same_cluster)| Way {
-                route: route.in_namespace(namespaces.1),
-                is_same_cluster,
-            });
+        let is_same = |route: &Route| handle.came_through(&route.place.endpoints);
+        let mut routes = state.related(handle.cluster(), is_same, may_use);
+        routes.sort_by_key(|route| (route.is_down(), !is_same(route)));
+        routes.dedup_by_key(|route| &route.place.endpoints);
+        let best = routes.iter().take(MAX_ROUTES).map(|route| Way {
+            route: route.in_namespace(namespaces.1),
+            is_same_cluster: is_same(route),
+        });
         best.collect()
     }
 
@@ -266,11 +282,13 @@ mod tests {
             allocator: Ok(SimulatedCluster::new("eu", Speed::Steady(1)).allocator()),
             local: false,
         };
-        let route = Arc::downgrade(&upstreams.replace(&[spec])[0]);
+        let allocator = Arc::downgrade(spec.allocator.as_ref().unwrap());
+        upstreams.replace(&[spec]);
+
         tokio::task::yield_now().await;
         upstreams.replace(&[]);
-        assert!(route.upgrade().is_some());
+        assert!(allocator.upgrade().is_some());
         tokio::time::sleep(2 * TIDY_INTERVAL).await;
-        assert!(route.upgrade().is_none());
+        assert!(allocator.upgrade().is_none());
     }
 }

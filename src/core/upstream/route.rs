@@ -22,6 +22,12 @@ pub struct Place {
 }
 
 impl Place {
+    /// Whether both may lead to the same servers. An edit can change a name or its endpoints.
+    pub fn may_be(&self, other: &Self) -> bool {
+        self.cluster == other.cluster
+            || self.namespace == other.namespace && self.shares_an_endpoint(other)
+    }
+
     pub fn shares_an_endpoint(&self, other: &Self) -> bool {
         self.endpoints
             .iter()

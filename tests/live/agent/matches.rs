@@ -270,13 +270,16 @@ async fn the_person_on_call_finds_a_player_and_what_runs_in_a_draining_cluster()
 
 #[needs(agones)]
 #[tokio::test]
-async fn a_match_can_be_joined_after_its_cluster_has_moved_to_the_agent() {
+async fn a_match_can_be_joined_after_its_cluster_was_renamed_and_has_moved_to_the_agent() {
     let eu = LiveCluster::start("agent-moved").await;
     eu.add_fleet(lobbies("arena", 1, 4)).await;
     let gateway = Gateway::start(&[eu.policy()]).await;
     let began = gateway.call().grpc().await;
     let agent = eu.agent(&[]).await;
-    gateway.set_policies(&[eu.policy_for(&[&agent])]).await;
+    for policy in [eu.policy(), eu.policy_for(&[&agent])] {
+        let renamed = policy.connection("clusterName", "europe");
+        gateway.set_policies(&[renamed]).await;
+    }
     eu.allocator.process.signal("KILL");
     // By then the gateway has stopped checking the old endpoint.
     tokio::time::sleep(ms(4500)).await;

@@ -312,9 +312,12 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             .race
             .running()
             .any(|other| other.target.cluster == target.cluster);
-        let barred = (self.race.in_doubt.bars(target.cluster))
-            .or_else(|| is_running.then_some(Verdict::Failed))
-            .or_else(|| self.waiting.barred_from(target.cluster, now));
+        let barred = (self
+            .race
+            .in_doubt
+            .bars(|place| place.may_be(&target.route.place)))
+        .or_else(|| is_running.then_some(Verdict::Failed))
+        .or_else(|| self.waiting.barred_from(target.cluster, now));
         if let Some(verdict) = barred {
             self.note(verdict);
             return false;

@@ -24,10 +24,10 @@ use crate::{
     idempotency::MAX_IN_DOUBT,
     lookup::{Found, Search, SentAttempt, Tally, schedule},
     routing::{
-        Choice, Evidence, Verdict,
+        Evidence, Verdict,
         timing::{TWO_BATCHES, hedge_time},
     },
-    upstream::Purpose,
+    upstream::{Place, Purpose},
 };
 
 pub struct InDoubt<'c> {
@@ -39,8 +39,6 @@ pub struct InDoubt<'c> {
 struct EndedAttempt<'c> {
     record: SentAttempt,
     is_from_earlier_call: bool,
-    /// Its cluster, under the name that it had then and under those that it has now.
-    clusters: Vec<usize>,
     allocates_until: Instant,
     /// No lookup can find its server, so the call waits only until it can no longer allocate.
     is_cleared_by_time: bool,
@@ -155,10 +153,10 @@ impl<'c> InDoubt<'c> {
         }
     }
 
-    /// Why an earlier call's attempt keeps this call from the cluster, if one does.
-    pub fn bars(&self, cluster: usize) -> Option<Verdict> {
-        let attempt =
-            (self.earlier_uncleared()).find(|attempt| attempt.clusters.contains(&cluster))?;
+    /// Why an earlier call's attempt keeps this call from a cluster, if one does. `is_there` says
+    /// whether an attempt's place may be that cluster.
+    pub fn bars(&self, is_there: impl Fn(&Place) -> bool) -> Option<Verdict> {
+        let attempt = (self.earlier_uncleared()).find(|attempt| is_there(&attempt.record.place))?;
         Some(match attempt.search.tally().failures_in_a_row {
             0 => Verdict::EarlierCallInDoubt,
             _ => Verdict::Failed,
@@ -184,13 +182,9 @@ impl<'c> EndedAttempt<'c> {
         let lookup = record.lookup(call.request.is_backfill());
         // A join must not be applied twice, and `fail` forbids a second server.
         let may_repeat = call.joins.is_none() && !call.rules.fail_on_unknown;
-        let ways = call.gateway.upstreams.ways_to(&record.place);
-        let names =
-            (ways.iter().map(|way| &way.route.place.cluster)).chain([&record.place.cluster]);
         Self {
             is_from_earlier_call,
             is_cleared_by_time: may_repeat && (record.untracked || !call.rules.stamped),
-            clusters: names.map(|name| Choice::cluster_named(name)).collect(),
             allocates_until: Instant::now() + record.time_left_to_allocate(),
             search: Arc::new(Search::new(
                 record.dated_stamp(),

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     gateway::handles::{Match, ServerLock},
     lookup::{Found, NO_ROUTE, Tally, schedule},
-    routing::{Choice, Outcome, Verdict, timing::hedge_time},
+    routing::{Outcome, Verdict, timing::hedge_time},
 };
 
 /// A server is hidden far more often than it is full, and a lookup costs a batch. So a join is
@@ -41,14 +41,14 @@ pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) 
     if wanted.ways.is_empty() {
         return Break(Err(Failure::Unavailable(NO_ROUTE)));
     }
-    let _ = timeout_at(call.options.deadline, wanted.prefer_agent()).await;
+    wanted.prefer_agent(call.options.deadline).await;
     // A join that depends on the capacity matches only an unchanged server, so two at once make each
     // other miss. They run one at a time, even behind an agent.
     let takes_turns = Seats::depend_on_capacity(&call.request.decoded());
     let lock = call.gateway.lock_server(&wanted, takes_turns, call.permit);
     let mut lock = unless_too_late(call, lock).await?;
 
-    let flow = send_until_sure(call, &wanted, &mut lock, race).await;
+    let flow = send_until_sure(call, &mut wanted, &mut lock, race).await;
     let learnt = match &flow {
         Break(Ok(served)) => Ok(Found {
             server: served.server().clone(),
@@ -67,14 +67,12 @@ pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) 
 
 async fn send_until_sure<'c>(
     call: &'c Call<'c>,
-    wanted: &Match,
+    wanted: &mut Match,
     lock: &mut ServerLock,
     race: &mut Race<'c>,
 ) -> Flow<Failure> {
-    let barred = |race: &Race<'_>| {
-        let names = wanted.ways.iter().map(|way| &way.route.place.cluster);
-        (names.map(|name| Choice::cluster_named(name))).find_map(|it| race.in_doubt.bars(it))
-    };
+    // A key is tied to its request, so all its attempts were for this server.
+    let barred = |race: &Race<'_>| race.in_doubt.bars(|_| true);
     // An earlier call under the same key may have taken the last seats for these very players, so
     // its attempt must be looked for before the server is called full.
     if barred(race).is_some() {
@@ -85,36 +83,43 @@ async fn send_until_sure<'c>(
         return Continue(verdict.into());
     }
 
-    let mut seen = (lock.shared().cloned()).and_then(|learnt| Some(learnt.ok()?.server));
+    let mut seen = None;
+    if let Some(Ok(found)) = lock.shared() {
+        wanted.prefer(found);
+        seen = Some(found.server.clone());
+    }
     let mut must_look = seen.is_none() && Seats::depend_on_capacity(&call.request.decoded());
     // A join that is already known not to fit is refused without waiting.
     if guarded(call.request, seen.as_ref()).is_ok() {
         unless_too_late(call, lock.before_asking()).await?;
     }
     let (mut tally, mut misses_before_a_lookup) = (Tally::default(), MISSES_BEFORE_A_LOOKUP);
-    let mut ways = &wanted.ways[..];
     loop {
-        let way = &ways[0];
+        let first = wanted.ways[0].route.clone();
         // Joins of ended matches could fill the cluster's limit with attempts that only miss. Past
         // their share of it they look first, because lookups can share a request.
         let is_blind = seen.is_none() && !must_look;
-        let permit = is_blind.then(|| way.route.try_blind_join()).flatten();
+        let permit = is_blind.then(|| first.try_blind_join()).flatten();
         if must_look || is_blind && permit.is_none() {
             let found = unless_too_late(call, wanted.find()).await?;
+            wanted.prefer(&found);
             (seen, tally) = (Some(found.server.clone()), Tally::default());
             lock.share(Ok(found), &call.gateway.keys).await;
             misses_before_a_lookup = MISSES_AFTER_A_LOOKUP;
         }
+        let way = wanted.ways[0].clone();
         let target = match guarded(call.request, seen.as_ref()) {
             Ok(request) => Target::direct(request, way.route.clone()),
             Err(does_not_fit) => return Continue(does_not_fit),
         };
         let began = Instant::now();
         match send(call, &target, race).await? {
-            Outcome::Empty => tally.count_miss(way, began),
+            Outcome::Empty => tally.count_miss(&way, began),
             // Nothing was applied. The match's own endpoint may have been replaced since.
-            Outcome::Unreachable(_) | Outcome::Refused(_) if ways.len() > 1 => {
-                ways = &ways[1..];
+            Outcome::Unreachable(_) | Outcome::Refused(_) | Outcome::Returned(_)
+                if wanted.ways.len() > 1 =>
+            {
+                wanted.ways.remove(0);
                 continue;
             }
             outcome => return Continue(Verdict::of(&outcome).into()),
@@ -133,7 +138,10 @@ async fn send_until_sure<'c>(
             None if tally.shows_match_ended() => return Break(Err(Failure::Ended)),
             None => return Continue(Failure::Unavailable(NO_ROUTE)),
         }
-        must_look = call.request.has_actions() && tally.misses_anywhere() >= misses_before_a_lookup;
+        let may_be_full =
+            call.request.has_actions() && tally.misses_anywhere() >= misses_before_a_lookup;
+        let may_be_elsewhere = !way.is_same_cluster && seen.is_none();
+        must_look = may_be_full || may_be_elsewhere;
     }
 }
 

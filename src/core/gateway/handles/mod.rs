@@ -87,9 +87,13 @@ impl Gateway {
             match &subject {
                 Subject::Handle(handle) => {
                     let wanted = Match::by_handle(handle, &self.upstreams);
-                    self.look_for(wanted, inquiry.principal, &permit).await
+                    self.look_for(wanted, inquiry.principal, &permit, deadline)
+                        .await
                 }
-                Subject::Key(id) => self.find_by_key(id, inquiry.principal, &permit).await,
+                Subject::Key(id) => {
+                    self.find_by_key(id, inquiry.principal, &permit, deadline)
+                        .await
+                }
             }
         };
         let late = Failure::Deadline(
@@ -114,7 +118,7 @@ impl Gateway {
                 }
             },
         };
-        let _ = timeout_at(deadline, wanted.prefer_agent()).await;
+        wanted.prefer_agent(deadline).await;
         let result = self.give_back(&wanted, inquiry, &permit, deadline).await;
         if let (Some(id), Ok(()) | Err(Failure::Ended)) = (key, &result) {
             let forgotten = self.keys.forget(&id, wanted.stamp(), deadline).await;
@@ -175,6 +179,7 @@ impl Gateway {
         id: &str,
         principal: &Principal,
         permit: &Permit<'_>,
+        deadline: Instant,
     ) -> Result<Success, Failure> {
         loop {
             // Waiting behind the key's call counts as waiting, as it does for a duplicate.
@@ -193,7 +198,7 @@ impl Gateway {
                 Held::Server(answer) => answer,
             };
             let wanted = self.match_of(answer.attempt.as_ref(), principal)?;
-            let found = self.look_for(wanted, principal, permit).await?;
+            let found = self.look_for(wanted, principal, permit, deadline).await?;
             // The first call may have hung up, and then its key would label the server.
             if self.keys.hand_over(id, &answer).await? {
                 return Ok(found);
@@ -207,8 +212,9 @@ impl Gateway {
         mut wanted: Match,
         principal: &Principal,
         permit: &Permit<'_>,
+        deadline: Instant,
     ) -> Result<Success, Failure> {
-        wanted.prefer_agent().await;
+        wanted.prefer_agent(deadline).await;
         let found = self.look_under_lock(&wanted, permit).await;
         let namespace = wanted.handle.as_ref().map(Handle::namespace);
         let found = self.admission.recheck(principal, namespace).and(found)?;
@@ -282,11 +288,8 @@ impl Gateway {
         permit: &Permit<'_>,
         deadline: Instant,
     ) -> Result<(), Failure> {
-        // Recovery believes a miss on this route. So a route that surely leads to the match's
-        // cluster is best, even while it is down.
-        let route = (wanted.ways.iter())
-            .min_by_key(|way| !way.is_same_cluster)
-            .map(|way| &way.route)
+        let cluster = (wanted.ways.first())
+            .map(|way| &way.route.place.cluster)
             .ok_or_else(|| Failure::busy(NO_ROUTE))?;
         let at_once = async {
             let mut lock = self.lock_server(wanted, false, permit).await?;
@@ -307,22 +310,23 @@ impl Gateway {
             Ok(released) => released.map(|()| false)?,
         };
         let request_id = options::request_id_text(&options::request_id(inquiry.headers));
-        let job = || SentAttempt {
-            evidence: Evidence::Server,
-            request_id: request_id.clone(),
-            released: true,
-            ..SentAttempt::new(wanted.stamp(), route.place.clone())
-        };
-        if is_deferred && !self.recovery.submit_durably(job(), deadline).await {
-            return Err(Failure::busy(
-                "the server's cluster cannot be asked, and the recovery queue is full",
-            ));
+        if is_deferred {
+            // Recovery believes a miss, so it needs a route that surely leads to the match's cluster.
+            let way = wanted.ways.iter().find(|way| way.is_same_cluster);
+            let place = &way.ok_or_else(|| Failure::busy(NO_ROUTE))?.route.place;
+            let job = SentAttempt {
+                evidence: Evidence::Server,
+                request_id: request_id.clone(),
+                released: true,
+                ..SentAttempt::new(wanted.stamp(), place.clone())
+            };
+            if !self.recovery.submit_durably(job, deadline).await {
+                return Err(Failure::busy(
+                    "the server's cluster cannot be asked, and the recovery queue is full",
+                ));
+            }
         }
-        let (stamp, cluster, caller) = (
-            wanted.stamp().to_string(),
-            &route.place.cluster,
-            inquiry.principal.name(),
-        );
+        let (stamp, caller) = (wanted.stamp().to_string(), inquiry.principal.name());
         tracing::info!(
             stamp,
             cluster,

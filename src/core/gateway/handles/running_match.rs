@@ -1,10 +1,11 @@
 //! Finds or labels a server that was handed over.
 
 use allocgate_api::{DatedStamp, Failure, Handle, Lookup, Stamp, Tenancy};
-use tokio::time::sleep_until;
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::{
     lookup::{Found, NO_ROUTE, Search, SentAttempt, schedule},
+    routing::timing::ONE_BATCH,
     upstream::{Purpose, Upstreams, Way},
 };
 
@@ -48,13 +49,23 @@ impl Match {
 
     /// After a cluster has moved to an agent, its old allocator may still answer, and comes first.
     /// The agent is quicker and writes nothing for a find, so it goes ahead if it has this match.
-    pub async fn prefer_agent(&mut self) {
-        let Some(at @ 1..) = self.ways.iter().position(|way| way.route.is_agent()) else {
+    pub async fn prefer_agent(&mut self, deadline: Instant) {
+        let is_agent = |way: &Way| way.route.is_agent() && !way.route.is_down();
+        let Some(at @ 1..) = self.ways.iter().position(is_agent) else {
             return;
         };
-        if self.search().once(&self.ways[at..=at]).await.is_some() {
-            self.ways[..=at].rotate_right(1);
+        // An agent that stalls must leave time for the allocator.
+        let now = Instant::now();
+        let give_up_at = now + ONE_BATCH.min((deadline - now) / 4);
+        let search = self.search();
+        if let Ok(Some(found)) = timeout_at(give_up_at, search.once(&self.ways[at..=at])).await {
+            self.prefer(&found);
         }
+    }
+
+    /// Puts first the way by which the server was found.
+    pub fn prefer(&mut self, found: &Found) {
+        (self.ways).sort_by_key(|way| way.route.place.endpoints != found.route.place.endpoints);
     }
 
     pub fn is_behind_agent(&self) -> bool {

@@ -1,4 +1,5 @@
 mod agents;
+mod edits;
 mod failover;
 mod in_doubt;
 mod keys_and_lookups;

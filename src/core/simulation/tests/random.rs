@@ -89,6 +89,7 @@ fn random_change(rng: &mut Rng, has_shared_store: bool) -> Change {
         70..73 if has_shared_store => PauseStore(rng.choice([1000, 6000]).unwrap()),
         73 if has_shared_store => WipeStore,
         74 if rng.bool() => rng.choice([EndMatches, Repoint(0)]).unwrap(),
+        75 => Rename,
         _ => FailNext(rng.choice(FAULTS).unwrap()),
     }
 }

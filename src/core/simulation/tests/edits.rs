@@ -1,0 +1,92 @@
+//! Keys and handles from before a policy edit that renames a cluster or changes its endpoints.
+
+use super::within;
+use crate::simulation::{Change::*, Fault::*, Speed::*, *};
+
+/// One policy, which leads to the first cluster, and a caller who later comes back to its server.
+fn one_match(speeds: &[Speed], deadline: u64, steps: &[(u64, Then)]) -> Scenario {
+    let caller = Caller {
+        then: steps.to_vec(),
+        ..within(deadline)
+    };
+    let mut world = Scenario::new(speeds).at(0, 0, Add(1)).call(1, caller);
+    world.policies.truncate(1);
+    world.retention = seconds(900);
+    world
+}
+
+#[track_caller]
+fn assert_all_succeed(run: &Run) {
+    for call in &run.calls {
+        assert!(call.server().is_some(), "{:?}: {:?}", call.then, call.reply);
+    }
+}
+
+#[test]
+fn a_retry_stays_away_from_its_cluster_under_a_new_name() {
+    for retention in [0, 900] {
+        let call = |at| Caller {
+            at,
+            key: Some(1),
+            ..within(3000)
+        };
+        let mut world = Scenario::new(&[Batched(0)])
+            .at(0, 0, Add(2))
+            .at(0, 0, FailNext(Reset(9000)))
+            .at(3500, 0, Rename);
+        world.callers.extend([0, 4000, 10_000].map(call));
+        world.retention = seconds(retention);
+        let run = world.run(0);
+        assert_eq!((run.attempts().len(), run.served().len()), (1, 1));
+    }
+}
+
+#[test]
+fn a_release_that_only_another_cluster_can_be_asked_about_is_not_acknowledged() {
+    for other in [Batched(0), Agent(5)] {
+        let mut world = one_match(&[Batched(0), other], 30_000, &[(3000, Then::Release)]);
+        world.retention = seconds(0);
+        let run = world.at(2000, 0, Repoint(1)).run(0);
+        assert!(run.calls[1].server().is_none(), "{:?}", run.calls[1]);
+    }
+}
+
+#[test]
+fn a_join_follows_its_match_to_an_old_endpoint_that_fails_its_health_check() {
+    for (other, party) in [(Agent(5), 1), (Batched(0), 1), (Batched(0), 0)] {
+        let run = one_match(&[Batched(0), other], 10_000, &[(3000, Then::Join(party))])
+            .at(2000, 0, Repoint(1))
+            .at(2000, 0, Down(true))
+            .run(0);
+        assert_all_succeed(&run);
+    }
+}
+
+#[test]
+fn joins_that_fail_at_an_old_endpoint_keep_no_new_call_from_its_successor() {
+    let joins = [[(3000, Then::Join(1))].as_slice(), &[(0, Then::Join(1)); 7]].concat();
+    let mut world = one_match(&[Steady(10); 3], 3000, &joins)
+        .at(0, 1, Add(1))
+        .at(0, 2, Add(1))
+        .at(2000, 0, Repoint(2))
+        .at(2000, 0, Fail(Some(Internal)))
+        .at(2000, 0, FailLookups(Some(Internal)));
+    world.policies = Scenario::new(&[Steady(10); 2]).policies;
+    let after_the_joins = world.run(0).calls.last().unwrap().replied_at() + 1;
+    let new_call = Caller {
+        at: after_the_joins,
+        ..within(3000)
+    };
+    assert_eq!(world.call(1, new_call).run(0).served()[1].1, 2);
+}
+
+#[test]
+fn a_new_agent_that_stalls_leaves_time_for_the_old_allocator() {
+    for step in [Then::Find, Then::Join(1), Then::Release] {
+        let run = one_match(&[Steady(300), Agent(5)], 3000, &[(3000, step)])
+            .at(2000, 0, Repoint(1))
+            .at(2000, 1, FailLookups(Some(Hang)))
+            .run(0);
+        assert_all_succeed(&run);
+    }
+}
