@@ -64,20 +64,23 @@ fn a_join_follows_its_match_to_an_old_endpoint_that_fails_its_health_check() {
 
 #[test]
 fn joins_that_fail_at_an_old_endpoint_keep_no_new_call_from_its_successor() {
-    let joins = [[(3000, Then::Join(1))].as_slice(), &[(0, Then::Join(1)); 7]].concat();
-    let mut world = one_match(&[Steady(10); 3], 3000, &joins)
-        .at(0, 1, Add(1))
-        .at(0, 2, Add(1))
-        .at(2000, 0, Repoint(2))
-        .at(2000, 0, Fail(Some(Internal)))
-        .at(2000, 0, FailLookups(Some(Internal)));
-    world.policies = Scenario::new(&[Steady(10); 2]).policies;
-    let after_the_joins = world.run(0).calls.last().unwrap().replied_at() + 1;
-    let new_call = Caller {
-        at: after_the_joins,
+    let joins = Caller {
+        then: vec![(3000, Then::Join(1))],
         ..within(3000)
     };
-    assert_eq!(world.call(1, new_call).run(0).served()[1].1, 2);
+    let new_call = Caller {
+        at: 3500,
+        ..within(3000)
+    };
+    let mut world = Scenario::new(&[Steady(50); 3])
+        .call(12, joins)
+        .call(1, new_call)
+        .at(2000, 0, Repoint(2))
+        .at(2000, 0, Fail(Some(Internal)));
+    world.changes.extend((0..3).map(|at| (0, at, Add(12))));
+    world.policies.truncate(2);
+    world.retention = seconds(900);
+    assert_eq!(world.run(0).served()[12].1, 2);
 }
 
 #[test]
