@@ -13,6 +13,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::routing::timing::TWO_BATCHES;
+
 /// How long after its call a retry still has that call's place.
 const PLACE_KEPT: Duration = Duration::from_secs(30);
 const MAX_NOTES: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
@@ -80,7 +82,8 @@ impl Retries {
         })
     }
 
-    /// The failure of a call with the same key and question that has ended since `arrived`.
+    /// The failure of a call with the same key and question that has just ended, after `arrived`.
+    /// A hung attempt can hold the key for long after that, and servers may come meanwhile.
     pub fn failure_since(
         &self,
         arrived: Instant,
@@ -88,8 +91,8 @@ impl Retries {
     ) -> Option<(Failure, Vec<ClusterReport>)> {
         self.read(id.key, |note| {
             let (question, failure, reports) = note.failure.as_ref()?;
-            (note.ended > arrived && *question == id.question)
-                .then(|| (failure.clone(), reports.clone()))
+            let is_fresh = note.ended > arrived && note.ended.elapsed() < TWO_BATCHES;
+            (is_fresh && *question == id.question).then(|| (failure.clone(), reports.clone()))
         })
     }
 

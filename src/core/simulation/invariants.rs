@@ -54,6 +54,16 @@ fn has(scenario: &Scenario, is_wanted: impl Fn(Change) -> bool) -> bool {
         .any(|(.., change)| is_wanted(*change))
 }
 
+/// How many servers the gateways may have reported as abandoned. A cluster's metrics go with its name.
+fn most_abandoned(scenario: &Scenario, run: &Run) -> usize {
+    let has_lost_metrics = scenario.retention.is_zero() && has(scenario, |it| it == Change::Rename);
+    if has_lost_metrics {
+        usize::MAX
+    } else {
+        run.abandoned
+    }
+}
+
 fn loses_the_answer(request: &Request) -> bool {
     matches!(
         request.fault,
@@ -92,7 +102,7 @@ fn attempts_keep_to_the_rules(
             let has_a_second_name = scenario.changes.iter().any(|&(at, policy, change)| {
                 let gives_one = match change {
                     Change::Repoint(to) => to == *cluster && policy != *cluster,
-                    Change::Rename => policy == *cluster && at >= request.at,
+                    Change::Rename => at >= call.arrived,
                     _ => false,
                 };
                 gives_one && at <= again.at
@@ -361,7 +371,7 @@ fn each_server_has_one_owner(scenario: &Scenario, run: &Run, seed: u64) {
         counted += usize::from(!was_wiped);
     }
     assert!(
-        counted <= run.abandoned,
+        counted <= most_abandoned(scenario, run),
         "seed {seed}: {counted} leaked, and {} were counted",
         run.abandoned
     );
@@ -439,7 +449,7 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
         match (call.then, call.server()) {
             (Some(Then::Release), Some(_)) => {
                 let may_be_lost = is_shared
-                    || run.abandoned > 0
+                    || most_abandoned(scenario, run) > 0
                     || has(scenario, |change| change == Change::WipeStore);
                 assert!(
                     server.is_orphaned() || may_be_lost,

@@ -86,6 +86,24 @@ fn a_store_that_is_slow_within_its_timeout_costs_no_waiting_call_its_key() {
 }
 
 #[test]
+fn a_duplicate_is_not_told_a_no_server_that_is_seconds_old() {
+    let call = |at, deadline| Caller {
+        at,
+        deadline,
+        key: Some(1),
+        ..waits(30_000)
+    };
+    let run = Scenario::new(&[Steady(10); 2])
+        .call(1, call(0, 4000))
+        .call(1, call(3000, 8000))
+        .at(2500, 1, FailNext(Hang))
+        .at(5000, 0, Add(1))
+        .run(0);
+    assert!(run.calls[0].failed_with(Failure::NoServer));
+    assert!(run.calls[1].failed_with(KeyError::StillRunning.into()));
+}
+
+#[test]
 fn duplicates_count_as_waiting_and_leave_room_for_other_calls() {
     for duplicate in [waits(60_000), within(30_000)] {
         let stuck = |caller| Caller {
