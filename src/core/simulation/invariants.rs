@@ -83,7 +83,10 @@ fn attempts_keep_to_the_rules(
             "sent after the reply: {}",
             context()
         );
-        if let (1.., Speed::Steady(takes)) = (nth, scenario.speeds[*cluster]) {
+        // The gateway does not know the pace of a cluster under a new name.
+        if let (1.., Speed::Steady(takes)) = (nth, scenario.speeds[*cluster])
+            && !has(scenario, |change| change == Change::Rename)
+        {
             let deadline = call.arrived + call.caller.deadline;
             assert!(
                 request.at + takes <= deadline,

@@ -117,8 +117,9 @@ impl<'c> Failover<'_, 'c, Waiter<'c>> {
             .race
             .running()
             .any(|attempt| attempt.sent_at().is_some());
-        // Recovery takes an attempt that is still running, so "no server" is true for the caller.
-        let can_say_no_server = has_seen_empty && !call.rules.fail_on_unknown;
+        // Recovery takes an attempt that is still running, so "no server" is true for the caller. In
+        // the first round, though, that cluster has not had its say yet.
+        let can_say_no_server = has_seen_empty && has_queued && !call.rules.fail_on_unknown;
         if !(has_seen_empty || has_queued) || may_have_allocated && !can_say_no_server {
             return Continue(Verdict::DeadlinePassed);
         }

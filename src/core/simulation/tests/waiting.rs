@@ -4,7 +4,10 @@ use allocgate_api::Failure;
 use tonic::Code;
 
 use super::waits;
-use crate::simulation::{Change::*, Fault::*, Speed::*, *};
+use crate::{
+    routing::Verdict,
+    simulation::{Change::*, Fault::*, Speed::*, *},
+};
 
 fn at_every_offset(clusters: usize, test: impl Fn(Scenario)) {
     let mut rng = fastrand::Rng::with_seed(1);
@@ -619,6 +622,22 @@ fn a_fleet_that_runs_dry_is_not_asked_in_a_burst_for_servers_that_it_gave_long_a
         "{}",
         run.asked(0, 6400..6800)
     );
+}
+
+#[test]
+fn a_deadline_that_cuts_the_first_round_short_is_no_proof_of_no_server() {
+    let hurried = Caller {
+        at: 1000,
+        deadline: 190,
+        ..waits(10_000)
+    };
+    // Under its new name, nothing is known of the second cluster's pace.
+    let run = Scenario::new(&[Steady(10), Steady(450)])
+        .at(0, 1, Add(1))
+        .at(500, 1, Rename)
+        .call(1, hurried)
+        .run(0);
+    assert_eq!(run.failed_with(Verdict::DeadlinePassed.into()), 1);
 }
 
 #[test]
