@@ -20,7 +20,7 @@ use std::{
 use tokio::time::Instant;
 
 pub use self::{
-    bench::{Bench, unanswered},
+    bench::{Bench, policy, unanswered},
     caller::{Call, Caller, Then},
     cluster::{BATCH, Fault, Request, SimulatedCluster, Speed},
     scenario::{Change, RULES, Run, Scenario},

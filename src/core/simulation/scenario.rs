@@ -71,6 +71,7 @@ pub enum Change {
     ShutDown,
 }
 
+#[derive(Clone)]
 pub struct Scenario {
     pub rules: Rules,
     pub max_in_flight: usize,

@@ -50,7 +50,8 @@ pub struct Upstreams {
 struct State {
     /// By cluster name.
     current: HashMap<String, Vec<Arc<Route>>>,
-    retired: HashMap<Place, (Arc<Route>, Instant)>,
+    /// By the callers' namespace and the place.
+    retired: HashMap<(String, Place), (Arc<Route>, Instant)>,
 }
 
 impl State {
@@ -149,6 +150,7 @@ impl Upstreams {
             max_in_flight: policy.max_in_flight,
             serves: policy.namespace.clone(),
             local: spec.local,
+            is_retired: false,
             lookups,
             allocator: spec.allocator.clone(),
             via: self.via.clone(),
@@ -162,29 +164,19 @@ impl Upstreams {
 
     fn retire(&self, previous: State, state: &mut State) {
         state.retired = previous.retired;
-        let in_use: HashSet<_> = state
-            .current
-            .values()
-            .flatten()
-            .map(|route| &route.place)
-            .collect();
-        state.retired.retain(|place, _| !in_use.contains(place));
+        let key = |route: &Arc<Route>| (route.serves.clone(), route.place.clone());
+        let in_use: HashSet<_> = state.current.values().flatten().map(key).collect();
+        state.retired.retain(|key, _| !in_use.contains(key));
         let until = Instant::now() + self.retention;
         for (name, routes) in previous.current {
-            let (mut still_reachable, mut cluster) = (false, None);
-            for route in routes
-                .into_iter()
-                .filter(|route| route.unusable().is_none())
-            {
-                if !in_use.contains(&route.place) && state.retired.len() < MAX_RETIRED_ROUTES {
-                    // What fails at the old endpoints must not count against the new ones.
-                    let cluster = cluster
-                        .get_or_insert_with(|| Cluster::new(&name, route.cluster.metrics.clone()));
-                    let route = Arc::new(Route {
-                        cluster: cluster.clone(),
-                        ..Route::clone(&route)
-                    });
-                    state.retired.insert(route.place.clone(), (route, until));
+            let mut still_reachable = false;
+            for route in routes.iter().filter(|route| route.unusable().is_none()) {
+                if !in_use.contains(&key(route)) && state.retired.len() < MAX_RETIRED_ROUTES {
+                    let retired = Route {
+                        is_retired: true,
+                        ..Route::clone(route)
+                    };
+                    state.retired.insert(key(route), (Arc::new(retired), until));
                     still_reachable = true;
                 }
             }
@@ -201,9 +193,8 @@ impl Upstreams {
         !self.state.lock().current.is_empty()
     }
 
-    /// The ways to reach the place of an earlier attempt, best first: through its own endpoints,
-    /// then through whatever its cluster's name leads to now. All routes are scanned only if that
-    /// name no longer has the same endpoints.
+    /// The ways to reach the place of an earlier attempt, best first. All routes are scanned only if
+    /// its cluster's name no longer has the same endpoints.
     pub fn ways_to(&self, place: &Place) -> Vec<Way> {
         let state = self.state.lock();
         let is_same = |route: &Route| route.place.shares_an_endpoint(place);
@@ -216,18 +207,13 @@ impl Upstreams {
             routes = state.related(&place.cluster, is_same, |_| true);
         }
         routes.sort_by_key(|route| {
+            let own = &route.place;
             (
-                !is_same(route),
-                route.place.endpoints != place.endpoints,
-                route.place.namespace != place.namespace,
+                own.endpoints != place.endpoints,
+                own.namespace != place.namespace,
             )
         });
-        routes.dedup_by_key(|route| &route.place.endpoints);
-        let best = routes.iter().take(MAX_ROUTES).map(|route| Way {
-            route: route.in_namespace(&place.namespace),
-            is_same_cluster: route.place.shares_an_endpoint(place),
-        });
-        best.collect()
+        best_ways(routes, &place.cluster, &place.namespace, is_same)
     }
 
     /// The ways to a handle's server, best first. A handle is the caller's text, so it only chooses
@@ -240,14 +226,8 @@ impl Upstreams {
         };
         let state = self.state.lock();
         let is_same = |route: &Route| handle.came_through(&route.place.endpoints);
-        let mut routes = state.related(handle.cluster(), is_same, may_use);
-        routes.sort_by_key(|route| (route.is_down(), !is_same(route)));
-        routes.dedup_by_key(|route| &route.place.endpoints);
-        let best = routes.iter().take(MAX_ROUTES).map(|route| Way {
-            route: route.in_namespace(namespaces.1),
-            is_same_cluster: is_same(route),
-        });
-        best.collect()
+        let routes = state.related(handle.cluster(), is_same, may_use);
+        best_ways(routes, handle.cluster(), namespaces.1, is_same)
     }
 
     /// Brings `allocgate_cluster_up` up to date, and drops the retired routes that have expired. It
@@ -261,12 +241,30 @@ impl Upstreams {
             routes[0].cluster.metrics.up.set(up.into());
         }
         let now = Instant::now();
-        for (place, _) in retired.extract_if(|_, (_, until)| *until <= now) {
+        for ((_, place), _) in retired.extract_if(|_, (_, until)| *until <= now) {
             if !current.contains_key(&place.cluster) {
                 self.metrics.forget_unknown_outcomes(&place.cluster);
             }
         }
     }
+}
+
+/// The first few routes with different endpoints. Those that work come first, then those with the
+/// server's own endpoints, and then those with its cluster's name. Ties keep their order.
+fn best_ways(
+    mut routes: Vec<&Arc<Route>>,
+    name: &str,
+    namespace: &str,
+    is_same: impl Fn(&Route) -> bool,
+) -> Vec<Way> {
+    routes.sort_by_cached_key(|it| (it.is_down(), !is_same(it), it.place.cluster != name));
+    let mut seen = HashSet::new();
+    let distinct = routes.iter().filter(|it| seen.insert(&it.place.endpoints));
+    let ways = distinct.take(MAX_ROUTES).map(|route| Way {
+        route: route.in_namespace(namespace),
+        is_same_cluster: is_same(route),
+    });
+    ways.collect()
 }
 
 #[cfg(test)]
@@ -277,11 +275,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_retired_route_is_freed_without_a_scrape() {
         let upstreams = Upstreams::new(Duration::ZERO, Metrics::new());
-        let spec = RouteSpec {
-            policy: &policy::Policy::default(),
-            allocator: Ok(SimulatedCluster::new("eu", Speed::Steady(1)).allocator()),
-            local: false,
-        };
+        let policy = policy::Policy::default();
+        let spec = spec(&policy, &SimulatedCluster::new("eu", Speed::Steady(1)));
         let allocator = Arc::downgrade(spec.allocator.as_ref().unwrap());
         upstreams.replace(&[spec]);
 
@@ -290,5 +285,60 @@ mod tests {
         assert!(allocator.upgrade().is_some());
         tokio::time::sleep(2 * TIDY_INTERVAL).await;
         assert!(allocator.upgrade().is_none());
+    }
+
+    fn handle_from(route: &Route) -> protocol::Handle {
+        protocol::Handle::new(protocol::Origin {
+            namespace: &route.serves,
+            cluster: &route.place.cluster,
+            cluster_namespace: &route.place.namespace,
+            endpoints: &route.place.endpoints,
+            key: None,
+            now: std::time::SystemTime::now(),
+        })
+    }
+
+    fn spec<'a>(policy: &'a policy::Policy, cluster: &Arc<SimulatedCluster>) -> RouteSpec<'a> {
+        RouteSpec {
+            policy,
+            allocator: Ok(cluster.allocator()),
+            local: false,
+        }
+    }
+
+    #[tokio::test]
+    async fn policies_that_share_an_endpoint_each_keep_their_own_handles_even_when_deleted() {
+        let upstreams = Upstreams::new(Duration::from_secs(60), Metrics::new());
+        let cluster = SimulatedCluster::new("eu", Speed::Steady(1));
+        let policies =
+            [("alpha", "eu"), ("beta", "eu"), ("beta", "europe")].map(|(namespace, name)| {
+                policy::Policy {
+                    namespace: namespace.into(),
+                    ..crate::simulation::policy(name)
+                }
+            });
+        let routes = upstreams.replace(&policies.each_ref().map(|it| spec(it, &cluster)));
+        for _ in 0..2 {
+            for route in &routes {
+                let ways = upstreams.ways_for(&handle_from(route));
+                assert_eq!((ways.len(), &ways[0].route.place), (1, &route.place));
+            }
+            upstreams.replace(&[]);
+        }
+    }
+
+    #[tokio::test]
+    async fn dead_endpoints_do_not_crowd_out_the_one_that_works() {
+        let upstreams = Upstreams::new(Duration::from_secs(60), Metrics::new());
+        let policy = crate::simulation::policy("eu");
+        let clusters = ["a", "b", "c", "d"].map(|it| SimulatedCluster::new(it, Speed::Steady(1)));
+        let routes = (clusters.each_ref()).map(|it| upstreams.replace(&[spec(&policy, it)]));
+        let dead = routes[..3].iter().flat_map(|it| &it[0].place.endpoints);
+        let place = Place {
+            endpoints: dead.cloned().collect(),
+            ..routes[0][0].place.clone()
+        };
+        (clusters[..3].iter()).for_each(|cluster| cluster.state().is_down = true);
+        assert_eq!(upstreams.ways_to(&place)[0].route.place, routes[3][0].place);
     }
 }

@@ -46,6 +46,8 @@ pub struct Route {
     /// serves every namespace.
     pub(super) serves: String,
     pub(super) local: bool,
+    /// It has left the policies, and is kept for the servers that came through it.
+    pub(super) is_retired: bool,
     /// The error says why the policy cannot be used, such as a missing secret.
     pub(super) allocator: Result<Arc<dyn Allocator>, String>,
     pub(super) via: HeaderValue,
@@ -75,10 +77,16 @@ impl Route {
         self.allocator.as_ref().err().map(String::as_str)
     }
 
+    /// The cluster whose health this route speaks for. What fails at a cluster's old endpoints must
+    /// not count against its new ones.
+    pub(super) fn speaks_for(&self) -> Option<&Arc<Cluster>> {
+        (!self.is_retired).then_some(&self.cluster)
+    }
+
     /// The worse of what its addresses and its cluster's breaker say.
     fn health(&self, now: Instant) -> Health {
         let addresses = (self.allocator.as_ref()).map_or(Health::Down, |all| all.health(now));
-        addresses.max(Health::of(&self.cluster.breaker, now))
+        (self.speaks_for()).map_or(addresses, |it| addresses.max(Health::of(&it.breaker, now)))
     }
 
     /// A route that is still making its first connection is neither up nor down.

@@ -73,11 +73,16 @@ impl<'r> Sent<'r> {
         if !std::mem::replace(&mut self.is_counted, true) {
             if outcome.is_healthy() {
                 self.address.breaker.succeeded();
-                cluster.succeeded();
+                self.route.speaks_for().inspect(|it| it.succeeded());
             } else if is_for_the_namespace {
                 cluster.note_error(outcome.message());
             } else if is_its_fault {
-                blame(&self.address, cluster, outcome.message(), false);
+                blame(
+                    &self.address,
+                    self.route.speaks_for(),
+                    outcome.message(),
+                    false,
+                );
             }
         }
         (outcome, now)
@@ -86,7 +91,7 @@ impl<'r> Sent<'r> {
     /// Counts the silence so far against the address and the cluster.
     pub fn count_as_overdue(&mut self) {
         self.is_counted = true;
-        blame(&self.address, &self.route.cluster, NO_ANSWER, true);
+        blame(&self.address, self.route.speaks_for(), NO_ANSWER, true);
     }
 }
 
@@ -98,24 +103,26 @@ impl Drop for Sent<'_> {
         if self.is_counted {
             return;
         }
-        let (now, cluster) = (Instant::now(), self.route.cluster.clone());
+        let (now, cluster) = (Instant::now(), self.route.speaks_for().cloned());
         let (address, at, answers_before) = (self.address.clone(), self.at, self.answers_before);
-        if now - at >= cluster.pace.long_silence(now)
+        if now - at >= self.route.cluster.pace.long_silence(now)
             && let Ok(runtime) = Handle::try_current()
         {
             runtime.spawn(async move {
                 sleep_until(at + OVERDUE).await;
                 if address.answers.load(Relaxed) == answers_before {
-                    blame(&address, &cluster, NO_ANSWER, true);
+                    blame(&address, cluster.as_ref(), NO_ANSWER, true);
                 }
             });
         }
     }
 }
 
-fn blame(address: &AddressHistory, cluster: &Cluster, error: &str, is_hanging: bool) {
+fn blame(address: &AddressHistory, cluster: Option<&Arc<Cluster>>, error: &str, is_hanging: bool) {
     let now = Instant::now();
     address.breaker.failed(now);
-    cluster.failed(now, is_hanging);
-    cluster.note_error(error);
+    if let Some(cluster) = cluster {
+        cluster.failed(now, is_hanging);
+        cluster.note_error(error);
+    }
 }

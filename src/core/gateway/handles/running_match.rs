@@ -1,5 +1,7 @@
 //! Finds or labels a server that was handed over.
 
+use std::slice::from_ref;
+
 use allocgate_api::{DatedStamp, Failure, Handle, Lookup, Stamp, Tenancy};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
@@ -47,19 +49,25 @@ impl Match {
         self.wanted.stamp
     }
 
-    /// After a cluster has moved to an agent, its old allocator may still answer, and comes first.
-    /// The agent is quicker and writes nothing for a find, so it goes ahead if it has this match.
+    /// After a cluster has moved to an agent, its old allocator may still answer. The agent is quicker
+    /// and writes nothing for a find, so it becomes the only way if it has this match.
     pub async fn prefer_agent(&mut self, deadline: Instant) {
-        let is_agent = |way: &Way| way.route.is_agent() && !way.route.is_down();
-        let Some(at @ 1..) = self.ways.iter().position(is_agent) else {
+        let is_agent = |way: &&Way| way.route.is_agent() && !way.route.is_down();
+        let Some(agent) = self.ways.iter().find(is_agent) else {
             return;
         };
+        if self.is_behind_agent() {
+            return;
+        }
         // An agent that stalls must leave time for the allocator.
         let now = Instant::now();
         let give_up_at = now + ONE_BATCH.min((deadline - now) / 4);
         let search = self.search();
-        if let Ok(Some(found)) = timeout_at(give_up_at, search.once(&self.ways[at..=at])).await {
-            self.prefer(&found);
+        if let Ok(Some(found)) = timeout_at(give_up_at, search.once(from_ref(agent))).await {
+            self.ways = vec![Way {
+                route: found.route,
+                is_same_cluster: true,
+            }];
         }
     }
 
@@ -68,8 +76,9 @@ impl Match {
         (self.ways).sort_by_key(|way| way.route.place.endpoints != found.route.place.endpoints);
     }
 
+    /// Whether no request for this match can reach Agones's allocator, where two hide it from each other.
     pub fn is_behind_agent(&self) -> bool {
-        self.ways.first().is_some_and(|way| way.route.is_agent())
+        self.ways.iter().all(|way| way.route.is_agent())
     }
 
     /// Fails with [`Failure::Ended`], or as busy. Without a match label, a server that a later call

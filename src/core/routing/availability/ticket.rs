@@ -53,10 +53,9 @@ impl Ticket {
     pub fn has_backlog(&self, now: Instant) -> bool {
         self.hold.read(|_, queue| {
             // In a flood of other queues, this one's last "no server" can be many seconds old.
-            let is_still_short =
-                queue.empty_at > queue.served_at || within(queue.served_at, OVERDUE, now);
-            queue.waiting_calls > 0 && within(queue.empty_at, OVERDUE, now)
-                || queue.first().is_some() && is_still_short
+            let is_empty = queue.empty_at > queue.served_at || within(queue.empty_at, OVERDUE, now);
+            let is_draining = queue.first().is_some() && within(queue.served_at, OVERDUE, now);
+            queue.waiting_calls > 0 && is_empty || is_draining
         })
     }
 

@@ -93,3 +93,44 @@ fn a_new_agent_that_stalls_leaves_time_for_the_old_allocator() {
         assert_all_succeed(&run);
     }
 }
+
+#[test]
+fn a_crowd_that_passes_an_agent_does_not_hide_its_match_at_the_old_allocator() {
+    for step in [Then::Find, Then::Join(0)] {
+        let mut world = one_match(&[Batched(0), Agent(5)], 30_000, &[(3000, step)])
+            .at(2000, 0, Repoint(1))
+            .at(2000, 0, Down(true));
+        // Callers with one key get the same handle.
+        world.callers[0].key = Some(1);
+        let another = world.callers[0].clone();
+        assert_all_succeed(&world.call(20, another).run(0));
+    }
+}
+
+#[test]
+fn the_old_and_the_new_endpoints_share_one_in_flight_limit() {
+    let joins = Caller {
+        then: vec![(5000, Then::Join(1))],
+        ..within(30_000)
+    };
+    let new_calls = Caller {
+        at: 5000,
+        ..within(30_000)
+    };
+    let mut world = Scenario::new(&[Steady(400); 2])
+        .at(0, 0, Add(12))
+        .at(0, 1, Add(12))
+        .call(12, joins)
+        .call(12, new_calls)
+        .at(2000, 0, MaxInFlight(Some(4)))
+        .at(2000, 0, Repoint(1));
+    world.policies.truncate(1);
+    world.retention = seconds(900);
+    let run = world.run(0);
+    assert_all_succeed(&run);
+    for at in (5000..10_000).step_by(100) {
+        let requests = run.clusters.iter().flat_map(|cluster| &cluster.requests);
+        let in_flight = requests.filter(|it| (it.at..it.answered_at.unwrap()).contains(&at));
+        assert!(in_flight.count() <= 4, "{at}");
+    }
+}

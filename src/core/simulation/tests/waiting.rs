@@ -589,18 +589,24 @@ fn one_clusters_rejection_does_not_end_the_wait_at_another() {
 
 #[test]
 fn a_newcomer_does_not_overtake_a_call_that_a_flood_keeps_from_polling() {
-    let newcomer = Caller {
-        at: 12_100,
-        ..waits(20_000)
-    };
     let world = Scenario::new(&[Steady(10)])
         .at(4000, 0, Fail(Some(Late(900))))
-        .call(1, ordinary(4500))
-        .call(1, newcomer);
-    let run = flooded(world, || a_random_word()[..5].into());
-    let run = run.at(12_000, 0, Add(1)).run(0);
-    let served = run.allocations().filter(|call| call.server().is_some());
-    assert_eq!(Vec::from_iter(served.map(|call| call.caller.at)), [4500]);
+        .call(1, ordinary(4500));
+    let world = flooded(world, || a_random_word()[..5].into());
+    let run = world.run(0);
+    let mut attempts = run.attempts().into_iter().map(|(_, request)| request);
+    let poll =
+        attempts.find(|it| it.at > 9000 && run.calls[it.call.unwrap()].caller.game.is_none());
+    // The newcomer arrives between two polls, or while one is running. The server comes after that.
+    for at in [9000, poll.unwrap().at + 300] {
+        let run = (world.clone().call(1, ordinary(at)).at(at + 800, 0, Add(1))).run(0);
+        let served = run.allocations().filter(|call| call.server().is_some());
+        assert_eq!(
+            Vec::from_iter(served.map(|call| call.caller.at)),
+            [4500],
+            "{at}"
+        );
+    }
 }
 
 #[test]
