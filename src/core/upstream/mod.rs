@@ -15,6 +15,7 @@ mod outcome;
 mod registry;
 mod route;
 mod sent;
+mod ways;
 
 pub use allocator::{
     AddressHistory, AddressReport, Allocator, Health, Method, Peer, RawReply, Stream,
@@ -23,6 +24,7 @@ pub use cluster::{Cluster, InFlightPermit};
 pub use http2::{Pool, probe};
 pub use listing::Listed;
 pub use lookups::{Looked, Purpose};
-pub use registry::{RouteSpec, Upstreams, Way};
+pub use registry::{RouteSpec, Upstreams};
 pub use route::{Place, Readiness, Route};
 pub use sent::Sent;
+pub use ways::Way;

@@ -14,10 +14,8 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Allocator, Cluster, Place, Route, lookups::Lookups};
+use super::{Allocator, Cluster, Place, Route, Way, lookups::Lookups, ways::Source};
 
-/// How many routes one lookup tries in turn.
-const MAX_ROUTES: usize = 3;
 const MAX_RETIRED_ROUTES: usize = 50_000;
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -27,15 +25,6 @@ pub struct RouteSpec<'a> {
     /// The error says why the policy cannot be used.
     pub allocator: Result<Arc<dyn Allocator>, String>,
     pub local: bool,
-}
-
-/// A route by which to look for a server that was allocated earlier.
-#[derive(Clone)]
-pub struct Way {
-    pub route: Arc<Route>,
-    /// Whether this route shares an endpoint with the one that the server came through. If not,
-    /// only the name is the same, and a policy edit may have pointed that at another cluster.
-    pub is_same_cluster: bool,
 }
 
 pub struct Upstreams {
@@ -55,21 +44,9 @@ struct State {
 }
 
 impl State {
-    /// The routes, in use or retired, that may lead to a server's cluster. Those are the ones with its
-    /// endpoints, and the ones with any name that these endpoints have had.
-    fn related(
-        &self,
-        name: &str,
-        has_its_endpoint: impl Fn(&Route) -> bool,
-        may_use: impl Fn(&Route) -> bool,
-    ) -> Vec<&Arc<Route>> {
+    fn all(&self) -> impl Iterator<Item = &Arc<Route>> {
         let retired = self.retired.values().map(|(route, _)| route);
-        let all = self.current.values().flatten().chain(retired);
-        let mut routes = Vec::from_iter(all.filter(|it| may_use(it) && it.unusable().is_none()));
-        let same = routes.iter().filter(|route| has_its_endpoint(route));
-        let names: HashSet<_> = same.map(|&it| &*it.place.cluster).chain([name]).collect();
-        routes.retain(|route| names.contains(&*route.place.cluster));
-        routes
+        self.current.values().flatten().chain(retired)
     }
 }
 
@@ -194,40 +171,35 @@ impl Upstreams {
     }
 
     /// The ways to reach the place of an earlier attempt, best first. All routes are scanned only if
-    /// its cluster's name no longer has the same endpoints.
+    /// its cluster's name no longer leads to one of its endpoints.
     pub fn ways_to(&self, place: &Place) -> Vec<Way> {
+        let source = Source {
+            cluster: &place.cluster,
+            namespace: &place.namespace,
+            has_endpoint_of: &|route| route.place.shares_an_endpoint(place),
+        };
         let state = self.state.lock();
-        let is_same = |route: &Route| route.place.shares_an_endpoint(place);
-        let named = state.current.get(&place.cluster).into_iter().flatten();
-        let mut routes = Vec::from_iter(named.filter(|route| route.unusable().is_none()));
-        if !routes
-            .iter()
-            .any(|route| route.place.endpoints == place.endpoints)
-        {
-            routes = state.related(&place.cluster, is_same, |_| true);
+        let ways = source.ways(state.current.get(&place.cluster).into_iter().flatten());
+        match ways.iter().any(|way| way.is_same_cluster) {
+            true => ways,
+            false => source.ways(state.all()),
         }
-        routes.sort_by_key(|route| {
-            let own = &route.place;
-            (
-                own.endpoints != place.endpoints,
-                own.namespace != place.namespace,
-            )
-        });
-        best_ways(routes, &place.cluster, &place.namespace, is_same)
     }
 
     /// The ways to a handle's server, best first. A handle is the caller's text, so it only chooses
     /// among the routes of its namespace. This scans every route, under the lock.
     pub fn ways_for(&self, handle: &protocol::Handle) -> Vec<Way> {
+        let source = Source {
+            cluster: handle.cluster(),
+            namespace: handle.cluster_namespace(),
+            has_endpoint_of: &|route| handle.came_through(&route.place.endpoints),
+        };
         let namespaces = (handle.namespace(), handle.cluster_namespace());
-        let may_use = |route: &Route| match route.serves.as_str() {
+        let may_use = |route: &&Arc<Route>| match route.serves.as_str() {
             "" => namespaces.0 == namespaces.1 && policy::is_namespace(namespaces.0),
             serves => (serves, &*route.place.namespace) == namespaces,
         };
-        let state = self.state.lock();
-        let is_same = |route: &Route| handle.came_through(&route.place.endpoints);
-        let routes = state.related(handle.cluster(), is_same, may_use);
-        best_ways(routes, handle.cluster(), namespaces.1, is_same)
+        source.ways(self.state.lock().all().filter(may_use))
     }
 
     /// Brings `allocgate_cluster_up` up to date, and drops the retired routes that have expired. It
@@ -247,24 +219,6 @@ impl Upstreams {
             }
         }
     }
-}
-
-/// The first few routes with different endpoints. Those that work come first, then those with the
-/// server's own endpoints, and then those with its cluster's name. Ties keep their order.
-fn best_ways(
-    mut routes: Vec<&Arc<Route>>,
-    name: &str,
-    namespace: &str,
-    is_same: impl Fn(&Route) -> bool,
-) -> Vec<Way> {
-    routes.sort_by_cached_key(|it| (it.is_down(), !is_same(it), it.place.cluster != name));
-    let mut seen = HashSet::new();
-    let distinct = routes.iter().filter(|it| seen.insert(&it.place.endpoints));
-    let ways = distinct.take(MAX_ROUTES).map(|route| Way {
-        route: route.in_namespace(namespace),
-        is_same_cluster: is_same(route),
-    });
-    ways.collect()
 }
 
 #[cfg(test)]
@@ -328,17 +282,31 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn dead_endpoints_do_not_crowd_out_the_one_that_works() {
+    async fn a_renamed_cluster_is_reached_only_under_its_new_name() {
+        let upstreams = Upstreams::new(Duration::from_secs(60), Metrics::new());
+        let cluster = SimulatedCluster::new("eu", Speed::Steady(1));
+        let [old, new] = ["eu", "europe"]
+            .map(crate::simulation::policy)
+            .map(|policy| upstreams.replace(&[spec(&policy, &cluster)]).remove(0));
+        for ways in [
+            upstreams.ways_for(&handle_from(&old)),
+            upstreams.ways_to(&old.place),
+        ] {
+            assert_eq!((ways.len(), &ways[0].route.place), (1, &new.place));
+        }
+    }
+
+    #[tokio::test]
+    async fn old_endpoints_do_not_crowd_out_the_one_in_use() {
         let upstreams = Upstreams::new(Duration::from_secs(60), Metrics::new());
         let policy = crate::simulation::policy("eu");
         let clusters = ["a", "b", "c", "d"].map(|it| SimulatedCluster::new(it, Speed::Steady(1)));
         let routes = (clusters.each_ref()).map(|it| upstreams.replace(&[spec(&policy, it)]));
-        let dead = routes[..3].iter().flat_map(|it| &it[0].place.endpoints);
+        let old = routes[..3].iter().flat_map(|it| &it[0].place.endpoints);
         let place = Place {
-            endpoints: dead.cloned().collect(),
+            endpoints: old.cloned().collect(),
             ..routes[0][0].place.clone()
         };
-        (clusters[..3].iter()).for_each(|cluster| cluster.state().is_down = true);
         assert_eq!(upstreams.ways_to(&place)[0].route.place, routes[3][0].place);
     }
 }

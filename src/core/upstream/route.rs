@@ -47,7 +47,7 @@ pub struct Route {
     pub(super) serves: String,
     pub(super) local: bool,
     /// It has left the policies, and is kept for the servers that came through it.
-    pub(super) is_retired: bool,
+    pub is_retired: bool,
     /// The error says why the policy cannot be used, such as a missing secret.
     pub(super) allocator: Result<Arc<dyn Allocator>, String>,
     pub(super) via: HeaderValue,

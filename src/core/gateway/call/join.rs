@@ -135,7 +135,7 @@ async fn send_until_sure<'c>(
         }
         match schedule::for_match(&tally) {
             Some(next) => sleep_until(next.min(call.options.deadline)).await,
-            None if tally.shows_match_ended() => return Break(Err(Failure::Ended)),
+            None if tally.shows_match_ended() => return Break(Err(wanted.why_not_found(&tally))),
             None => return Continue(Failure::Unavailable(NO_ROUTE)),
         }
         let may_be_full =

@@ -234,7 +234,7 @@ impl Gateway {
         takes_turns: bool,
         permit: &Permit<'_>,
     ) -> Result<ServerLock, Failure> {
-        let is_behind_agent = wanted.is_behind_agent();
+        let is_behind_agent = wanted.is_behind_agent;
         let locks = match is_behind_agent && !takes_turns {
             true => &ServerLocks::default(),
             false => &self.handles.locks,

@@ -1,12 +1,10 @@
 //! Finds or labels a server that was handed over.
 
-use std::slice::from_ref;
-
 use allocgate_api::{DatedStamp, Failure, Handle, Lookup, Stamp, Tenancy};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::{
-    lookup::{Found, NO_ROUTE, Search, SentAttempt, schedule},
+    lookup::{Found, NO_ROUTE, Search, SentAttempt, Tally, schedule},
     routing::timing::ONE_BATCH,
     upstream::{Purpose, Upstreams, Way},
 };
@@ -19,6 +17,8 @@ pub struct Match {
     is_match_label: bool,
     pub handle: Option<Handle>,
     pub ways: Vec<Way>,
+    /// [`Self::prefer_agent`] has found that only agents will be asked.
+    pub is_behind_agent: bool,
 }
 
 impl Match {
@@ -28,6 +28,7 @@ impl Match {
             is_match_label: true,
             handle: Some(handle.clone()),
             ways: upstreams.ways_for(handle),
+            is_behind_agent: false,
         }
     }
 
@@ -42,6 +43,7 @@ impl Match {
             is_match_label: lookup == Lookup::FindMatch,
             handle: None,
             ways: upstreams.ways_to(&attempt.place),
+            is_behind_agent: false,
         }
     }
 
@@ -49,56 +51,60 @@ impl Match {
         self.wanted.stamp
     }
 
-    /// After a cluster has moved to an agent, its old allocator may still answer. The agent is quicker
-    /// and writes nothing for a find, so it becomes the only way if it has this match.
+    /// Chooses between an agent and Agones's allocator, where both may lead to the match. The agent is
+    /// quicker and writes nothing for a find, so it becomes the only way if it has this match.
     pub async fn prefer_agent(&mut self, deadline: Instant) {
-        let is_agent = |way: &&Way| way.route.is_agent() && !way.route.is_down();
-        let Some(agent) = self.ways.iter().find(is_agent) else {
+        // A retired route gets no health checks, so it is not known what answers there.
+        let is_agent = |way: &Way| way.route.is_agent() && !way.route.is_retired;
+        self.is_behind_agent = self.ways.iter().all(is_agent);
+        let agent = (self.ways.iter()).position(|way| is_agent(way) && !way.route.is_down());
+        let Some(at) = agent.filter(|_| !self.is_behind_agent) else {
             return;
         };
-        if self.is_behind_agent() {
-            return;
-        }
         // An agent that stalls must leave time for the allocator.
         let now = Instant::now();
         let give_up_at = now + ONE_BATCH.min((deadline - now) / 4);
-        let search = self.search();
-        if let Ok(Some(found)) = timeout_at(give_up_at, search.once(from_ref(agent))).await {
-            self.ways = vec![Way {
-                route: found.route,
-                is_same_cluster: true,
-            }];
+        match timeout_at(give_up_at, self.search().once(&self.ways[at..=at])).await {
+            Ok(Some(found)) => {
+                self.prefer(&found);
+                self.ways.truncate(1);
+                self.is_behind_agent = true;
+            }
+            _ => self.ways[at..].rotate_left(1),
         }
     }
 
-    /// Puts first the way by which the server was found.
+    /// Puts first the way by which the server was found, which surely leads to its cluster.
     pub fn prefer(&mut self, found: &Found) {
-        (self.ways).sort_by_key(|way| way.route.place.endpoints != found.route.place.endpoints);
+        let is_that_way = |way: &Way| way.route.place.endpoints == found.route.place.endpoints;
+        if let Some(at) = self.ways.iter().position(is_that_way) {
+            self.ways[..=at].rotate_right(1);
+            self.ways[0].is_same_cluster = true;
+        }
     }
 
-    /// Whether no request for this match can reach Agones's allocator, where two hide it from each other.
-    pub fn is_behind_agent(&self) -> bool {
-        self.ways.iter().all(|way| way.route.is_agent())
+    /// What it means that these lookups have stopped without the server.
+    pub fn why_not_found(&self, tally: &Tally) -> Failure {
+        match tally.last_error() {
+            // Calls that expect an agent take no lock, and can hide the server from each other.
+            _ if tally.shows_match_ended() && self.is_behind_agent && !tally.is_surely_absent => {
+                Failure::busy("Agones's allocator answered in place of the agent; repeat the call")
+            }
+            _ if tally.shows_match_ended() && self.is_match_label => Failure::Ended,
+            _ if tally.shows_match_ended() => Failure::MayBeShared,
+            Some(why) => Failure::busy(format!("the server's cluster cannot be asked: {why}")),
+            None => Failure::busy(NO_ROUTE),
+        }
     }
 
     /// Fails with [`Failure::Ended`], or as busy. Without a match label, a server that a later call
     /// has stamped looks like one that has ended, so the failure is [`Failure::MayBeShared`].
     pub async fn find(&self) -> Result<Found, Failure> {
-        let if_absent = match self.is_match_label {
-            true => Failure::Ended,
-            false => Failure::MayBeShared,
-        };
         let search = self.search();
-        let found = search.run(|| self.ways.clone(), schedule::for_match).await;
-        let tally = search.tally();
-        match (found, tally.last_error()) {
-            (Some(found), _) if found.server.tenancy == Tenancy::Orphaned => Err(Failure::Ended),
-            (Some(found), _) => Ok(found),
-            _ if tally.shows_match_ended() => Err(if_absent),
-            (None, Some(why)) => Err(Failure::busy(format!(
-                "the server's cluster cannot be asked: {why}"
-            ))),
-            (None, None) => Err(Failure::busy(NO_ROUTE)),
+        match search.run(|| self.ways.clone(), schedule::for_match).await {
+            Some(found) if found.server.tenancy == Tenancy::Orphaned => Err(Failure::Ended),
+            Some(found) => Ok(found),
+            None => Err(self.why_not_found(&search.tally())),
         }
     }
 

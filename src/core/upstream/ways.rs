@@ -1,0 +1,68 @@
+//! Which routes may lead to a server that was allocated earlier, under policies that have changed.
+//!
+//! A route that has one of the server's endpoints surely leads to its cluster. One that has only its
+//! cluster's name may lead there, or an edit may have pointed the name at another cluster. The routes
+//! in use come first. Retired ones are added only if no route in use is sure.
+
+use std::{collections::HashSet, sync::Arc};
+
+use super::Route;
+
+/// How many routes in use one lookup tries in turn, and how many retired ones.
+const MAX_ROUTES: usize = 3;
+
+/// A route by which to look for a server that was allocated earlier.
+#[derive(Clone)]
+pub struct Way {
+    pub route: Arc<Route>,
+    /// Whether it surely leads to the server's cluster, so that a miss there counts.
+    pub is_same_cluster: bool,
+}
+
+/// Where a server came from, as its handle or its attempt's record says.
+pub struct Source<'a> {
+    pub cluster: &'a str,
+    pub namespace: &'a str,
+    pub has_endpoint_of: &'a dyn Fn(&Route) -> bool,
+}
+
+impl Source<'_> {
+    /// The ways among these routes, best first.
+    pub fn ways<'r>(&self, routes: impl Iterator<Item = &'r Arc<Route>>) -> Vec<Way> {
+        let is_sure = |route: &Route| (self.has_endpoint_of)(route);
+        let (retired, mut in_use): (Vec<_>, Vec<_>) = (routes.map(Arc::as_ref))
+            .filter(|route| route.unusable().is_none())
+            .partition(|route| route.is_retired);
+
+        // The cluster may have been renamed before its endpoints changed.
+        let sure = in_use.iter().chain(&retired).filter(|route| is_sure(route));
+        let names = sure.map(|&route| &*route.place.cluster);
+        let names: HashSet<_> = names.chain([self.cluster]).collect();
+        in_use.retain(|route| names.contains(&*route.place.cluster));
+
+        let mut ways = self.best_of(in_use);
+        if !ways.iter().any(|way| way.is_same_cluster) {
+            ways.extend(self.best_of(retired.into_iter().filter(|it| is_sure(it)).collect()));
+        }
+        ways.sort_by_cached_key(|way| way.route.is_down());
+        ways
+    }
+
+    /// The first few routes with different endpoints.
+    fn best_of(&self, mut routes: Vec<&Route>) -> Vec<Way> {
+        routes.sort_by_cached_key(|route| {
+            (
+                !(self.has_endpoint_of)(route),
+                route.place.cluster != self.cluster,
+                route.place.namespace != self.namespace,
+            )
+        });
+        let mut seen = HashSet::new();
+        routes.retain(|&route| seen.insert(&route.place.endpoints));
+        let ways = routes.into_iter().take(MAX_ROUTES).map(|route| Way {
+            route: route.in_namespace(self.namespace),
+            is_same_cluster: (self.has_endpoint_of)(route),
+        });
+        ways.collect()
+    }
+}
