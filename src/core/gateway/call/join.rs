@@ -95,11 +95,13 @@ async fn send_until_sure<'c>(
     }
     let (mut tally, mut misses_before_a_lookup) = (Tally::default(), MISSES_BEFORE_A_LOOKUP);
     loop {
-        let first = wanted.ways[0].route.clone();
+        let first = wanted.ways[0].clone();
+        // A join whose answer is lost at the wrong cluster could never be cleared.
+        must_look |= seen.is_none() && !first.is_same_cluster;
         // Joins of ended matches could fill the cluster's limit with attempts that only miss. Past
         // their share of it they look first, because lookups can share a request.
         let is_blind = seen.is_none() && !must_look;
-        let permit = is_blind.then(|| first.try_blind_join()).flatten();
+        let permit = is_blind.then(|| first.route.try_blind_join()).flatten();
         if must_look || is_blind && permit.is_none() {
             let found = unless_too_late(call, wanted.find()).await?;
             wanted.prefer(&found);
@@ -138,10 +140,7 @@ async fn send_until_sure<'c>(
             None if tally.shows_match_ended() => return Break(Err(wanted.why_not_found(&tally))),
             None => return Continue(Failure::Unavailable(NO_ROUTE)),
         }
-        let may_be_full =
-            call.request.has_actions() && tally.misses_anywhere() >= misses_before_a_lookup;
-        let may_be_elsewhere = !way.is_same_cluster && seen.is_none();
-        must_look = may_be_full || may_be_elsewhere;
+        must_look = call.request.has_actions() && tally.misses_anywhere() >= misses_before_a_lookup;
     }
 }
 

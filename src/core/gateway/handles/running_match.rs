@@ -54,8 +54,9 @@ impl Match {
     /// Chooses between an agent and Agones's allocator, where both may lead to the match. The agent is
     /// quicker and writes nothing for a find, so it becomes the only way if it has this match.
     pub async fn prefer_agent(&mut self, deadline: Instant) {
-        // A retired route gets no health checks, so it is not known what answers there.
-        let is_agent = |way: &Way| way.route.is_agent() && !way.route.is_retired;
+        // A retired route gets no health checks, so it can seem to be an agent when it is not.
+        let has_choice = self.ways.len() > 1;
+        let is_agent = |way: &Way| way.route.is_agent() && !(way.route.is_retired && has_choice);
         self.is_behind_agent = self.ways.iter().all(is_agent);
         let agent = (self.ways.iter()).position(|way| is_agent(way) && !way.route.is_down());
         let Some(at) = agent.filter(|_| !self.is_behind_agent) else {

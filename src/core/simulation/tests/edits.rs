@@ -134,3 +134,28 @@ fn the_old_and_the_new_endpoints_share_one_in_flight_limit() {
         assert!(in_flight.count() <= 4, "{at}");
     }
 }
+
+#[test]
+fn a_hung_cluster_under_the_same_name_keeps_nobody_from_the_old_one() {
+    let hung = |world: Scenario| {
+        let world = world.at(4000, 0, Repoint(1)).at(4000, 1, Fail(Some(Hang)));
+        world.at(4000, 1, FailLookups(Some(Hang)))
+    };
+    for step in [Then::Find, Then::Join(1), Then::Release] {
+        let run = hung(one_match(&[Batched(0); 2], 3000, &[(5000, step)])).run(0);
+        assert_all_succeed(&run);
+    }
+
+    let mut world = hung(one_match(&[Batched(0); 2], 3000, &[]))
+        .at(0, 0, FailNext(Reset(0)))
+        .at(0, 0, FailLookups(Some(Internal)))
+        .at(4000, 0, FailLookups(None));
+    world.callers[0].key = Some(1);
+    let retry = Caller {
+        at: 5000,
+        ..world.callers[0].clone()
+    };
+    let run = world.call(1, retry).run(0);
+    assert_eq!(run.attempts().len(), 1);
+    assert!(matches!(run.served()[..], [(5000..=6500, 0)]));
+}
