@@ -15,6 +15,12 @@ const MAX_WORDS: usize = 64;
 /// The mean number of shared words is rounded to a quarter of a word. That is fine enough to notice
 /// a word which only a part of a flood has.
 const STEPS_IN_A_WORD: usize = 4;
+/// A word is common if this many other queues have it.
+const COMMON_AMONG: usize = 16;
+/// Every group takes a turn, so a flood with many mixes of common words must not make many groups.
+const BUCKETS: u64 = 16;
+/// A group's likeness wraps round at this, for the same reason.
+const LIKENESSES: usize = 31;
 /// A flood's queues form at shorter intervals than this.
 const QUIET_SPELL: Duration = Duration::from_secs(1);
 
@@ -34,6 +40,9 @@ pub struct Traits {
 pub struct Group {
     /// How many words the queue shares with the average other queue, in quarters.
     likeness: usize,
+    /// A hash of its common words. Where there are several floods, one can have an ordinary queue's
+    /// likeness by chance.
+    bucket: u64,
     came_after_quiet_spell: bool,
     was_served_before: bool,
     has_several_calls: bool,
@@ -95,11 +104,16 @@ impl WordCounts {
     }
 
     pub fn group(&self, traits: &Traits, calls: usize) -> Group {
-        let words = traits.words.0.iter();
-        let shared: usize = words.map(|word| self.queues_with_word[word] - 1).sum();
+        let (mut shared, mut common) = (0, 0);
+        for word in &*traits.words.0 {
+            let others = self.queues_with_word[word] - 1;
+            shared += others;
+            common ^= if others >= COMMON_AMONG { *word } else { 0 };
+        }
         let others = (self.queues - 1).max(1);
         Group {
-            likeness: (shared * STEPS_IN_A_WORD + others / 2) / others,
+            likeness: (shared * STEPS_IN_A_WORD + others / 2) / others % LIKENESSES,
+            bucket: common % BUCKETS,
             came_after_quiet_spell: traits.came_after_quiet_spell,
             was_served_before: traits.was_served_before,
             has_several_calls: calls > 1,
@@ -145,29 +159,37 @@ mod tests {
     ];
 
     #[test]
-    fn ordinary_queues_share_their_group_with_few_of_a_flood_however_it_is_spelled() {
+    fn ordinary_queues_stand_apart_from_any_one_flood_and_from_nearly_every_mix() {
         fastrand::seed(1);
         let now = Instant::now();
-        for (number, flood) in FLOODS.into_iter().enumerate() {
-            let mut counts = WordCounts::default();
-            let mut add = |selector| counts.add(&words(selector), false, now);
-            let flood = Vec::from_iter((0..1500).map(|_| add(flood())));
-            // Many ordinary queues that look alike are no part of the flood either.
-            let fleets = ["arena".into()].into_iter().chain((0..30).map(|_| name()));
-            let ordinary = Vec::from_iter(fleets.map(|name| add(fleet(name))));
-            let groups = Vec::from_iter(flood.iter().map(|traits| counts.group(traits, 1)));
-            for traits in &ordinary {
-                let group = counts.group(traits, 1);
-                let company = groups.iter().filter(|it| **it == group).count();
-                assert!(company <= 30, "flood {number}: {company}");
+        let floods = FLOODS.map(|flood| Vec::from_iter((0..1500).map(|_| words(flood()))));
+        let mut unlucky_rounds = 0;
+        for round in 0..200 {
+            let (mut counts, forms) = (WordCounts::default(), fastrand::usize(1..=3));
+            let mut flood = Vec::new();
+            for form in fastrand::choose_multiple(&floods, forms) {
+                let queues = &form[..fastrand::usize(100..=1500 / forms)];
+                flood.extend(queues.iter().map(|words| counts.add(words, false, now)));
             }
+            // Many ordinary queues that look alike are no part of a flood either.
+            let fleets = ["arena".into()]
+                .into_iter()
+                .chain((0..round % 2 * 30).map(|_| name()));
+            let ordinary =
+                Vec::from_iter(fleets.map(|it| counts.add(&words(fleet(it)), false, now)));
+            let groups = Vec::from_iter(flood.iter().map(|traits| counts.group(traits, 1)));
+            let is_in_a_crowd = ordinary.iter().any(|traits| {
+                let group = counts.group(traits, 1);
+                groups.iter().filter(|it| **it == group).count() > 30
+            });
+            assert!(!is_in_a_crowd || forms > 1, "{round}");
+            unlucky_rounds += usize::from(is_in_a_crowd);
             // Each group has a turn in every round of the usual polls, so there must be few.
-            assert!(
-                IndexSet::<_>::from_iter(groups).len() <= 8,
-                "flood {number}"
-            );
+            let groups = IndexSet::<_>::from_iter(groups).len();
+            assert!(groups <= 40, "{round}: {groups}");
             (flood.iter().chain(&ordinary)).for_each(|traits| counts.remove(traits));
             assert!(counts.queues == 0 && counts.queues_with_word.is_empty());
         }
+        assert!(unlucky_rounds <= 10, "{unlucky_rounds}");
     }
 }

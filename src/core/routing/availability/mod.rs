@@ -158,9 +158,6 @@ impl State {
         self.idle.remove(&(queue.heard_at, kind));
         self.polls.remove(kind, queue);
         change(queue);
-        if let (Some(traits), Some(_)) = (&queue.traits, queue.first()) {
-            queue.group = self.word_counts.group(traits, queue.waiting_calls);
-        }
         self.polls.insert(kind, queue);
         if queue.has_free_turns() {
             queue.wake_first();
@@ -194,6 +191,16 @@ impl State {
         });
         if let Some(traits) = traits {
             self.word_counts.remove(&traits);
+        }
+    }
+
+    /// A queue's group goes out of date as other queues come and go.
+    fn regroup(&mut self, kind: Kind, now: Instant) {
+        let queue = &self.queues[&kind];
+        let group =
+            (queue.traits.as_ref()).map(|it| self.word_counts.group(it, queue.waiting_calls));
+        if let Some(group) = group.filter(|group| *group != queue.group) {
+            self.edit(kind, now, |queue| queue.group = group);
         }
     }
 

@@ -91,8 +91,10 @@ impl Ticket {
         }
     }
 
-    /// Stands in the queue. `wake` is notified when the call's turn may have come.
+    /// Stands in the queue. `wake` is notified when the call's turn may have come. A waiting call
+    /// does this at least once a second, which keeps the queue's group up to date.
     pub fn enter(&mut self, wake: &Arc<Notify>) {
+        self.hold.state().regroup(self.hold.kind, Instant::now());
         if !std::mem::replace(&mut self.is_enqueued, true) {
             (self.hold).edit(|queue, _| queue.enter(self.position, wake.clone()));
         }

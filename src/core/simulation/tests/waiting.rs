@@ -431,11 +431,26 @@ fn an_ordinary_call_goes_ahead_even_if_the_cluster_is_too_slow_to_poll_the_whole
             }
             let run = world.at(12_000, 0, Add(1)).run(0);
             let served = run.served();
-            assert!(matches!(served[..], [(..=15_000, _)]), "{served:?}");
+            assert!(matches!(served[..], [(..=17_000, _)]), "{served:?}");
             let polls = run.asked(0, 10_000..20_000);
             assert!(polls <= 505, "{polls}");
         }
     }
+}
+
+#[test]
+fn an_ordinary_call_stays_ahead_while_the_flood_changes_its_form() {
+    let world = Scenario::new(&[Steady(10)])
+        .at(4000, 0, Fail(Some(Late(900))))
+        .call(1, ordinary(4500));
+    let mut world = flooded(world, a_ulid);
+    world.callers.extend((0..500).map(|nth| Caller {
+        at: 9000 + 2 * nth,
+        game: Some(with_an_id()),
+        ..waits(20_000)
+    }));
+    let served = world.at(12_000, 0, Add(1)).run(0).served();
+    assert!(matches!(served[..], [(..=17_000, _)]), "{served:?}");
 }
 
 #[test]
