@@ -22,19 +22,15 @@ mod tally;
 use std::{sync::Arc, time::Duration};
 
 use allocgate_api::{DatedStamp, Lookup, Server, Tenancy, is_from_earlier_match};
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 
 pub use self::{
     sent_attempt::{SentAttempt, wall_clock},
     tally::{LookupEnd, Tally},
 };
 use crate::{
-    routing::{
-        Outcome,
-        timing::{ONE_BATCH, OVERDUE},
-    },
+    routing::{Outcome, timing::OVERDUE},
     upstream::{Looked, Purpose, Route, Way},
 };
 
@@ -94,47 +90,37 @@ impl Search {
     }
 
     /// Makes one lookup. It tries the ways in their order, until one gives an answer that counts.
-    ///
-    /// A way that is slow does not hold up the next. Both may then reach one allocator, where one
-    /// hides the server from the other, so a miss counts only once both have ended.
+    /// Two at once could reach one allocator, where one would hide the server from the other.
     pub async fn once(&self, ways: &[Way]) -> Option<Found> {
         self.tally.lock().begin(Instant::now());
         let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
-        let (mut unasked, mut asking, mut answer) = (ways.iter(), FuturesUnordered::new(), None);
-        loop {
-            if answer.is_none() {
-                asking.extend(unasked.next().map(|way| self.ask(way)));
-            }
-            let (way, Looked { outcome, is_exact }) = match timeout(ONE_BATCH, asking.next()).await
-            {
-                Ok(Some(ended)) => ended,
-                Ok(None) => break,
-                Err(_) => continue,
-            };
+        let mut answer = None;
+        for Way {
+            route,
+            is_same_cluster,
+        } in ways
+        {
+            let looked = route.look_up(self.lookup, self.wanted, self.purpose, self.time_limit);
+            let Looked { outcome, is_exact } = looked.await;
             match outcome {
                 Outcome::Allocated(server) if is_exact || !self.runs_a_later_match(&server) => {
-                    let route = way.route.clone();
+                    let route = route.clone();
                     return Some(Found { server, route });
                 }
                 Outcome::Contention { .. } => answer = Some(LookupEnd::Contention),
-                Outcome::Allocated(_) | Outcome::Empty if !way.is_same_cluster => {}
-                Outcome::Allocated(_) | Outcome::Empty if is_exact => {
-                    self.tally.lock().is_surely_absent = true;
-                    answer = Some(LookupEnd::Miss);
-                    break;
+                Outcome::Allocated(_) | Outcome::Empty => {
+                    answer = is_same_cluster.then_some(LookupEnd::Miss);
+                    self.tally.lock().is_surely_absent = *is_same_cluster && is_exact;
                 }
-                Outcome::Allocated(_) | Outcome::Empty => answer = answer.or(Some(LookupEnd::Miss)),
                 failed => failure = failure.or_else(|| Some(failed.message().to_owned())),
+            }
+            if answer.is_some() {
+                break;
             }
         }
         let end = answer.or(failure.map(LookupEnd::Failed));
         (self.tally.lock()).end(end.unwrap_or(LookupEnd::MissElsewhere), Instant::now());
         None
-    }
-
-    async fn ask<'w>(&self, way: &'w Way) -> (&'w Way, Looked) {
-        let looked = (way.route).look_up(self.lookup, self.wanted, self.purpose, self.time_limit);
-        (way, looked.await)
     }
 
     /// Whether Agones's allocator chose this server by a share label from an earlier match.

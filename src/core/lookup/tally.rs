@@ -45,7 +45,7 @@ pub struct Tally {
 impl Tally {
     pub fn begin(&mut self, now: Instant) {
         self.made += 1;
-        (self.last_began, self.is_surely_absent) = (Some(now), false);
+        self.last_began = Some(now);
     }
 
     pub fn end(&mut self, end: LookupEnd, now: Instant) {

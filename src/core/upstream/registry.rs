@@ -307,6 +307,6 @@ mod tests {
             endpoints: old.cloned().collect(),
             ..routes[0][0].place.clone()
         };
-        assert_eq!(upstreams.ways_to(&place)[0].route.place, routes[3][0].place);
+        assert_eq!(upstreams.ways_to(&place)[3].route.place, routes[3][0].place);
     }
 }

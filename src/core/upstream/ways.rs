@@ -1,8 +1,8 @@
 //! Which routes may lead to a server that was allocated earlier, under policies that have changed.
 //!
 //! A route that has one of the server's endpoints surely leads to its cluster. One that has only its
-//! cluster's name may lead there, or an edit may have pointed the name at another cluster. The routes
-//! in use come first. Retired ones are added only if no route in use is sure.
+//! cluster's name may lead there, or an edit may have pointed the name at another cluster. Routes that
+//! have left the policies are *retired*, and are used only if no route in use is sure.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -44,7 +44,7 @@ impl Source<'_> {
         if !ways.iter().any(|way| way.is_same_cluster) {
             ways.extend(self.best_of(retired.into_iter().filter(|it| is_sure(it)).collect()));
         }
-        ways.sort_by_cached_key(|way| way.route.is_down());
+        ways.sort_by_cached_key(|way| (way.route.is_down(), !way.is_same_cluster));
         ways
     }
 

@@ -314,17 +314,16 @@ async fn a_running_match_is_reached_through_the_agent_although_its_old_allocator
 
 #[needs(agones)]
 #[tokio::test]
-async fn joins_leave_an_agent_that_the_policy_no_longer_names() {
+async fn a_new_match_is_not_joined_through_an_agent_that_the_policy_no_longer_names() {
     let eu = LiveCluster::start("agent-left").await;
     eu.add_fleet(lobbies("arena", 2, 4)).await;
     let agent = eu.agent(&[]).await;
     let gateway = Gateway::start(&[eu.policy_for(&[&agent])]).await;
-    let earlier = gateway.call().grpc().await;
+    gateway.call().grpc().await.server();
     gateway.set_policies(&[eu.policy()]).await;
-    for began in [earlier, gateway.call().grpc().await] {
-        let join = gateway.call().header(HANDLE, handle_of(&began));
-        assert_eq!(seat(&join, "ana").grpc().await.server(), began.server());
-    }
+    let began = gateway.call().grpc().await;
+    let join = gateway.call().header(HANDLE, handle_of(&began));
+    assert_eq!(seat(&join, "ana").grpc().await.server(), began.server());
     let served = r#"allocgate_agent_calls_total{code="OK",operation="allocate"}"#;
     assert_eq!(agent.metric(served).await, 1.0);
 }
