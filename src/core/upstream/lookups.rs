@@ -8,7 +8,7 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, SemaphorePermit, oneshot},
-    time::timeout,
+    time::{Instant, timeout},
 };
 
 use super::{Method, Place, Route, outcome};
@@ -220,9 +220,13 @@ impl Route {
                 Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
                 _ => None,
             };
+            self.unanswered_since
+                .lock()
+                .get_or_insert_with(Instant::now);
             let stream = self.allocator.clone()?.connect().await?;
             let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
             let reply = (stream.send)(Method::Allocate, headers, frame).await;
+            *self.unanswered_since.lock() = None;
             Ok(Looked {
                 is_exact: reply.is_from_agent(),
                 outcome: outcome::of_reply(reply, self.source(&stream.address)),

@@ -128,6 +128,7 @@ impl Upstreams {
             serves: policy.namespace.clone(),
             local: spec.local,
             is_retired: false,
+            unanswered_since: Arc::default(),
             lookups,
             allocator: spec.allocator.clone(),
             via: self.via.clone(),
@@ -151,6 +152,7 @@ impl Upstreams {
                 if !in_use.contains(&key(route)) && state.retired.len() < MAX_RETIRED_ROUTES {
                     let retired = Route {
                         is_retired: true,
+                        unanswered_since: Arc::default(),
                         ..Route::clone(route)
                     };
                     state.retired.insert(key(route), (Arc::new(retired), until));

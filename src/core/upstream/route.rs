@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::HeaderValue;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
@@ -10,7 +11,7 @@ use super::{
     AddressHistory, AddressReport, Allocator, Cluster, Health, InFlightPermit, Stream,
     lookups::Lookups,
 };
-use crate::routing::Outcome;
+use crate::routing::{Outcome, timing::TWO_BATCHES};
 
 /// Enough to find a cluster again, on any replica and after a reload. Stored in Redis records.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -48,6 +49,8 @@ pub struct Route {
     pub(super) local: bool,
     /// It has left the policies, and is kept for the servers that came through it.
     pub is_retired: bool,
+    /// When the first lookup was sent that no answer has followed.
+    pub(super) unanswered_since: Arc<Mutex<Option<Instant>>>,
     /// The error says why the policy cannot be used, such as a missing secret.
     pub(super) allocator: Result<Arc<dyn Allocator>, String>,
     pub(super) via: HeaderValue,
@@ -96,6 +99,12 @@ impl Route {
 
     pub fn is_down(&self) -> bool {
         self.health(Instant::now()) != Health::Working
+    }
+
+    /// Whether its lookups go unanswered. No breaker counts those, and an endpoint that hangs can
+    /// still pass its health checks.
+    pub(super) fn stalls(&self) -> bool {
+        (self.unanswered_since.lock()).is_some_and(|at| at.elapsed() >= TWO_BATCHES)
     }
 
     /// An answer says for itself whether it is an agent's. This is for choosing how to ask.

@@ -44,7 +44,13 @@ impl Source<'_> {
         if !ways.iter().any(|way| way.is_same_cluster) {
             ways.extend(self.best_of(retired.into_iter().filter(|it| is_sure(it)).collect()));
         }
-        ways.sort_by_cached_key(|way| (way.route.is_down(), !way.is_same_cluster));
+        ways.sort_by_cached_key(|way| {
+            (
+                way.route.stalls(),
+                way.route.is_down(),
+                !way.is_same_cluster,
+            )
+        });
         ways
     }
 
