@@ -226,11 +226,12 @@ impl Route {
             let stream = self.allocator.clone()?.connect().await?;
             let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
             let reply = (stream.send)(Method::Allocate, headers, frame).await;
-            *self.unanswered_since.lock() = None;
-            Ok(Looked {
-                is_exact: reply.is_from_agent(),
-                outcome: outcome::of_reply(reply, self.source(&stream.address)),
-            })
+            let is_exact = reply.is_from_agent();
+            let outcome = outcome::of_reply(reply, self.source(&stream.address));
+            if outcome.is_healthy() {
+                *self.unanswered_since.lock() = None;
+            }
+            Ok(Looked { outcome, is_exact })
         };
         let outcome = match timeout(time_limit, ask).await {
             Ok(Ok(looked)) => return looked,

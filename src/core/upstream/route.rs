@@ -49,7 +49,7 @@ pub struct Route {
     pub(super) local: bool,
     /// It has left the policies, and is kept for the servers that came through it.
     pub is_retired: bool,
-    /// When the first lookup was sent that no answer has followed.
+    /// When the first lookup was sent that no usable answer has followed.
     pub(super) unanswered_since: Arc<Mutex<Option<Instant>>>,
     /// The error says why the policy cannot be used, such as a missing secret.
     pub(super) allocator: Result<Arc<dyn Allocator>, String>,
@@ -101,7 +101,7 @@ impl Route {
         self.health(Instant::now()) != Health::Working
     }
 
-    /// Whether its lookups go unanswered. No breaker counts those, and an endpoint that hangs can
+    /// Whether its lookups fail or go unanswered. No breaker counts those, and such an endpoint can
     /// still pass its health checks.
     pub(super) fn stalls(&self) -> bool {
         (self.unanswered_since.lock()).is_some_and(|at| at.elapsed() >= TWO_BATCHES)

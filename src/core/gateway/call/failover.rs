@@ -312,12 +312,10 @@ impl<'f, 'c, W: Waiting> Failover<'f, 'c, W> {
             .race
             .running()
             .any(|other| other.target.cluster == target.cluster);
-        let barred = (self
-            .race
-            .in_doubt
-            .bars(|place| place.may_be(&target.route.place)))
-        .or_else(|| is_running.then_some(Verdict::Failed))
-        .or_else(|| self.waiting.barred_from(target.cluster, now));
+        let place = &target.route.place;
+        let barred = (self.race.in_doubt.bars(|other| other.may_be(place)))
+            .or_else(|| is_running.then_some(Verdict::Failed))
+            .or_else(|| self.waiting.barred_from(target.cluster, now));
         if let Some(verdict) = barred {
             self.note(verdict);
             return false;

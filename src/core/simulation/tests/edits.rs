@@ -161,18 +161,19 @@ fn a_hung_cluster_under_the_same_name_keeps_nobody_from_the_old_one() {
 }
 
 #[test]
-fn an_old_endpoint_that_hangs_is_asked_last_from_then_on() {
-    // The old endpoint is another way into the same cluster, which the simulation cannot model. So
-    // this checks only the order in which the two are asked.
-    let steps = [(5000, Then::Find), (20_000, Then::Find)];
-    let run = one_match(&[Steady(10); 2], 2000, &steps)
-        .at(4000, 0, Repoint(1))
-        .at(4000, 0, FailLookups(Some(Hang)))
-        .run(0);
-    let first_asked = |cluster: usize, after| {
-        let requests = run.clusters[cluster].requests.iter();
-        requests.map(|it| it.at).find(|at| *at >= after).unwrap()
-    };
-    assert!(first_asked(0, 5000) < first_asked(1, 5000));
-    assert!(first_asked(1, 20_000) < first_asked(0, 20_000));
+fn an_old_endpoint_that_hangs_or_fails_is_asked_last_from_then_on() {
+    // The simulation cannot give one cluster two endpoints, so this checks only the order of asking.
+    for fault in [Hang, Internal] {
+        let steps = [(5000, Then::Find), (20_000, Then::Find)];
+        let run = one_match(&[Steady(10); 2], 2000, &steps)
+            .at(4000, 0, Repoint(1))
+            .at(4000, 0, FailLookups(Some(fault)))
+            .run(0);
+        let first_asked = |cluster: usize, after| {
+            let requests = run.clusters[cluster].requests.iter();
+            requests.map(|it| it.at).find(|at| *at >= after).unwrap()
+        };
+        assert!(first_asked(0, 5000) < first_asked(1, 5000), "{fault:?}");
+        assert!(first_asked(1, 20_000) < first_asked(0, 20_000), "{fault:?}");
+    }
 }
