@@ -451,8 +451,10 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
         );
         match (call.then, call.server()) {
             (Some(Then::Release), Some(_)) => {
+                let has_lost_its_route = most_abandoned(scenario, run) > 0
+                    && has(scenario, |change| matches!(change, Change::Repoint(_)));
                 let may_be_lost = is_shared
-                    || most_abandoned(scenario, run) > 0
+                    || has_lost_its_route
                     || has(scenario, |change| change == Change::WipeStore);
                 assert!(
                     server.is_orphaned() || may_be_lost,
