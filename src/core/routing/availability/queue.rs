@@ -7,6 +7,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     Position,
     likeness::{Group, Traits},
+    ticket::within,
 };
 use crate::routing::{
     Outcome,
@@ -138,7 +139,7 @@ impl WaitQueue {
             };
             self.poll_due = now + pause;
         }
-        let was_lately_empty = self.empty_at.is_some_and(|at| now < at + OVERDUE);
+        let was_lately_empty = within(self.empty_at, OVERDUE, now);
         match outcome {
             // Turns that nobody is waiting for would pile up, and be spent on an empty cluster.
             Some(Outcome::Allocated(_)) if self.waiting_calls == 0 && !was_lately_empty => {}

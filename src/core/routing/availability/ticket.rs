@@ -142,7 +142,7 @@ impl Drop for Ticket {
 
 impl QueuedAttempt {
     pub fn end(mut self, outcome: &Outcome) {
-        // That one call had no time left says nothing about the cluster.
+        // A request that ran out of time before it was sent says nothing about the cluster.
         self.outcome = (!matches!(outcome, Outcome::TooLate)).then(|| outcome.clone());
     }
 }
@@ -186,6 +186,6 @@ impl Drop for Hold {
     }
 }
 
-fn within(at: Option<Instant>, time: Duration, now: Instant) -> bool {
+pub(super) fn within(at: Option<Instant>, time: Duration, now: Instant) -> bool {
     at.is_some_and(|at| now < at + time)
 }
