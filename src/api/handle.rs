@@ -142,12 +142,9 @@ impl Handle {
         &self.contents().cluster_namespace
     }
 
-    /// Whether one of these is an endpoint through which the server was allocated.
-    pub fn came_through(&self, endpoints: &[String]) -> bool {
-        let own = &self.contents().endpoints;
-        endpoints
-            .iter()
-            .any(|endpoint| own.contains(&fingerprint(endpoint)))
+    /// The [`fingerprint`] of each endpoint of the policy through which the server was allocated.
+    pub fn endpoints(&self) -> &[u32] {
+        &self.contents().endpoints
     }
 
     /// The id of the record that would replay this server.
@@ -173,7 +170,7 @@ fn seal(message: &[u8]) -> (Stamp, [u8; CHECK_BYTES]) {
 
 /// A short hash of an endpoint. It recognises the address among the policies', and does not reveal
 /// one to dial.
-fn fingerprint(endpoint: &str) -> u32 {
+pub fn fingerprint(endpoint: &str) -> u32 {
     let mut crc = flate2::Crc::new();
     crc.update(endpoint.as_bytes());
     crc.sum()
@@ -236,7 +233,7 @@ mod tests {
         let read = Handle::parse(one.as_str().as_bytes()).unwrap();
         let names = (read.namespace(), read.cluster(), read.cluster_namespace());
         assert_eq!(names, ("shooter", "eu 1/é", "games"));
-        assert!(read.came_through(&["b.example.com:443".into()]));
+        assert_eq!(read.endpoints()[1], fingerprint("b.example.com:443"));
         assert_eq!(
             read.dated_stamp().sent_at,
             stamp::time_of(1_800_000_000_123)
@@ -260,8 +257,7 @@ mod tests {
             handle.cluster_namespace(),
         );
         assert_eq!(names, ("shooter", "eu-1", "games"));
-        assert!(handle.came_through(&["other:443".into(), "eu-1.example.com:443".into()]));
-        assert!(!handle.came_through(&["other:443".into()]));
+        assert_eq!(handle.endpoints(), [fingerprint("eu-1.example.com:443")]);
         assert_eq!(handle.key().unwrap(), "abcd");
         assert_eq!(handle.dated_stamp().sent_at, None);
     }

@@ -24,7 +24,7 @@ pub mod wire;
 
 pub use details::ClusterReport;
 pub use duration::parse_duration;
-pub use handle::{Handle, Origin};
+pub use handle::{Handle, Origin, fingerprint};
 pub use operation::Operation;
 pub use request::{
     Forward, Request,

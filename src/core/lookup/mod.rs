@@ -6,7 +6,7 @@
 //! - It may have overtaken the allocation that it looks for.
 //! - Within one batch, Agones hides a server from every request but the first that asks for it.
 //! - After a policy edit, the cluster's name may lead to another cluster. A miss there counts for
-//!   nothing.
+//!   nothing, until a hit has shown that it is the same cluster.
 //! - Backfills can take a server in every batch, and so hide it from any number of lookups.
 //!
 //! An agent hides nothing, so one miss there shows that a match has ended. It shows no more of an
@@ -95,22 +95,20 @@ impl Search {
         self.tally.lock().begin(Instant::now());
         let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
-        for Way {
-            route,
-            is_same_cluster,
-        } in ways
-        {
+        for way in ways {
+            let (route, is_same_cluster) = (&way.route, way.is_same_cluster);
             let looked = route.look_up(self.lookup, self.wanted, self.purpose, self.time_limit);
             let Looked { outcome, is_exact } = looked.await;
             match outcome {
                 Outcome::Allocated(server) if is_exact || !self.runs_a_later_match(&server) => {
+                    way.note_server_found();
                     let route = route.clone();
                     return Some(Found { server, route });
                 }
                 Outcome::Contention { .. } => answer = Some(LookupEnd::Contention),
                 Outcome::Allocated(_) | Outcome::Empty => {
                     answer = is_same_cluster.then_some(LookupEnd::Miss);
-                    self.tally.lock().is_surely_absent = *is_same_cluster && is_exact;
+                    self.tally.lock().is_surely_absent = is_same_cluster && is_exact;
                 }
                 failed => failure = failure.or_else(|| Some(failed.message().to_owned())),
             }

@@ -115,6 +115,9 @@ pub struct State {
     pub lookup_fault: Option<Fault>,
     /// This is only for the lookups that would label a server.
     pub label_fault: Option<Fault>,
+    /// These are only for requests to the first of its two endpoints, and take precedence.
+    pub first_read_fault: Option<Fault>,
+    pub first_write_fault: Option<Fault>,
     pub requests: Vec<Request>,
     /// How many servers were Ready, after each change.
     pub ready: Vec<(u64, usize)>,
@@ -135,6 +138,8 @@ impl SimulatedCluster {
             next_faults: VecDeque::new(),
             lookup_fault: None,
             label_fault: None,
+            first_read_fault: None,
+            first_write_fault: None,
             requests: Vec::new(),
             ready: vec![(0, 0)],
             shunned_at: Vec::new(),
@@ -164,9 +169,20 @@ impl SimulatedCluster {
 
     /// One replica's connection to it.
     pub fn allocator(&self) -> Arc<dyn Allocator> {
+        self.connection(true)
+    }
+
+    /// The same, by another endpoint.
+    pub fn second_allocator(&self) -> Arc<dyn Allocator> {
+        self.connection(false)
+    }
+
+    fn connection(&self, is_first: bool) -> Arc<dyn Allocator> {
+        let port = if is_first { 443 } else { 8443 };
         Arc::new(Connection {
             cluster: self.me.upgrade().unwrap(),
-            address: AddressHistory::new(&format!("{}.example.com:443", self.name)),
+            address: AddressHistory::new(&format!("{}.example.com:{port}", self.name)),
+            is_first,
         })
     }
 
@@ -207,7 +223,12 @@ impl SimulatedCluster {
         )
     }
 
-    fn receive(&self, fields: &HeaderMap, frame: &Bytes) -> BoxFuture<'static, RawReply> {
+    fn receive(
+        &self,
+        fields: &HeaderMap,
+        frame: &Bytes,
+        by_first: bool,
+    ) -> BoxFuture<'static, RawReply> {
         let message = frame.slice(grpc::PREFIX_LEN..);
         // Only an agent is sent several parts. The last is for Ready servers, and has the stamp that
         // lookups name first.
@@ -219,10 +240,14 @@ impl SimulatedCluster {
             .as_ref()
             .and_then(|patch| patch.labels.get(allocgate_api::ATTEMPT_LABEL));
         let mut state = self.state();
-        let fault = match looks_for {
+        let at_first = match (&looks_for, label) {
+            (Some(_), None) => state.first_read_fault,
+            _ => state.first_write_fault,
+        };
+        let fault = at_first.filter(|_| by_first).or_else(|| match looks_for {
             Some(_) => (label.and(state.label_fault)).or(state.lookup_fault),
             None => state.next_faults.pop_front().or(state.fault),
-        };
+        });
         state.requests.push(Request {
             call: fields
                 .get(&headers::REQUEST_ID)
@@ -371,14 +396,16 @@ fn status(code: u32, message: &str) -> RawReply {
 struct Connection {
     cluster: Arc<SimulatedCluster>,
     address: Arc<AddressHistory>,
+    is_first: bool,
 }
 
 impl Connection {
     fn stream(&self) -> Option<Stream> {
         let (cluster, state) = (self.cluster.clone(), self.cluster.state());
+        let by_first = self.is_first;
         (state.fault != Some(Fault::NoConnection)).then(|| Stream {
             address: self.address.clone(),
-            send: Box::new(move |_, fields, frame| cluster.receive(&fields, &frame)),
+            send: Box::new(move |_, fields, frame| cluster.receive(&fields, &frame, by_first)),
         })
     }
 }
@@ -386,6 +413,11 @@ impl Connection {
 impl Allocator for Connection {
     fn endpoints(&self) -> Vec<String> {
         vec![self.address.endpoint.clone()]
+    }
+
+    fn without(&self, endpoints: &[String]) -> Option<Arc<dyn Allocator>> {
+        assert_eq!(endpoints, self.endpoints(), "it has only one");
+        None
     }
 
     fn health(&self, now: Instant) -> Health {

@@ -54,14 +54,36 @@ fn has(scenario: &Scenario, is_wanted: impl Fn(Change) -> bool) -> bool {
         .any(|(.., change)| is_wanted(*change))
 }
 
-/// How many servers the gateways may have reported as abandoned. A cluster's metrics go with its name.
-fn most_abandoned(scenario: &Scenario, run: &Run) -> usize {
-    let has_lost_metrics = scenario.retention.is_zero() && has(scenario, |it| it == Change::Rename);
-    if has_lost_metrics {
-        usize::MAX
-    } else {
-        run.abandoned
-    }
+/// When this edit was made to a policy that leads to the cluster, at that time or another.
+fn edits(scenario: &Scenario, cluster: usize, edit: Change) -> impl Iterator<Item = u64> {
+    let made_to = move |policy: usize, wanted: Change| {
+        let changes = scenario.changes.iter();
+        changes.filter(move |(_, index, change)| (*index, *change) == (policy, wanted))
+    };
+    let leads_there = move |policy: &usize| {
+        *policy == cluster || made_to(*policy, Change::Repoint(cluster)).count() > 0
+    };
+    let policies = (0..scenario.policies.len()).filter(leads_there);
+    policies.flat_map(move |policy| made_to(policy, edit).map(|(at, ..)| *at))
+}
+
+fn is_renamed(scenario: &Scenario, cluster: usize) -> bool {
+    edits(scenario, cluster, Change::Rename).count() > 0
+}
+
+/// Whether edits may have left a replica that has restarted with no route to the cluster's servers.
+fn may_lose_its_route(scenario: &Scenario, cluster: usize) -> bool {
+    let is_repointed = scenario.changes.iter().any(|&(_, policy, change)| {
+        matches!(change, Change::Repoint(to) if policy == cluster || to == cluster)
+    });
+    let has_new_endpoint = edits(scenario, cluster, Change::NewEndpoint).count() > 0;
+    scenario.retention.is_zero()
+        && (is_repointed || is_renamed(scenario, cluster) && has_new_endpoint)
+}
+
+/// A cluster's count of abandoned servers goes with its name.
+fn loses_its_metrics(scenario: &Scenario, cluster: usize) -> bool {
+    scenario.retention.is_zero() && is_renamed(scenario, cluster)
 }
 
 fn loses_the_answer(request: &Request) -> bool {
@@ -85,7 +107,7 @@ fn attempts_keep_to_the_rules(
         );
         // The gateway does not know the pace of a cluster under a new name.
         if let (1.., Speed::Steady(takes)) = (nth, scenario.speeds[*cluster])
-            && !has(scenario, |change| change == Change::Rename)
+            && !edits(scenario, *cluster, Change::Rename).any(|at| at <= request.at)
         {
             let deadline = call.arrived + call.caller.deadline;
             assert!(
@@ -103,13 +125,9 @@ fn attempts_keep_to_the_rules(
             let has_aged_out = call.caller.wait.is_some() && again.at >= request.at + 3000;
             // To the gateway, a second name that leads there is another cluster.
             let has_a_second_name = scenario.changes.iter().any(|&(at, policy, change)| {
-                let gives_one = match change {
-                    Change::Repoint(to) => to == *cluster && policy != *cluster,
-                    Change::Rename => at >= call.arrived,
-                    _ => false,
-                };
-                gives_one && at <= again.at
-            });
+                change == Change::Repoint(*cluster) && policy != *cluster && at <= again.at
+            }) || edits(scenario, *cluster, Change::Rename)
+                .any(|at| (call.arrived..=again.at).contains(&at));
             assert!(
                 has_aged_out || has_a_second_name,
                 "asked again while in doubt: {}",
@@ -362,19 +380,18 @@ fn each_server_has_one_owner(scenario: &Scenario, run: &Run, seed: u64) {
         }
         let call = &run.calls[attempt.call.unwrap()];
         let is_keyed = call.caller.key(call.by).is_some();
-        let has_no_route = scenario.retention.is_zero()
-            && scenario.changes.iter().any(|(_, policy, change)| matches!(change, Change::Repoint(to) if *policy == index || *to == index));
         let store_failed = is_keyed
             && (was_wiped || has(scenario, |change| matches!(change, Change::PauseStore(_))));
         assert!(
-            !scenario.rules.stamped || has_no_route || store_failed,
-            "seed {seed}: leaked: {attempt:?}"
+            !scenario.rules.stamped || may_lose_its_route(scenario, index) || store_failed,
+            "seed {seed}: leaked: {attempt:?} in {:?}",
+            scenario.changes
         );
         // Only a store that has lost its data can lose a server without a word.
-        counted += usize::from(!was_wiped);
+        counted += usize::from(!was_wiped && !loses_its_metrics(scenario, index));
     }
     assert!(
-        counted <= most_abandoned(scenario, run),
+        counted <= run.abandoned,
         "seed {seed}: {counted} leaked, and {} were counted",
         run.abandoned
     );
@@ -451,8 +468,9 @@ fn later_calls_are_told_the_truth(scenario: &Scenario, run: &Run, seed: u64) {
         );
         match (call.then, call.server()) {
             (Some(Then::Release), Some(_)) => {
-                let has_lost_its_route = most_abandoned(scenario, run) > 0
-                    && has(scenario, |change| matches!(change, Change::Repoint(_)));
+                let cluster = Run::cluster_of(name);
+                let has_lost_its_route = may_lose_its_route(scenario, cluster)
+                    && (run.abandoned > 0 || loses_its_metrics(scenario, cluster));
                 let may_be_lost = is_shared
                     || has_lost_its_route
                     || has(scenario, |change| change == Change::WipeStore);

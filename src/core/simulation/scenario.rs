@@ -54,6 +54,10 @@ pub enum Change {
     MaxInFlight(Option<u32>),
     /// The cluster's policy now leads to this other cluster.
     Repoint(usize),
+    /// The policy now has the second endpoint of its cluster, in place of the first.
+    NewEndpoint,
+    /// Only requests to the first endpoint fail: its reads in one way, and its writes in another.
+    FailOldEndpoint(Option<Fault>, Option<Fault>),
     /// Only the policy's `clusterName` changes.
     Rename,
     /// Health checks say so. It may answer requests all the same.
@@ -107,8 +111,10 @@ pub struct ClusterRecord {
     pub allocated: Vec<GameServer>,
 }
 
-/// A gateway, and its connection to every cluster.
-type Replica = (Arc<Gateway>, Vec<Arc<dyn Allocator>>);
+/// A gateway, and its connections to both endpoints of every cluster.
+type Replica = (Arc<Gateway>, Vec<[Arc<dyn Allocator>; 2]>);
+/// The cluster to which a policy leads, and by which of its endpoints.
+type Lead = (usize, usize);
 
 /// A scenario that is running.
 pub struct World {
@@ -169,7 +175,7 @@ impl Scenario {
         changes.sort_by_key(|(at, ..)| *at);
         let (mut policies, mut leads_to) = (
             self.policies.clone(),
-            Vec::from_iter(0..self.policies.len()),
+            Vec::from_iter((0..self.policies.len()).map(|cluster| (cluster, 0))),
         );
         world.publish(&policies, &leads_to);
         // The callers begin when this task first sleeps, and so after the changes at time zero.
@@ -187,7 +193,8 @@ impl Scenario {
                 Change::Drain(drain) => policies[index].drain = drain,
                 Change::MaxInFlight(limit) => policies[index].max_in_flight = limit,
                 Change::Rename => policies[index].cluster_name.push('x'),
-                Change::Repoint(other) => leads_to[index] = other,
+                Change::Repoint(other) => leads_to[index] = (other, 0),
+                Change::NewEndpoint => leads_to[index].1 = 1,
                 _ => {
                     world.change(index, change).await;
                     shut_down_at =
@@ -230,7 +237,9 @@ impl World {
             None => Store::Memory(Memory::default()),
         });
         let replica = |_| {
-            let connections = clusters.iter().map(|cluster| cluster.allocator());
+            let connections = clusters
+                .iter()
+                .map(|it| [it.allocator(), it.second_allocator()]);
             (replica(scenario, &store), connections.collect())
         };
         Self {
@@ -242,18 +251,18 @@ impl World {
         }
     }
 
-    fn publish(&self, policies: &[Policy], leads_to: &[usize]) {
+    fn publish(&self, policies: &[Policy], leads_to: &[Lead]) {
         for (gateway, connections) in &self.replicas {
-            let spec = |(policy, to): (_, &usize)| RouteSpec {
+            let spec = |(policy, &(to, endpoint)): (_, &Lead)| RouteSpec {
                 policy,
-                allocator: Ok(connections[*to].clone()),
+                allocator: Ok(connections[to][endpoint].clone()),
                 local: false,
             };
             let specs = Vec::from_iter(policies.iter().zip(leads_to).map(spec));
             gateway.publish(Arc::new(PolicySet::new(policies.to_vec())), &specs);
             gateway.upstreams.tidy();
             // The replica has been running for a while, so it knows how fast each cluster is.
-            for (route, to) in gateway
+            for (route, (to, _)) in gateway
                 .snapshot()
                 .routes
                 .iter()
@@ -292,6 +301,10 @@ impl World {
             (Change::FailNext(fault), _) => cluster.state().next_faults.push_back(fault),
             (Change::FailLookups(fault), _) => cluster.state().lookup_fault = fault,
             (Change::FailLabels(fault), _) => cluster.state().label_fault = fault,
+            (Change::FailOldEndpoint(reads, writes), _) => {
+                let mut state = cluster.state();
+                (state.first_read_fault, state.first_write_fault) = (reads, writes);
+            }
             (Change::PauseStore(time), Store::Simulated(store)) => store.pause(ms(time)),
             (Change::SlowStore(time), Store::Simulated(store)) => *store.latency.lock() = ms(time),
             (Change::WipeStore, Store::Simulated(store)) => store.lose_data(),

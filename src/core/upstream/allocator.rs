@@ -13,6 +13,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, StatusCode};
 use serde::Serialize;
 use tokio::time::Instant;
+use tonic::Code;
 
 use crate::routing::Breaker;
 
@@ -22,6 +23,9 @@ const FAILURES_TO_OPEN: u32 = 3;
 pub trait Allocator: Send + Sync {
     /// Each endpoint as `host:port`.
     fn endpoints(&self) -> Vec<String>;
+
+    /// The same service through its other endpoints, if one of those is working.
+    fn without(&self, endpoints: &[String]) -> Option<Arc<dyn Allocator>>;
 
     /// The health of its best address.
     fn health(&self, now: Instant) -> Health;
@@ -125,6 +129,12 @@ impl RawReply {
                 ..
             }
         )
+    }
+
+    /// Whether an agent says that it may not read or write the request's namespace.
+    pub fn refuses_the_namespace(&self) -> bool {
+        let denied = Code::PermissionDenied as u32;
+        matches!(self, Self::Status { code, from: Peer::Agent, .. } if *code == denied)
     }
 }
 

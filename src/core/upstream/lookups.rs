@@ -6,12 +6,17 @@ use allocgate_api::{DatedStamp, Lookup, headers};
 use bytes::Bytes;
 use http::HeaderMap;
 use parking_lot::Mutex;
+use scopeguard::{ScopeGuard, guard};
 use tokio::{
     sync::{Semaphore, SemaphorePermit, oneshot},
     time::{Instant, timeout},
 };
 
-use super::{Method, Place, Route, outcome};
+use super::{
+    Method, Place, Route, Stream,
+    failures::{Access, Requests},
+    outcome,
+};
 use crate::routing::{Evidence, Outcome};
 
 /// This many in each batch are about what an allocator can serve.
@@ -134,12 +139,12 @@ impl Route {
             (Purpose::Caller, _) => self.lookups.callers.acquire().await.ok(),
             _ => None,
         };
-        self.send_lookup(
-            lookup.frame(&self.place.namespace, stamp),
-            purpose,
-            time_limit,
-        )
-        .await
+        let access = match lookup {
+            Lookup::MarkOrphaned => Access::Write,
+            _ => Access::Read,
+        };
+        let frame = lookup.frame(&self.place.namespace, stamp);
+        self.send_lookup(frame, access, purpose, time_limit).await
     }
 
     /// It takes ten misses to show that a match has ended, so a crowd of such finds could keep the
@@ -182,7 +187,7 @@ impl Route {
     ) -> Looked {
         let all = Vec::from_iter(once(own).chain(others.iter().map(|(wanted, _)| *wanted)));
         let frame = Lookup::shared_frame(&self.place.namespace, &all);
-        let looked = self.send_lookup(frame, Purpose::Caller, time_limit).await;
+        let looked = (self.send_lookup(frame, Access::Read, Purpose::Caller, time_limit)).await;
         let Outcome::Allocated(server) = &looked.outcome else {
             for (_, tell) in others {
                 let _ = tell.send(looked.clone());
@@ -209,7 +214,13 @@ impl Route {
         looked.with(Outcome::Empty)
     }
 
-    async fn send_lookup(&self, frame: Bytes, purpose: Purpose, time_limit: Duration) -> Looked {
+    async fn send_lookup(
+        &self,
+        frame: Bytes,
+        access: Access,
+        purpose: Purpose,
+        time_limit: Duration,
+    ) -> Looked {
         let needs_a_permit = purpose != Purpose::RunningAttempt;
         let _as_a_lookup = match needs_a_permit {
             true => self.lookups.all.acquire().await.ok(),
@@ -220,18 +231,7 @@ impl Route {
                 Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
                 _ => None,
             };
-            self.unanswered_since
-                .lock()
-                .get_or_insert_with(Instant::now);
-            let stream = self.allocator.clone()?.connect().await?;
-            let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
-            let reply = (stream.send)(Method::Allocate, headers, frame).await;
-            let is_exact = reply.is_from_agent();
-            let outcome = outcome::of_reply(reply, self.source(&stream.address));
-            if outcome.is_healthy() {
-                *self.unanswered_since.lock() = None;
-            }
-            Ok(Looked { outcome, is_exact })
+            self.exchange(frame, access).await
         };
         let outcome = match timeout(time_limit, ask).await {
             Ok(Ok(looked)) => return looked,
@@ -242,5 +242,33 @@ impl Route {
             outcome,
             is_exact: false,
         }
+    }
+
+    /// The lookup counts as failed unless it gets a usable answer, so also if it is dropped.
+    async fn exchange(&self, frame: Bytes, access: Access) -> Result<Looked, String> {
+        let (failures, sent_at) = (&self.failures, Instant::now());
+        let route_failed = guard((), |()| failures.failed(access, sent_at));
+        let all = self.allocator.clone()?;
+        let allocator = failures.spared(&*all, Requests::Lookups).unwrap_or(all);
+        let Stream { address, send } = allocator.connect().await?;
+        let mut endpoint_failed = guard(Requests::Lookups, |from| {
+            failures.eject(&address.endpoint, from)
+        });
+
+        let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
+        let reply = send(Method::Allocate, headers, frame).await;
+        if reply.refuses_the_namespace() {
+            *endpoint_failed = Requests::All;
+        }
+        let is_exact = reply.is_from_agent();
+        let outcome = outcome::of_reply(reply, self.source(&address));
+        if outcome.is_healthy() {
+            ScopeGuard::into_inner(route_failed);
+            ScopeGuard::into_inner(endpoint_failed);
+            // A miss has written nothing.
+            let has_hit = matches!(outcome, Outcome::Allocated(_));
+            failures.succeeded(if has_hit { access } else { Access::Read });
+        }
+        Ok(Looked { outcome, is_exact })
     }
 }

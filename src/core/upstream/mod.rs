@@ -8,6 +8,7 @@
 
 mod allocator;
 mod cluster;
+mod failures;
 mod http2;
 mod listing;
 mod lookups;

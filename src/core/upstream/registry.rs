@@ -14,7 +14,11 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Allocator, Cluster, Place, Route, Way, lookups::Lookups, ways::Source};
+use super::{
+    Allocator, Cluster, Place, Route, Way,
+    lookups::Lookups,
+    ways::{Aliases, Source},
+};
 
 const MAX_RETIRED_ROUTES: usize = 50_000;
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
@@ -39,8 +43,14 @@ pub struct Upstreams {
 struct State {
     /// By cluster name.
     current: HashMap<String, Vec<Arc<Route>>>,
-    /// By the callers' namespace and the place.
-    retired: HashMap<(String, Place), (Arc<Route>, Instant)>,
+    retired: HashMap<RouteKey, (Arc<Route>, Instant)>,
+}
+
+/// The callers' namespace, and the place.
+type RouteKey = (String, Place);
+
+fn key(route: &Route) -> RouteKey {
+    (route.serves.clone(), route.place.clone())
 }
 
 impl State {
@@ -78,10 +88,20 @@ impl Upstreams {
     pub fn replace(&self, specs: &[RouteSpec<'_>]) -> Vec<Arc<Route>> {
         let mut state = self.state.lock();
         let mut next = State::default();
-        let routes: Vec<_> = specs
-            .iter()
-            .map(|spec| self.route(spec, &state, &mut next))
-            .collect();
+        let before = HashMap::<_, _>::from_iter(state.all().map(|route| (key(route), route)));
+        let mut routes = Vec::new();
+        for spec in specs {
+            let mut route = self.route(spec, &state, &next);
+            if let Some(same) = before.get(&key(&route)) {
+                (route.failures, route.aliases) = (same.failures.clone(), same.aliases.clone());
+            }
+            let (siblings, route) = (
+                next.current.entry(route.place.cluster.clone()),
+                Arc::new(route),
+            );
+            siblings.or_default().push(route.clone());
+            routes.push(route);
+        }
         let open = (specs.iter().map(|spec| spec.policy)).filter(|it| !it.drain && it.weight > 0);
         let open: HashSet<_> = open.map(|policy| &policy.cluster_name).collect();
         for (name, routes) in &next.current {
@@ -93,10 +113,10 @@ impl Upstreams {
         routes
     }
 
-    fn route(&self, spec: &RouteSpec<'_>, previous: &State, next: &mut State) -> Arc<Route> {
+    fn route(&self, spec: &RouteSpec<'_>, previous: &State, next: &State) -> Route {
         let policy = spec.policy;
         let name = &policy.cluster_name;
-        let known = [&*next, previous]
+        let known = [next, previous]
             .into_iter()
             .find_map(|state| state.current.get(name)?.first());
         let cluster = known.map_or_else(
@@ -104,7 +124,7 @@ impl Upstreams {
             |route| route.cluster.clone(),
         );
         // The in-flight permits belong to the cluster, so its routes share their lookups' half of them.
-        let siblings = [&*next, previous]
+        let siblings = [next, previous]
             .into_iter()
             .filter_map(|state| state.current.get(name));
         let same_limit = siblings
@@ -120,39 +140,34 @@ impl Upstreams {
             namespace: policy.target_namespace.clone(),
             endpoints: endpoints.collect(),
         };
-        let route = Arc::new(Route {
+        Route {
             cluster,
+            aliases: Aliases::of(&place.endpoints),
             place,
             drain: policy.drain,
             max_in_flight: policy.max_in_flight,
             serves: policy.namespace.clone(),
             local: spec.local,
             is_retired: false,
-            unanswered_since: Arc::default(),
+            failures: Arc::default(),
             lookups,
             allocator: spec.allocator.clone(),
             via: self.via.clone(),
-        });
-        next.current
-            .entry(name.clone())
-            .or_default()
-            .push(route.clone());
-        route
+        }
     }
 
     fn retire(&self, previous: State, state: &mut State) {
         state.retired = previous.retired;
-        let key = |route: &Arc<Route>| (route.serves.clone(), route.place.clone());
-        let in_use: HashSet<_> = state.current.values().flatten().map(key).collect();
+        let in_use: HashSet<_> = state.current.values().flatten().map(|it| key(it)).collect();
         state.retired.retain(|key, _| !in_use.contains(key));
         let until = Instant::now() + self.retention;
         for (name, routes) in previous.current {
             let mut still_reachable = false;
             for route in routes.iter().filter(|route| route.unusable().is_none()) {
                 if !in_use.contains(&key(route)) && state.retired.len() < MAX_RETIRED_ROUTES {
+                    route.failures.keep_only_if_slow();
                     let retired = Route {
                         is_retired: true,
-                        unanswered_since: Arc::default(),
                         ..Route::clone(route)
                     };
                     state.retired.insert(key(route), (Arc::new(retired), until));
@@ -175,10 +190,11 @@ impl Upstreams {
     /// The ways to reach the place of an earlier attempt, best first. All routes are scanned only if
     /// its cluster's name no longer leads to one of its endpoints.
     pub fn ways_to(&self, place: &Place) -> Vec<Way> {
+        let endpoints = Vec::from_iter(place.endpoints.iter().map(|it| protocol::fingerprint(it)));
         let source = Source {
             cluster: &place.cluster,
             namespace: &place.namespace,
-            has_endpoint_of: &|route| route.place.shares_an_endpoint(place),
+            endpoints: &endpoints,
         };
         let state = self.state.lock();
         let ways = source.ways(state.current.get(&place.cluster).into_iter().flatten());
@@ -194,7 +210,7 @@ impl Upstreams {
         let source = Source {
             cluster: handle.cluster(),
             namespace: handle.cluster_namespace(),
-            has_endpoint_of: &|route| handle.came_through(&route.place.endpoints),
+            endpoints: handle.endpoints(),
         };
         let namespaces = (handle.namespace(), handle.cluster_namespace());
         let may_use = |route: &&Arc<Route>| match route.serves.as_str() {

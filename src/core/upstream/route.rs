@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use http::HeaderValue;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     AddressHistory, AddressReport, Allocator, Cluster, Health, InFlightPermit, Stream,
+    failures::{Failures, Requests},
     lookups::Lookups,
+    ways::Aliases,
 };
-use crate::routing::{Outcome, timing::TWO_BATCHES};
+use crate::routing::Outcome;
 
 /// Enough to find a cluster again, on any replica and after a reload. Stored in Redis records.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,8 +50,8 @@ pub struct Route {
     pub(super) local: bool,
     /// It has left the policies, and is kept for the servers that came through it.
     pub is_retired: bool,
-    /// When the first lookup was sent that no usable answer has followed.
-    pub(super) unanswered_since: Arc<Mutex<Option<Instant>>>,
+    pub(super) failures: Arc<Failures>,
+    pub(super) aliases: Arc<Aliases>,
     /// The error says why the policy cannot be used, such as a missing secret.
     pub(super) allocator: Result<Arc<dyn Allocator>, String>,
     pub(super) via: HeaderValue,
@@ -101,10 +102,9 @@ impl Route {
         self.health(Instant::now()) != Health::Working
     }
 
-    /// Whether its lookups fail or go unanswered. No breaker counts those, and such an endpoint can
-    /// still pass its health checks.
-    pub(super) fn stalls(&self) -> bool {
-        (self.unanswered_since.lock()).is_some_and(|at| at.elapsed() >= TWO_BATCHES)
+    /// Whether a write has failed, and none has succeeded since.
+    pub fn fails_writes(&self) -> bool {
+        self.failures.includes_a_write()
     }
 
     /// An answer says for itself whether it is an agent's. This is for choosing how to ask.
@@ -166,6 +166,8 @@ impl Route {
                 Some(permit.map_err(|_| Outcome::Crowded)?)
             }
         };
+        let spared = self.failures.spared(&**allocator, Requests::All);
+        let allocator = spared.as_ref().unwrap_or(allocator);
         if let Some(stream) = allocator.open_stream(now) {
             return Ok((stream, permit));
         }
@@ -176,6 +178,13 @@ impl Route {
         };
         self.cluster.note_error(&error);
         Err(Outcome::Unreachable(error))
+    }
+
+    /// Ejects an endpoint that refuses this route's namespace, and says whether another is left.
+    pub(super) fn do_without(&self, endpoint: &str) -> bool {
+        self.failures.eject(endpoint, Requests::All);
+        let ejected = self.failures.ejected(Requests::All);
+        (self.allocator.as_ref()).is_ok_and(|all| all.without(&ejected).is_some())
     }
 
     /// The `source` field of an answer from this address.

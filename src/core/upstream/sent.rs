@@ -9,9 +9,8 @@ use tokio::{
     runtime::Handle,
     time::{Instant, sleep_until},
 };
-use tonic::Code;
 
-use super::{AddressHistory, Cluster, Method, Peer, RawReply, Route, Stream, outcome};
+use super::{AddressHistory, Cluster, Method, RawReply, Route, Stream, failures::Access, outcome};
 use crate::routing::{Outcome, timing::OVERDUE};
 
 const NO_ANSWER: &str = "a call got no answer in time";
@@ -59,15 +58,20 @@ impl<'r> Sent<'r> {
             _ => true,
         };
         // The breakers serve every namespace, and this refusal is for one.
-        let is_for_the_namespace = matches!(
-            reply,
-            RawReply::Status { code, from: Peer::Agent, .. } if code == Code::PermissionDenied as u32
-        );
-        let outcome = outcome::of_reply(reply, self.route.source(&self.address));
+        let is_for_the_namespace = reply.refuses_the_namespace();
+        let mut outcome = outcome::of_reply(reply, self.route.source(&self.address));
+        if is_for_the_namespace && self.route.do_without(&self.address.endpoint) {
+            outcome = Outcome::Returned(outcome.message().to_owned());
+        }
         let (cluster, now) = (&self.route.cluster, Instant::now());
         if outcome.is_healthy() {
             cluster.pace.answered(now, now - self.at);
             self.address.answers.fetch_add(1, Relaxed);
+        }
+        match outcome {
+            Outcome::Allocated(_) => self.route.failures.succeeded(Access::Write),
+            _ if outcome.is_healthy() || !is_its_fault => {}
+            _ => self.route.failures.failed(Access::Write, self.at),
         }
         // An answer that comes after its attempt was overdue shows only that the cluster is slow.
         if !std::mem::replace(&mut self.is_counted, true) {
@@ -91,6 +95,7 @@ impl<'r> Sent<'r> {
     /// Counts the silence so far against the address and the cluster.
     pub fn count_as_overdue(&mut self) {
         self.is_counted = true;
+        self.route.failures.failed(Access::Write, self.at);
         blame(&self.address, self.route.speaks_for(), NO_ANSWER, true);
     }
 }

@@ -1,10 +1,14 @@
 //! Which routes may lead to a server that was allocated earlier, under policies that have changed.
 //!
 //! A route that has one of the server's endpoints surely leads to its cluster. One that has only its
-//! cluster's name may lead there, or an edit may have pointed the name at another cluster. Routes that
-//! have left the policies are *retired*, and are used only if no route in use is sure.
+//! cluster's name may lead there, or an edit may have pointed the name at another cluster. It becomes
+//! sure once it has found any server that came through those endpoints. Routes that have left the
+//! policies are *retired*, and are used only if no route in use is sure.
 
 use std::{collections::HashSet, sync::Arc};
+
+use allocgate_api::fingerprint;
+use parking_lot::Mutex;
 
 use super::Route;
 
@@ -17,19 +21,54 @@ pub struct Way {
     pub route: Arc<Route>,
     /// Whether it surely leads to the server's cluster, so that a miss there counts.
     pub is_same_cluster: bool,
+    source_endpoints: Vec<u32>,
 }
+
+/// The fingerprints of the endpoints that are known to lead to the same cluster as a route.
+pub(super) struct Aliases(Mutex<HashSet<u32>>);
 
 /// Where a server came from, as its handle or its attempt's record says.
 pub struct Source<'a> {
     pub cluster: &'a str,
     pub namespace: &'a str,
-    pub has_endpoint_of: &'a dyn Fn(&Route) -> bool,
+    /// Their fingerprints.
+    pub endpoints: &'a [u32],
+}
+
+impl Way {
+    /// For a server that has just been asked for by this very route.
+    pub fn own(route: Arc<Route>) -> Self {
+        Self {
+            route,
+            is_same_cluster: true,
+            source_endpoints: Vec::new(),
+        }
+    }
+
+    /// A caller cannot forge this proof, because the server's stamp is a hash of its whole handle.
+    pub fn note_server_found(&self) {
+        if !self.is_same_cluster {
+            (self.route.aliases.0.lock()).extend(&self.source_endpoints);
+        }
+    }
+}
+
+impl Aliases {
+    pub fn of(endpoints: &[String]) -> Arc<Self> {
+        let own = endpoints.iter().map(|endpoint| fingerprint(endpoint));
+        Arc::new(Self(Mutex::new(own.collect())))
+    }
 }
 
 impl Source<'_> {
+    fn is_reached_by(&self, route: &Route) -> bool {
+        let aliases = route.aliases.0.lock();
+        self.endpoints.iter().any(|own| aliases.contains(own))
+    }
+
     /// The ways among these routes, best first.
     pub fn ways<'r>(&self, routes: impl Iterator<Item = &'r Arc<Route>>) -> Vec<Way> {
-        let is_sure = |route: &Route| (self.has_endpoint_of)(route);
+        let is_sure = |route: &Route| self.is_reached_by(route);
         let (retired, mut in_use): (Vec<_>, Vec<_>) = (routes.map(Arc::as_ref))
             .filter(|route| route.unusable().is_none())
             .partition(|route| route.is_retired);
@@ -44,9 +83,10 @@ impl Source<'_> {
         if !ways.iter().any(|way| way.is_same_cluster) {
             ways.extend(self.best_of(retired.into_iter().filter(|it| is_sure(it)).collect()));
         }
+        // Of those that have failed, the one that did so last is asked last.
         ways.sort_by_cached_key(|way| {
             (
-                way.route.stalls(),
+                way.route.failures.latest(),
                 way.route.is_down(),
                 !way.is_same_cluster,
             )
@@ -58,7 +98,7 @@ impl Source<'_> {
     fn best_of(&self, mut routes: Vec<&Route>) -> Vec<Way> {
         routes.sort_by_cached_key(|route| {
             (
-                !(self.has_endpoint_of)(route),
+                !self.is_reached_by(route),
                 route.place.cluster != self.cluster,
                 route.place.namespace != self.namespace,
             )
@@ -67,7 +107,8 @@ impl Source<'_> {
         routes.retain(|&route| seen.insert(&route.place.endpoints));
         let ways = routes.into_iter().take(MAX_ROUTES).map(|route| Way {
             route: route.in_namespace(self.namespace),
-            is_same_cluster: (self.has_endpoint_of)(route),
+            is_same_cluster: self.is_reached_by(route),
+            source_endpoints: self.endpoints.to_vec(),
         });
         ways.collect()
     }

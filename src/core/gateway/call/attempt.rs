@@ -274,13 +274,7 @@ impl Attempt {
                 Purpose::RunningAttempt,
             ))
         });
-        let own_route = || {
-            let (route, is_same_cluster) = (self.target.route.clone(), true);
-            vec![Way {
-                route,
-                is_same_cluster,
-            }]
-        };
+        let own_route = || vec![Way::own(self.target.route.clone())];
         let found = search.run(own_route, schedule).await?;
         Some(self.found.get_or_init(|| Box::new(found.server)))
     }

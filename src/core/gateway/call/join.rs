@@ -41,11 +41,12 @@ pub async fn join<'c>(call: &'c Call<'c>, handle: &Handle, race: &mut Race<'c>) 
     if wanted.ways.is_empty() {
         return Break(Err(Failure::Unavailable(NO_ROUTE)));
     }
-    wanted.prefer_agent(call.options.deadline).await;
     // A join that depends on the capacity matches only an unchanged server, so two at once make each
     // other miss. They run one at a time, even behind an agent.
     let takes_turns = Seats::depend_on_capacity(&call.request.decoded());
-    let lock = call.gateway.lock_server(&wanted, takes_turns, call.permit);
+    let lock =
+        call.gateway
+            .lock_server(&mut wanted, takes_turns, call.permit, call.options.deadline);
     let mut lock = unless_too_late(call, lock).await?;
 
     let flow = send_until_sure(call, &mut wanted, &mut lock, race).await;
@@ -83,6 +84,9 @@ async fn send_until_sure<'c>(
         return Continue(verdict.into());
     }
 
+    wanted
+        .try_new_endpoints(&call.gateway.upstreams, call.options.deadline)
+        .await;
     let mut seen = None;
     if let Some(Ok(found)) = lock.shared() {
         wanted.prefer(found);

@@ -118,8 +118,9 @@ impl Gateway {
                 }
             },
         };
-        wanted.prefer_agent(deadline).await;
-        let result = self.give_back(&wanted, inquiry, &permit, deadline).await;
+        let result = self
+            .give_back(&mut wanted, inquiry, &permit, deadline)
+            .await;
         if let (Some(id), Ok(()) | Err(Failure::Ended)) = (key, &result) {
             let forgotten = self.keys.forget(&id, wanted.stamp(), deadline).await;
             forgotten.map_err(|_| Failure::busy("the server is released, but its idempotency key could not be freed; repeat the release"))?;
@@ -214,15 +215,14 @@ impl Gateway {
         permit: &Permit<'_>,
         deadline: Instant,
     ) -> Result<Success, Failure> {
-        wanted.prefer_agent(deadline).await;
-        let found = self.look_under_lock(&wanted, permit).await;
-        let namespace = wanted.handle.as_ref().map(Handle::namespace);
+        let found = self.look_under_lock(&mut wanted, permit, deadline).await;
+        let namespace = wanted.handle().map(Handle::namespace);
         let found = self.admission.recheck(principal, namespace).and(found)?;
         Ok(Success {
             server: found.server,
             cluster: found.route.cluster.header.clone(),
             replayed: false,
-            handle: wanted.handle.clone(),
+            handle: wanted.handle().cloned(),
         })
     }
 
@@ -230,10 +230,12 @@ impl Gateway {
     /// server cannot fill the gateway. Behind an agent, only a call that `takes_turns` waits.
     pub(super) async fn lock_server(
         &self,
-        wanted: &Match,
+        wanted: &mut Match,
         takes_turns: bool,
         permit: &Permit<'_>,
+        deadline: Instant,
     ) -> Result<ServerLock, Failure> {
+        wanted.prefer_agent(deadline).await;
         let is_behind_agent = wanted.is_behind_agent;
         let locks = match is_behind_agent && !takes_turns {
             true => &ServerLocks::default(),
@@ -243,6 +245,9 @@ impl Gateway {
             .lock(wanted.stamp(), || self.wait_limit.admit(permit))
             .await?;
         lock.pauses = !is_behind_agent;
+        if !is_behind_agent {
+            wanted.choose_ways_again(&self.upstreams);
+        }
         Ok(lock)
     }
 
@@ -270,8 +275,13 @@ impl Gateway {
         has_ended
     }
 
-    async fn look_under_lock(&self, wanted: &Match, permit: &Permit<'_>) -> Result<Found, Failure> {
-        let mut lock = self.lock_server(wanted, false, permit).await?;
+    async fn look_under_lock(
+        &self,
+        wanted: &mut Match,
+        permit: &Permit<'_>,
+        deadline: Instant,
+    ) -> Result<Found, Failure> {
+        let mut lock = self.lock_server(wanted, false, permit, deadline).await?;
         if let Some(learnt) = lock.shared() {
             return learnt.clone();
         }
@@ -283,16 +293,16 @@ impl Gateway {
 
     async fn give_back(
         &self,
-        wanted: &Match,
+        wanted: &mut Match,
         inquiry: &Inquiry<'_>,
         permit: &Permit<'_>,
         deadline: Instant,
     ) -> Result<(), Failure> {
         let cluster = (wanted.ways.first())
-            .map(|way| &way.route.place.cluster)
+            .map(|way| way.route.place.cluster.clone())
             .ok_or_else(|| Failure::busy(NO_ROUTE))?;
         let at_once = async {
-            let mut lock = self.lock_server(wanted, false, permit).await?;
+            let mut lock = self.lock_server(wanted, false, permit, deadline).await?;
             lock.before_asking().await?;
             let released = wanted.release().await;
             match released {

@@ -1,12 +1,14 @@
 //! Finds or labels a server that was handed over.
 
+use std::time::Duration;
+
 use allocgate_api::{DatedStamp, Failure, Handle, Lookup, Stamp, Tenancy};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::{
     lookup::{Found, NO_ROUTE, Search, SentAttempt, Tally, schedule},
-    routing::timing::ONE_BATCH,
-    upstream::{Purpose, Upstreams, Way},
+    routing::timing::{ONE_BATCH, hedge_time},
+    upstream::{Place, Purpose, Upstreams, Way},
 };
 
 /// A match that a caller has come back to.
@@ -15,10 +17,15 @@ pub struct Match {
     /// This is false if that stamp did not begin the match, or did so before there were match labels.
     /// The server can then be found only until a later call overwrites the stamp.
     is_match_label: bool,
-    pub handle: Option<Handle>,
+    known_by: KnownBy,
     pub ways: Vec<Way>,
     /// [`Self::prefer_agent`] has found that only agents will be asked.
     pub is_behind_agent: bool,
+}
+
+enum KnownBy {
+    Handle(Handle),
+    Place(Place),
 }
 
 impl Match {
@@ -26,7 +33,7 @@ impl Match {
         Self {
             wanted: handle.dated_stamp(),
             is_match_label: true,
-            handle: Some(handle.clone()),
+            known_by: KnownBy::Handle(handle.clone()),
             ways: upstreams.ways_for(handle),
             is_behind_agent: false,
         }
@@ -41,7 +48,7 @@ impl Match {
         Self {
             wanted,
             is_match_label: lookup == Lookup::FindMatch,
-            handle: None,
+            known_by: KnownBy::Place(attempt.place.clone()),
             ways: upstreams.ways_to(&attempt.place),
             is_behind_agent: false,
         }
@@ -49,6 +56,45 @@ impl Match {
 
     pub fn stamp(&self) -> Stamp {
         self.wanted.stamp
+    }
+
+    pub fn handle(&self) -> Option<&Handle> {
+        match &self.known_by {
+            KnownBy::Handle(handle) => Some(handle),
+            KnownBy::Place(_) => None,
+        }
+    }
+
+    /// Takes account of the edits, failures and hits since the ways were chosen. It keeps the old
+    /// ways if there is now none.
+    pub fn choose_ways_again(&mut self, upstreams: &Upstreams) {
+        let ways = match &self.known_by {
+            KnownBy::Handle(handle) => upstreams.ways_for(handle),
+            KnownBy::Place(place) => upstreams.ways_to(place),
+        };
+        if !ways.is_empty() {
+            self.ways = ways;
+        }
+    }
+
+    /// A join goes wherever its server was found, and a cluster's old endpoints may still find it
+    /// although they cannot write. So if they have failed a write, the new ones get half of the time
+    /// to show that they lead to this match too.
+    pub async fn try_new_endpoints(&mut self, upstreams: &Upstreams, deadline: Instant) {
+        let (sure, unsure): (Vec<_>, Vec<_>) =
+            (self.ways.iter().cloned()).partition(|way| way.is_same_cluster);
+        if sure.is_empty() || unsure.is_empty() || !sure.iter().all(|way| way.route.fails_writes())
+        {
+            return;
+        }
+        let give_up_at = hedge_time(Instant::now(), deadline, Duration::MAX);
+        let search = self.search();
+        let _ = timeout_at(
+            give_up_at,
+            search.run(|| unsure.clone(), schedule::for_match),
+        )
+        .await;
+        self.choose_ways_again(upstreams);
     }
 
     /// Chooses between an agent and Agones's allocator, where both may lead to the match. The agent is
@@ -65,13 +111,12 @@ impl Match {
         // An agent that stalls must leave time for the allocator.
         let now = Instant::now();
         let give_up_at = now + ONE_BATCH.min((deadline - now) / 4);
-        match timeout_at(give_up_at, self.search().once(&self.ways[at..=at])).await {
-            Ok(Some(found)) => {
-                self.prefer(&found);
-                self.ways.truncate(1);
-                self.is_behind_agent = true;
-            }
-            _ => self.ways[at..].rotate_left(1),
+        if let Ok(Some(found)) =
+            timeout_at(give_up_at, self.search().once(&self.ways[at..=at])).await
+        {
+            self.prefer(&found);
+            self.ways.truncate(1);
+            self.is_behind_agent = true;
         }
     }
 

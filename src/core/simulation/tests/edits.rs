@@ -1,5 +1,7 @@
 //! Keys and handles from before a policy edit that renames a cluster or changes its endpoints.
 
+use allocgate_api::Failure;
+
 use super::within;
 use crate::simulation::{Change::*, Fault::*, Speed::*, *};
 
@@ -161,19 +163,72 @@ fn a_hung_cluster_under_the_same_name_keeps_nobody_from_the_old_one() {
 }
 
 #[test]
-fn an_old_endpoint_that_hangs_or_fails_is_asked_last_from_then_on() {
-    // The simulation cannot give one cluster two endpoints, so this checks only the order of asking.
+fn only_the_first_call_meets_an_old_endpoint_that_hangs_or_fails() {
     for fault in [Hang, Internal] {
-        let steps = [(5000, Then::Find), (20_000, Then::Find)];
-        let run = one_match(&[Steady(10); 2], 2000, &steps)
-            .at(4000, 0, Repoint(1))
-            .at(4000, 0, FailLookups(Some(fault)))
+        let steps = [Then::Find, Then::Find, Then::Join(1)];
+        let mut run = one_match(&[Steady(10)], 2000, &steps.map(|step| (70_000, step)))
+            .at(4000, 0, NewEndpoint)
+            .at(4000, 0, FailOldEndpoint(Some(fault), Some(fault)))
             .run(0);
-        let first_asked = |cluster: usize, after| {
-            let requests = run.clusters[cluster].requests.iter();
-            requests.map(|it| it.at).find(|at| *at >= after).unwrap()
-        };
-        assert!(first_asked(0, 5000) < first_asked(1, 5000), "{fault:?}");
-        assert!(first_asked(1, 20_000) < first_asked(0, 20_000), "{fault:?}");
+        run.calls.remove(1);
+        assert_all_succeed(&run);
+        assert_eq!(faults_met(&run), 1, "{fault:?}");
     }
+}
+
+fn faults_met(run: &Run) -> usize {
+    let requests = run.clusters[0].requests.iter();
+    requests.filter(|it| it.fault.is_some()).count()
+}
+
+#[test]
+fn each_replica_sends_one_join_to_an_old_endpoint_that_can_read_but_not_write() {
+    for seed in 0..20 {
+        let steps = [(5000, Then::Join(0)), (10_000, Then::Join(0))];
+        let mut world = one_match(&[Batched(0)], 30_000, &steps)
+            .at(4000, 0, NewEndpoint)
+            .at(4000, 0, FailOldEndpoint(None, Some(Internal)));
+        (world.replicas, world.callers[0].key) = (Some(3), Some(1));
+        let another = world.callers[0].clone();
+        let run = world.call(11, another).run(seed);
+        let failed = run.calls.iter().filter(|call| call.server().is_none());
+        assert!((1..=3).contains(&faults_met(&run)), "seed {seed}");
+        assert_eq!(failed.count(), faults_met(&run), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_new_endpoint_that_has_found_one_match_is_believed_about_the_others() {
+    let mut world = one_match(&[Batched(0)], 30_000, &[(5000, Then::Find)])
+        .at(0, 0, Add(1))
+        .at(4000, 0, NewEndpoint)
+        .at(4000, 0, FailOldEndpoint(Some(Refuse), Some(Refuse)))
+        .at(8000, 0, MaxInFlight(Some(100)))
+        .at(9000, 0, EndMatches);
+    let later = Caller {
+        then: vec![(10_000, Then::Find)],
+        ..within(30_000)
+    };
+    for retention in [0, 900] {
+        world.retention = seconds(retention);
+        let run = world.clone().call(1, later.clone()).run(0);
+        assert!(run.calls[3].failed_with(Failure::Ended), "{:?}", run.calls);
+    }
+}
+
+#[test]
+fn a_retry_finds_its_server_at_once_when_an_endpoint_that_hung_is_replaced() {
+    let call = |at| Caller {
+        at,
+        key: Some(1),
+        ..within(3000)
+    };
+    let mut world = Scenario::new(&[Batched(0); 2])
+        .at(0, 0, Add(1))
+        .at(0, 0, FailOldEndpoint(Some(Hang), Some(LoseAnswer)))
+        .at(11_000, 0, NewEndpoint)
+        .at(11_000, 1, Add(1));
+    world.callers.extend([0, 12_000].map(call));
+    world.retention = seconds(900);
+    assert!(matches!(world.run(0).served()[..], [(12_000..=12_500, 0)]));
 }

@@ -90,6 +90,7 @@ fn random_change(rng: &mut Rng, has_shared_store: bool) -> Change {
         73 if has_shared_store => WipeStore,
         74 if rng.bool() => rng.choice([EndMatches, Repoint(0)]).unwrap(),
         75 => Rename,
+        76 => NewEndpoint,
         _ => FailNext(rng.choice(FAULTS).unwrap()),
     }
 }

@@ -35,6 +35,12 @@ impl Allocator for Endpoints {
         Vec::from_iter(self.0.iter().map(|each| each.dialer.label.clone()))
     }
 
+    fn without(&self, endpoints: &[String]) -> Option<Arc<dyn Allocator>> {
+        let others = (self.0.iter()).filter(|each| !endpoints.contains(&each.dialer.label));
+        let others = Self(others.cloned().collect());
+        (others.health(Instant::now()) == Health::Working).then(|| Arc::new(others) as _)
+    }
+
     fn health(&self, now: Instant) -> Health {
         let each = self.0.iter().map(|endpoint| endpoint.health(now));
         each.min().unwrap_or(Health::Down)
