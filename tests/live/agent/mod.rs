@@ -5,6 +5,7 @@ mod crowds;
 mod faults;
 mod flood;
 mod matches;
+mod moves;
 mod ports;
 mod reuse;
 
