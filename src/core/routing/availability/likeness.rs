@@ -17,10 +17,9 @@ const MAX_WORDS: usize = 64;
 const STEPS_IN_A_WORD: usize = 4;
 /// A word is common if this many other queues have it.
 const COMMON_AMONG: usize = 16;
-/// Every group takes a turn, so a flood with many mixes of common words must not make many groups.
-const BUCKETS: u64 = 16;
-/// A group's likeness wraps round at this, for the same reason.
-const LIKENESSES: usize = 31;
+/// How many values of these two fields a [`Group::coarse`] can have.
+const COARSE_LIKENESSES: usize = 31;
+const COARSE_MIXES: u64 = 16;
 /// A flood's queues form at shorter intervals than this.
 const QUIET_SPELL: Duration = Duration::from_secs(1);
 
@@ -42,7 +41,7 @@ pub struct Group {
     likeness: usize,
     /// A hash of its common words. Where there are several floods, one can have an ordinary queue's
     /// likeness by chance.
-    bucket: u64,
+    common_words: u64,
     came_after_quiet_spell: bool,
     was_served_before: bool,
     has_several_calls: bool,
@@ -79,6 +78,17 @@ impl Words {
     }
 }
 
+impl Group {
+    /// A wider group that includes this one. There are only so many of those, whatever the selectors.
+    pub fn coarse(self) -> Self {
+        Self {
+            likeness: self.likeness % COARSE_LIKENESSES,
+            common_words: self.common_words % COARSE_MIXES,
+            ..self
+        }
+    }
+}
+
 impl WordCounts {
     pub fn add(&mut self, words: &Words, was_served_before: bool, now: Instant) -> Traits {
         self.queues += 1;
@@ -112,8 +122,8 @@ impl WordCounts {
         }
         let others = (self.queues - 1).max(1);
         Group {
-            likeness: (shared * STEPS_IN_A_WORD + others / 2) / others % LIKENESSES,
-            bucket: common % BUCKETS,
+            likeness: (shared * STEPS_IN_A_WORD + others / 2) / others,
+            common_words: common,
             came_after_quiet_spell: traits.came_after_quiet_spell,
             was_served_before: traits.was_served_before,
             has_several_calls: calls > 1,
@@ -159,11 +169,10 @@ mod tests {
     ];
 
     #[test]
-    fn ordinary_queues_stand_apart_from_any_one_flood_and_from_nearly_every_mix() {
+    fn ordinary_queues_stand_apart_from_any_mix_of_floods() {
         fastrand::seed(1);
         let now = Instant::now();
         let floods = FLOODS.map(|flood| Vec::from_iter((0..1500).map(|_| words(flood()))));
-        let mut unlucky_rounds = 0;
         for round in 0..200 {
             let (mut counts, forms) = (WordCounts::default(), fastrand::usize(1..=3));
             let mut flood = Vec::new();
@@ -182,14 +191,12 @@ mod tests {
                 let group = counts.group(traits, 1);
                 groups.iter().filter(|it| **it == group).count() > 30
             });
-            assert!(!is_in_a_crowd || forms > 1, "{round}");
-            unlucky_rounds += usize::from(is_in_a_crowd);
+            assert!(!is_in_a_crowd, "{round}");
             // Each group has a turn in every round of the usual polls, so there must be few.
             let groups = IndexSet::<_>::from_iter(groups).len();
-            assert!(groups <= 40, "{round}: {groups}");
+            assert!(groups <= 50, "{round}: {groups}");
             (flood.iter().chain(&ordinary)).for_each(|traits| counts.remove(traits));
             assert!(counts.queues == 0 && counts.queues_with_word.is_empty());
         }
-        assert!(unlucky_rounds <= 10, "{unlucky_rounds}");
     }
 }

@@ -199,6 +199,7 @@ impl State {
         let queue = &self.queues[&kind];
         let group =
             (queue.traits.as_ref()).map(|it| self.word_counts.group(it, queue.waiting_calls));
+        let group = group.map(|group| self.polls.fine_or_coarse(group, now));
         if let Some(group) = group.filter(|group| *group != queue.group) {
             self.edit(kind, now, |queue| queue.group = group);
         }

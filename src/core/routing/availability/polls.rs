@@ -29,6 +29,9 @@ const SECONDS_TO_POLL_ALL: u32 = 3;
 const IDLE_ANSWER_TIME: Duration = ONE_BATCH.saturating_add(Duration::from_millis(100));
 /// Each such answer takes one part in this many off the rate.
 const RATE_FALLS_BY_ONE_IN: u32 = 10;
+/// Every group takes a turn. So if there are more than this, coarse groups are used for a while.
+const MAX_FINE_GROUPS: usize = 64;
+const COARSE_SPELL: Duration = Duration::from_secs(60);
 /// A poll that is up to this late keeps the schedule, so that late timers do not lower the rate.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 
@@ -36,6 +39,7 @@ pub struct Polls {
     /// The queues that have a call standing in them. No group here is empty.
     groups: HashMap<Group, BTreeSet<Due>>,
     groups_polled_at: HashMap<Group, Instant>,
+    coarse_until: Instant,
     polls_sent: u64,
     rate: u32,
     /// The quickest answer so far, which hardly waited for its batch.
@@ -63,10 +67,22 @@ impl Polls {
         Self {
             groups: HashMap::default(),
             groups_polled_at: HashMap::default(),
+            coarse_until: now,
             polls_sent: 0,
             rate: USUAL_RATE,
             round_trip: TWO_BATCHES,
             not_before: now,
+        }
+    }
+
+    /// The group to put a queue in. A flood with many mixes of common words has too many fine ones.
+    pub fn fine_or_coarse(&mut self, group: Group, now: Instant) -> Group {
+        if self.groups.len() > MAX_FINE_GROUPS {
+            self.coarse_until = now + COARSE_SPELL;
+        }
+        match now < self.coarse_until {
+            true => group.coarse(),
+            false => group,
         }
     }
 
@@ -99,6 +115,10 @@ impl Polls {
     pub fn note_poll(&mut self, group: Group, now: Instant) {
         let spacing = Duration::from_secs(1) / self.rate;
         self.not_before = (self.not_before + spacing).max(now + spacing - TIMER_SLACK);
+        // A group leaves `groups` whenever its only queue polls, so its time is kept for longer.
+        if self.groups_polled_at.len() > self.groups.len() + 4 * MAX_FINE_GROUPS {
+            (self.groups_polled_at).retain(|group, _| self.groups.contains_key(group));
+        }
         self.groups_polled_at.insert(group, now);
         self.polls_sent += 1;
     }

@@ -439,6 +439,26 @@ fn an_ordinary_call_goes_ahead_even_if_the_cluster_is_too_slow_to_poll_the_whole
 }
 
 #[test]
+fn an_ordinary_call_goes_ahead_of_a_flood_in_which_no_two_mix_the_same_common_words() {
+    let mixed = || {
+        [(); 4]
+            .map(|()| format!("w{}", fastrand::u8(10..40)))
+            .join("-")
+    };
+    let world = Scenario::new(&[Steady(10)])
+        .at(4000, 0, Fail(Some(Late(900))))
+        .call(1, ordinary(4500));
+    let run = flooded(world, mixed).run(0);
+    let polls = run.attempts().into_iter().map(|(_, request)| request);
+    let own = polls.filter(|it| run.calls[it.call.unwrap()].caller.game.is_none());
+    let own = Vec::from_iter(own.map(|request| request.at));
+    assert!(
+        own.len() > 10 && own.windows(2).all(|two| two[1] - two[0] <= 4000),
+        "{own:?}"
+    );
+}
+
+#[test]
 fn an_ordinary_call_stays_ahead_while_the_flood_changes_its_form() {
     let world = Scenario::new(&[Steady(10)])
         .at(4000, 0, Fail(Some(Late(900))))
