@@ -21,15 +21,16 @@ pub(super) struct Failures(ArcSwap<State>);
 
 #[derive(Default, Clone)]
 struct State {
-    /// It is cleared by the next success of the same kind.
-    latest: Option<Latest>,
+    /// Any success clears this.
+    latest: Option<Failed>,
+    /// Only a write clears this.
+    latest_write: Option<Failed>,
     ejected: Vec<Ejected>,
 }
 
 #[derive(Clone, Copy)]
-struct Latest {
+struct Failed {
     at: Instant,
-    access: Access,
     was_slow: bool,
 }
 
@@ -41,7 +42,7 @@ struct Ejected {
 }
 
 /// What a request does to its server. A read that works says nothing about writes.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
     Read,
     Write,
@@ -60,28 +61,40 @@ impl Failures {
     }
 
     pub fn includes_a_write(&self) -> bool {
-        (self.0.load().latest).is_some_and(|latest| latest.access == Access::Write)
+        self.0.load().latest_write.is_some()
     }
 
     pub fn failed(&self, access: Access, sent_at: Instant) {
-        self.change(|state| {
-            state.latest = Some(Latest {
+        self.set_latest(
+            access,
+            Some(Failed {
                 at: Instant::now(),
-                access: state.latest.map_or(access, |it| it.access.max(access)),
                 was_slow: sent_at.elapsed() >= TWO_BATCHES,
-            });
-        });
+            }),
+        );
     }
 
     pub fn succeeded(&self, access: Access) {
-        if (self.0.load().latest).is_some_and(|latest| latest.access <= access) {
-            self.change(|state| state.latest = None);
+        if self.latest().is_some() || access == Access::Write && self.includes_a_write() {
+            self.set_latest(access, None);
         }
+    }
+
+    fn set_latest(&self, access: Access, latest: Option<Failed>) {
+        self.change(|state| {
+            state.latest = latest;
+            if access == Access::Write {
+                state.latest_write = latest;
+            }
+        });
     }
 
     /// For a route that is retired. If it fails quickly, it costs little to ask it first once more.
     pub fn keep_only_if_slow(&self) {
-        self.change(|state| state.latest = state.latest.filter(|latest| latest.was_slow));
+        self.change(|state| {
+            state.latest.take_if(|it| !it.was_slow);
+            state.latest_write.take_if(|it| !it.was_slow);
+        });
     }
 
     pub fn eject(&self, endpoint: &str, from: Requests) {

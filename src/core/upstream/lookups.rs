@@ -1,6 +1,6 @@
 //! Sends lookups, within limits that keep them from crowding out attempts or each other.
 
-use std::{collections::BTreeMap, iter::once, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, iter::once, pin::pin, sync::Arc, time::Duration};
 
 use allocgate_api::{DatedStamp, Lookup, headers};
 use bytes::Bytes;
@@ -17,7 +17,7 @@ use super::{
     failures::{Access, Requests},
     outcome,
 };
-use crate::routing::{Evidence, Outcome};
+use crate::routing::{Evidence, Outcome, timing::TWO_BATCHES};
 
 /// This many in each batch are about what an allocator can serve.
 const MAX_IN_FLIGHT: usize = 128;
@@ -231,7 +231,13 @@ impl Route {
                 Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
                 _ => None,
             };
-            self.exchange(frame, access).await
+            // Other lookups should not wait for this one's time limit to learn that the route hangs.
+            let (mut exchange, sent_at) = (pin!(self.exchange(frame, access)), Instant::now());
+            if let Ok(looked) = timeout(TWO_BATCHES, &mut exchange).await {
+                return looked;
+            }
+            self.failures.failed(Access::Read, sent_at);
+            exchange.await
         };
         let outcome = match timeout(time_limit, ask).await {
             Ok(Ok(looked)) => return looked,

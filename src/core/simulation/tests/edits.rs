@@ -163,6 +163,24 @@ fn a_hung_cluster_under_the_same_name_keeps_nobody_from_the_old_one() {
 }
 
 #[test]
+fn a_lookup_that_is_still_hanging_at_the_new_endpoint_sends_others_back_to_the_old_one() {
+    let lost = Caller {
+        at: 1000,
+        ..within(3000)
+    };
+    // Recovery fails at the old endpoint, and then waits 15 s for the new one.
+    let run = one_match(&[Steady(10); 2], 2000, &[(9000, Then::Find)])
+        .call(1, lost)
+        .at(500, 0, FailNext(Reset(0)))
+        .at(500, 0, FailLookups(Some(Internal)))
+        .at(500, 1, FailLookups(Some(Hang)))
+        .at(4000, 0, Repoint(1))
+        .at(7000, 0, FailLookups(None))
+        .run(0);
+    assert!(run.calls[2].server().is_some(), "{:?}", run.calls[2]);
+}
+
+#[test]
 fn only_the_first_call_meets_an_old_endpoint_that_hangs_or_fails() {
     for fault in [Hang, Internal] {
         let steps = [Then::Find, Then::Find, Then::Join(1)];
