@@ -88,7 +88,7 @@ impl Route {
     }
 
     /// The worse of what its addresses and its cluster's breaker say.
-    fn health(&self, now: Instant) -> Health {
+    pub(super) fn health(&self, now: Instant) -> Health {
         let addresses = (self.allocator.as_ref()).map_or(Health::Down, |all| all.health(now));
         (self.speaks_for()).map_or(addresses, |it| addresses.max(Health::of(&it.breaker, now)))
     }

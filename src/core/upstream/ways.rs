@@ -9,8 +9,9 @@ use std::{collections::HashSet, sync::Arc};
 
 use allocgate_api::fingerprint;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
-use super::Route;
+use super::{Health, Route};
 
 /// How many routes in use one lookup tries in turn, and how many retired ones.
 const MAX_ROUTES: usize = 3;
@@ -87,7 +88,7 @@ impl Source<'_> {
         ways.sort_by_cached_key(|way| {
             (
                 way.route.failures.latest(),
-                way.route.is_down(),
+                way.route.health(Instant::now()) == Health::Down,
                 !way.is_same_cluster,
             )
         });

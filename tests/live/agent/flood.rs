@@ -35,6 +35,15 @@ fn an_owner() -> Label {
     ("owner", a_name())
 }
 
+/// Three floods at once.
+fn a_mix() -> Label {
+    match fastrand::u8(..3) {
+        0 => an_id(),
+        1 => an_owner(),
+        _ => ("mode", format!("party-{}", a_name())),
+    }
+}
+
 fn waiting_for(call: &Call, (key, value): &Label) -> Call {
     let selectors = json!([{"matchLabels": {*key: value}}]);
     let call = call.clone().field("gameServerSelectors", selectors);
@@ -131,8 +140,13 @@ async fn waiting_calls_in_a_flood() {
             ("Agones", cluster.policy()),
             ("agent", cluster.policy_for(&[&agent])),
         ];
+        let floods = [
+            ("ids", an_id as fn() -> Label),
+            ("names", an_owner),
+            ("three kinds", a_mix),
+        ];
         for (allocator, policy) in policies {
-            for (values, label) in [("ids", an_id as fn() -> Label), ("names", an_owner)] {
+            for (values, label) in floods {
                 let gateway = Gateway::start(std::slice::from_ref(&policy)).await;
                 let figures = flood(&cluster, &gateway, label).await;
                 println!("{servers} servers, {allocator}, a flood of {values}: {figures}");
