@@ -415,8 +415,8 @@ impl Allocator for Connection {
         vec![self.address.endpoint.clone()]
     }
 
-    fn without(&self, endpoints: &[String]) -> Option<Arc<dyn Allocator>> {
-        assert_eq!(endpoints, self.endpoints(), "it has only one");
+    /// It has only one address.
+    fn without(&self, _: Vec<Arc<AddressHistory>>) -> Option<Arc<dyn Allocator>> {
         None
     }
 

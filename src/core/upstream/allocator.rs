@@ -24,8 +24,8 @@ pub trait Allocator: Send + Sync {
     /// Each endpoint as `host:port`.
     fn endpoints(&self) -> Vec<String>;
 
-    /// The same service through its other endpoints, if one of those is working.
-    fn without(&self, endpoints: &[String]) -> Option<Arc<dyn Allocator>>;
+    /// The same service through its other addresses, if one of those is working.
+    fn without(&self, addresses: Vec<Arc<AddressHistory>>) -> Option<Arc<dyn Allocator>>;
 
     /// The health of its best address.
     fn health(&self, now: Instant) -> Health;
@@ -129,6 +129,14 @@ impl RawReply {
                 ..
             }
         )
+    }
+
+    /// Whether it counts against the address, if it is a failure.
+    pub fn may_be_its_fault(&self) -> bool {
+        match *self {
+            Self::Returned { is_its_fault, .. } | Self::Lost { is_its_fault, .. } => is_its_fault,
+            _ => true,
+        }
     }
 
     /// Whether an agent says that it may not read or write the request's namespace.

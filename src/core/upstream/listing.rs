@@ -6,7 +6,7 @@ use prost::Message;
 use tokio::time::Instant;
 use tonic::Code;
 
-use super::{Health, Method, RawReply, Route, outcome};
+use super::{Health, Method, RawReply, Route, Stream, outcome};
 
 /// Servers in the order of their names, as callers see them.
 #[derive(Default)]
@@ -22,12 +22,23 @@ impl Route {
         if allocator.health(Instant::now()) == Health::Down {
             return Err(format!("it is down: {}", self.why_down()));
         }
-        let stream = allocator.connect().await?;
         let frame = grpc::frame_with(request.encoded_len(), |out| {
             out.extend(request.encode_to_vec())
         });
-        let source = self.source(&stream.address);
-        let message = match (stream.send)(Method::Servers, HeaderMap::new(), frame).await {
+        let other_agents = || self.without_ejected().filter(|others| others.is_agent());
+        let (reply, address) = loop {
+            let agents = other_agents().unwrap_or(allocator.clone());
+            let Stream { address, send } = agents.connect().await?;
+            let reply = send(Method::Servers, HeaderMap::new(), frame.clone()).await;
+            if reply.refuses_the_namespace() {
+                self.ejections.eject(&address);
+            }
+            if !reply.refuses_the_namespace() || other_agents().is_none() {
+                break (reply, address);
+            }
+        };
+        let source = self.source(&address);
+        let message = match reply {
             RawReply::Message { message, .. } => message,
             RawReply::Status { code, .. } if code == Code::Unimplemented as u32 => {
                 return Err("it has no agent".into());

@@ -1,6 +1,6 @@
 //! Sends lookups, within limits that keep them from crowding out attempts or each other.
 
-use std::{collections::BTreeMap, iter::once, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, iter::once, sync::Arc, time::Duration};
 
 use allocgate_api::{DatedStamp, Lookup, headers};
 use bytes::Bytes;
@@ -12,12 +12,8 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{
-    Method, Place, Route, Stream,
-    failures::{Access, Requests},
-    outcome,
-};
-use crate::routing::{Evidence, Outcome, timing::TWO_BATCHES};
+use super::{Method, Place, Route, Stream, failures::Access, outcome};
+use crate::routing::{Evidence, Outcome, timing::BURST_ANSWER};
 
 /// This many in each batch are about what an allocator can serve.
 const MAX_IN_FLIGHT: usize = 128;
@@ -231,13 +227,7 @@ impl Route {
                 Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
                 _ => None,
             };
-            // Other lookups should not wait for this one's time limit to learn that the route hangs.
-            let (mut exchange, sent_at) = (pin!(self.exchange(frame, access)), Instant::now());
-            if let Ok(looked) = timeout(TWO_BATCHES, &mut exchange).await {
-                return looked;
-            }
-            self.failures.failed(Access::Read, sent_at);
-            exchange.await
+            self.exchange(frame, access).await
         };
         let outcome = match timeout(time_limit, ask).await {
             Ok(Ok(looked)) => return looked,
@@ -250,30 +240,36 @@ impl Route {
         }
     }
 
-    /// The lookup counts as failed unless it gets a usable answer, so also if it is dropped.
+    /// The route has failed unless the lookup gets a usable answer, so also if it is dropped.
     async fn exchange(&self, frame: Bytes, access: Access) -> Result<Looked, String> {
-        let (failures, sent_at) = (&self.failures, Instant::now());
-        let route_failed = guard((), |()| failures.failed(access, sent_at));
-        let all = self.allocator.clone()?;
-        let allocator = failures.spared(&*all, Requests::Lookups).unwrap_or(all);
+        let sent_at = Instant::now();
+        let has_failed = guard((), |()| self.failures.failed(access, sent_at));
+        let allocator = self
+            .without_ejected()
+            .map_or_else(|| self.allocator.clone(), Ok)?;
         let Stream { address, send } = allocator.connect().await?;
-        let mut endpoint_failed = guard(Requests::Lookups, |from| {
-            failures.eject(&address.endpoint, from)
-        });
-
         let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
-        let reply = send(Method::Allocate, headers, frame).await;
-        if reply.refuses_the_namespace() {
-            *endpoint_failed = Requests::All;
-        }
+        let mut reply = send(Method::Allocate, headers, frame);
+        let reply = match timeout(BURST_ANSWER, &mut reply).await {
+            Ok(reply) => reply,
+            // Other lookups need not wait for this one's time limit to learn that the address hangs.
+            Err(_) => {
+                self.failures.failed(Access::Read, sent_at);
+                self.ejections.eject(&address);
+                reply.await
+            }
+        };
+
         let is_exact = reply.is_from_agent();
+        let is_its_fault = reply.may_be_its_fault();
         let outcome = outcome::of_reply(reply, self.source(&address));
         if outcome.is_healthy() {
-            ScopeGuard::into_inner(route_failed);
-            ScopeGuard::into_inner(endpoint_failed);
+            ScopeGuard::into_inner(has_failed);
             // A miss has written nothing.
             let has_hit = matches!(outcome, Outcome::Allocated(_));
-            failures.succeeded(if has_hit { access } else { Access::Read });
+            (self.failures).succeeded(if has_hit { access } else { Access::Read });
+        } else if is_its_fault {
+            self.ejections.eject(&address);
         }
         Ok(Looked { outcome, is_exact })
     }

@@ -8,6 +8,7 @@
 
 mod allocator;
 mod cluster;
+mod ejections;
 mod failures;
 mod http2;
 mod listing;

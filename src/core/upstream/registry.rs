@@ -14,11 +14,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    Allocator, Cluster, Place, Route, Way,
-    lookups::Lookups,
-    ways::{Aliases, Source},
-};
+use super::{Allocator, Cluster, Place, Route, Way, lookups::Lookups, ways::Source};
 
 const MAX_RETIRED_ROUTES: usize = 50_000;
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
@@ -93,7 +89,9 @@ impl Upstreams {
         for spec in specs {
             let mut route = self.route(spec, &state, &next);
             if let Some(same) = before.get(&key(&route)) {
-                (route.failures, route.aliases) = (same.failures.clone(), same.aliases.clone());
+                route.failures = same.failures.clone();
+                route.ejections = same.ejections.clone();
+                route.former_endpoints = same.former_endpoints.clone();
             }
             let (siblings, route) = (
                 next.current.entry(route.place.cluster.clone()),
@@ -142,7 +140,6 @@ impl Upstreams {
         };
         Route {
             cluster,
-            aliases: Aliases::of(&place.endpoints),
             place,
             drain: policy.drain,
             max_in_flight: policy.max_in_flight,
@@ -150,6 +147,8 @@ impl Upstreams {
             local: spec.local,
             is_retired: false,
             failures: Arc::default(),
+            ejections: Arc::default(),
+            former_endpoints: Arc::default(),
             lookups,
             allocator: spec.allocator.clone(),
             via: self.via.clone(),
@@ -168,6 +167,7 @@ impl Upstreams {
                     route.failures.keep_only_if_slow();
                     let retired = Route {
                         is_retired: true,
+                        former_endpoints: Arc::default(),
                         ..Route::clone(route)
                     };
                     state.retired.insert(key(route), (Arc::new(retired), until));
@@ -198,7 +198,10 @@ impl Upstreams {
         };
         let state = self.state.lock();
         let ways = source.ways(state.current.get(&place.cluster).into_iter().flatten());
-        match ways.iter().any(|way| way.is_same_cluster) {
+        match ways
+            .iter()
+            .any(|way| way.route.place.shares_an_endpoint(place))
+        {
             true => ways,
             false => source.ways(state.all()),
         }
@@ -312,6 +315,28 @@ mod tests {
         ] {
             assert_eq!((ways.len(), &ways[0].route.place), (1, &new.place));
         }
+    }
+
+    #[tokio::test]
+    async fn a_former_endpoint_that_is_given_to_another_cluster_is_not_taken_for_the_first() {
+        let upstreams = Upstreams::new(Duration::from_secs(60), Metrics::new());
+        let [blue, green] = ["blue", "green"].map(crate::simulation::policy);
+        let [a, b] = ["a", "b"].map(|it| SimulatedCluster::new(it, Speed::Steady(1)));
+        let began = handle_from(&upstreams.replace(&[spec(&blue, &a)])[0]);
+        upstreams.replace(&[spec(&blue, &b)]);
+        upstreams.ways_for(&began)[1].note_server_found();
+        let sure = |handle| {
+            let ways = upstreams.ways_for(handle).into_iter();
+            let sure = ways.filter(|way| way.is_same_cluster);
+            Vec::from_iter(sure.map(|way| way.route.place.endpoints[0][..1].to_owned()))
+        };
+
+        upstreams.replace(&[spec(&blue, &b)]);
+        assert_eq!(sure(&began), ["b"]);
+        b.state().is_down = true;
+        assert_eq!(sure(&began), ["a", "b"]);
+        let routes = upstreams.replace(&[spec(&blue, &b), spec(&green, &a)]);
+        assert_eq!(sure(&handle_from(&routes[1])), ["a"]);
     }
 
     #[tokio::test]

@@ -8,9 +8,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     AddressHistory, AddressReport, Allocator, Cluster, Health, InFlightPermit, Stream,
-    failures::{Failures, Requests},
-    lookups::Lookups,
-    ways::Aliases,
+    ejections::Ejections, failures::Failures, lookups::Lookups, ways::FormerEndpoints,
 };
 use crate::routing::Outcome;
 
@@ -50,8 +48,9 @@ pub struct Route {
     pub(super) local: bool,
     /// It has left the policies, and is kept for the servers that came through it.
     pub is_retired: bool,
-    pub(super) failures: Arc<Failures>,
-    pub(super) aliases: Arc<Aliases>,
+    pub failures: Arc<Failures>,
+    pub(super) ejections: Arc<Ejections>,
+    pub(super) former_endpoints: Arc<FormerEndpoints>,
     /// The error says why the policy cannot be used, such as a missing secret.
     pub(super) allocator: Result<Arc<dyn Allocator>, String>,
     pub(super) via: HeaderValue,
@@ -100,11 +99,6 @@ impl Route {
 
     pub fn is_down(&self) -> bool {
         self.health(Instant::now()) != Health::Working
-    }
-
-    /// Whether a write has failed, and none has succeeded since.
-    pub fn fails_writes(&self) -> bool {
-        self.failures.includes_a_write()
     }
 
     /// An answer says for itself whether it is an agent's. This is for choosing how to ask.
@@ -166,8 +160,8 @@ impl Route {
                 Some(permit.map_err(|_| Outcome::Crowded)?)
             }
         };
-        let spared = self.failures.spared(&**allocator, Requests::All);
-        let allocator = spared.as_ref().unwrap_or(allocator);
+        let others = self.without_ejected();
+        let allocator = others.as_ref().unwrap_or(allocator);
         if let Some(stream) = allocator.open_stream(now) {
             return Ok((stream, permit));
         }
@@ -180,11 +174,10 @@ impl Route {
         Err(Outcome::Unreachable(error))
     }
 
-    /// Ejects an endpoint that refuses this route's namespace, and says whether another is left.
-    pub(super) fn do_without(&self, endpoint: &str) -> bool {
-        self.failures.eject(endpoint, Requests::All);
-        let ejected = self.failures.ejected(Requests::All);
-        (self.allocator.as_ref()).is_ok_and(|all| all.without(&ejected).is_some())
+    /// `None` if no address is ejected, or no other works.
+    pub(super) fn without_ejected(&self) -> Option<Arc<dyn Allocator>> {
+        let ejected = Some(self.ejections.current()).filter(|all| !all.is_empty())?;
+        self.allocator.as_ref().ok()?.without(ejected)
     }
 
     /// The `source` field of an answer from this address.

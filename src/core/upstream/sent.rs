@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{AddressHistory, Cluster, Method, RawReply, Route, Stream, failures::Access, outcome};
+use super::{AddressHistory, Method, RawReply, Route, Stream, failures::Access, outcome};
 use crate::routing::{Outcome, timing::OVERDUE};
 
 const NO_ANSWER: &str = "a call got no answer in time";
@@ -51,17 +51,15 @@ impl<'r> Sent<'r> {
     pub async fn outcome(&mut self) -> (Outcome, Instant) {
         let reply = (&mut self.reply).await;
         self.is_answered_by_agent = reply.is_from_agent();
-        let is_its_fault = match reply {
-            RawReply::Returned { is_its_fault, .. } | RawReply::Lost { is_its_fault, .. } => {
-                is_its_fault
-            }
-            _ => true,
-        };
+        let is_its_fault = reply.may_be_its_fault();
         // The breakers serve every namespace, and this refusal is for one.
         let is_for_the_namespace = reply.refuses_the_namespace();
         let mut outcome = outcome::of_reply(reply, self.route.source(&self.address));
-        if is_for_the_namespace && self.route.do_without(&self.address.endpoint) {
-            outcome = Outcome::Returned(outcome.message().to_owned());
+        if is_for_the_namespace {
+            self.route.ejections.eject(&self.address);
+            if self.route.without_ejected().is_some() {
+                outcome = Outcome::Returned(outcome.message().to_owned());
+            }
         }
         let (cluster, now) = (&self.route.cluster, Instant::now());
         if outcome.is_healthy() {
@@ -81,12 +79,7 @@ impl<'r> Sent<'r> {
             } else if is_for_the_namespace {
                 cluster.note_error(outcome.message());
             } else if is_its_fault {
-                blame(
-                    &self.address,
-                    self.route.speaks_for(),
-                    outcome.message(),
-                    false,
-                );
+                blame(&self.address, self.route, outcome.message(), false);
             }
         }
         (outcome, now)
@@ -96,7 +89,7 @@ impl<'r> Sent<'r> {
     pub fn count_as_overdue(&mut self) {
         self.is_counted = true;
         self.route.failures.failed(Access::Write, self.at);
-        blame(&self.address, self.route.speaks_for(), NO_ANSWER, true);
+        blame(&self.address, self.route, NO_ANSWER, true);
     }
 }
 
@@ -108,25 +101,29 @@ impl Drop for Sent<'_> {
         if self.is_counted {
             return;
         }
-        let (now, cluster) = (Instant::now(), self.route.speaks_for().cloned());
+        let now = Instant::now();
         let (address, at, answers_before) = (self.address.clone(), self.at, self.answers_before);
         if now - at >= self.route.cluster.pace.long_silence(now)
             && let Ok(runtime) = Handle::try_current()
         {
+            let route = self.route.clone();
             runtime.spawn(async move {
                 sleep_until(at + OVERDUE).await;
                 if address.answers.load(Relaxed) == answers_before {
-                    blame(&address, cluster.as_ref(), NO_ANSWER, true);
+                    blame(&address, &route, NO_ANSWER, true);
                 }
             });
         }
     }
 }
 
-fn blame(address: &AddressHistory, cluster: Option<&Arc<Cluster>>, error: &str, is_hanging: bool) {
+fn blame(address: &Arc<AddressHistory>, route: &Route, error: &str, is_hanging: bool) {
     let now = Instant::now();
     address.breaker.failed(now);
-    if let Some(cluster) = cluster {
+    if address.breaker.is_open() {
+        route.ejections.eject(address);
+    }
+    if let Some(cluster) = route.speaks_for() {
         cluster.failed(now, is_hanging);
         cluster.note_error(error);
     }

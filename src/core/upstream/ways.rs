@@ -2,8 +2,8 @@
 //!
 //! A route that has one of the server's endpoints surely leads to its cluster. One that has only its
 //! cluster's name may lead there, or an edit may have pointed the name at another cluster. It becomes
-//! sure once it has found any server that came through those endpoints. Routes that have left the
-//! policies are *retired*, and are used only if no route in use is sure.
+//! sure once it has found any server that came through those endpoints under that name. Routes that
+//! have left the policies are *retired*, and are used only if no route in use is sure.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -22,11 +22,12 @@ pub struct Way {
     pub route: Arc<Route>,
     /// Whether it surely leads to the server's cluster, so that a miss there counts.
     pub is_same_cluster: bool,
+    /// What a hit would add to the route's former endpoints.
     source_endpoints: Vec<u32>,
 }
 
-/// The fingerprints of the endpoints that are known to lead to the same cluster as a route.
-pub(super) struct Aliases(Mutex<HashSet<u32>>);
+/// The fingerprints of the endpoints that a route's cluster had before, as its hits have shown.
+pub(super) type FormerEndpoints = Mutex<HashSet<u32>>;
 
 /// Where a server came from, as its handle or its attempt's record says.
 pub struct Source<'a> {
@@ -49,22 +50,22 @@ impl Way {
     /// A caller cannot forge this proof, because the server's stamp is a hash of its whole handle.
     pub fn note_server_found(&self) {
         if !self.is_same_cluster {
-            (self.route.aliases.0.lock()).extend(&self.source_endpoints);
+            (self.route.former_endpoints.lock()).extend(&self.source_endpoints);
         }
     }
 }
 
-impl Aliases {
-    pub fn of(endpoints: &[String]) -> Arc<Self> {
-        let own = endpoints.iter().map(|endpoint| fingerprint(endpoint));
-        Arc::new(Self(Mutex::new(own.collect())))
-    }
-}
-
 impl Source<'_> {
+    fn shares_an_endpoint_with(&self, route: &Route) -> bool {
+        let mut endpoints = route.place.endpoints.iter();
+        endpoints.any(|endpoint| self.endpoints.contains(&fingerprint(endpoint)))
+    }
+
+    /// The name must match too, because an old address can be given to another cluster.
     fn is_reached_by(&self, route: &Route) -> bool {
-        let aliases = route.aliases.0.lock();
-        self.endpoints.iter().any(|own| aliases.contains(own))
+        let was_its_own = |endpoint| route.former_endpoints.lock().contains(endpoint);
+        self.shares_an_endpoint_with(route)
+            || route.place.cluster == self.cluster && self.endpoints.iter().any(was_its_own)
     }
 
     /// The ways among these routes, best first.
@@ -81,14 +82,19 @@ impl Source<'_> {
         in_use.retain(|route| names.contains(&*route.place.cluster));
 
         let mut ways = self.best_of(in_use);
-        if !ways.iter().any(|way| way.is_same_cluster) {
+        // While a cluster's new endpoints are down, its old ones may still serve their matches.
+        let is_down = |way: &Way| way.route.health(Instant::now()) == Health::Down;
+        let is_enough = |way: &Way| {
+            self.shares_an_endpoint_with(&way.route) || way.is_same_cluster && !is_down(way)
+        };
+        if !ways.iter().any(is_enough) {
             ways.extend(self.best_of(retired.into_iter().filter(|it| is_sure(it)).collect()));
         }
         // Of those that have failed, the one that did so last is asked last.
         ways.sort_by_cached_key(|way| {
             (
                 way.route.failures.latest(),
-                way.route.health(Instant::now()) == Health::Down,
+                is_down(way),
                 !way.is_same_cluster,
             )
         });
@@ -109,7 +115,10 @@ impl Source<'_> {
         let ways = routes.into_iter().take(MAX_ROUTES).map(|route| Way {
             route: route.in_namespace(self.namespace),
             is_same_cluster: self.is_reached_by(route),
-            source_endpoints: self.endpoints.to_vec(),
+            source_endpoints: match route.place.cluster == self.cluster {
+                true => self.endpoints.to_vec(),
+                false => Vec::new(),
+            },
         });
         ways.collect()
     }

@@ -196,7 +196,7 @@ async fn a_release_reaches_the_allocator_when_the_agent_beside_it_cannot_write()
 
 #[needs(agones, redis)]
 #[tokio::test]
-async fn after_a_move_back_from_an_agent_that_cannot_write_each_replica_loses_one_join_at_most() {
+async fn after_a_move_back_from_an_agent_that_cannot_write_only_the_first_joins_fail() {
     let (eu, redis) = (LiveCluster::start("agent-back").await, Redis::start().await);
     eu.add_fleet(lobbies("arena", 1, 50)).await;
     let agent = eu.agent(&[]).await;
@@ -222,4 +222,42 @@ async fn after_a_move_back_from_an_agent_that_cannot_write_each_replica_loses_on
     on_server.sort();
     seated.sort();
     assert_eq!(on_server, seated);
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_caller_that_gives_up_early_sends_no_other_find_to_the_allocator() {
+    let (eu, relay) = (
+        LiveCluster::start("agent-impatient").await,
+        Relay::start().await,
+    );
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let agent = eu.agent_behind(&relay, &[]).await;
+    let gateway = Gateway::start(&[with_both(&eu, &agent)]).await;
+    until_one_address_is_an_agent(&gateway).await;
+    let began = gateway.call().grpc().await;
+    let (handle, before) = (handle_of(&began), eu.server(began.server()).await);
+    relay.delay(ms(150));
+    let impatient = find(gateway.call().deadline(ms(100)), &handle, Via::Tonic).await;
+    assert!(!impatient.is_allocated());
+    relay.delay(ms(0));
+    let found = find(gateway.call(), &handle, Via::Tonic).await;
+    assert_eq!(eu.server(found.server()).await, before);
+}
+
+#[needs(agones, curl)]
+#[tokio::test]
+async fn a_list_passes_an_agent_that_refuses_its_namespace() {
+    let (eu, other) = (
+        LiveCluster::start("agent-list-passed").await,
+        LiveCluster::start("agent-list-other").await,
+    );
+    eu.add_fleet(lobbies("arena", 1, 4)).await;
+    let (agent, stranger) = tokio::join!(eu.agent(&[]), other.agent(&[]));
+    let running = agent.call().grpc().await;
+    let gateway = gateway(&[eu.policy_for(&[&agent, &stranger])]).await;
+    for _ in 0..12 {
+        let page = list_matches(gateway.call(), "").await.json;
+        assert_eq!(match_names(&page), [running.server()]);
+    }
 }

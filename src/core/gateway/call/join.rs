@@ -84,9 +84,6 @@ async fn send_until_sure<'c>(
         return Continue(verdict.into());
     }
 
-    wanted
-        .try_new_endpoints(&call.gateway.upstreams, call.options.deadline)
-        .await;
     let mut seen = None;
     if let Some(Ok(found)) = lock.shared() {
         wanted.prefer(found);
@@ -102,12 +99,13 @@ async fn send_until_sure<'c>(
         let first = wanted.ways[0].clone();
         // A join whose answer is lost at the wrong cluster could never be cleared.
         must_look |= seen.is_none() && !first.is_same_cluster;
+        must_look |= !wanted.ways_to_try_before(&first.route).is_empty();
         // Joins of ended matches could fill the cluster's limit with attempts that only miss. Past
         // their share of it they look first, because lookups can share a request.
         let is_blind = seen.is_none() && !must_look;
         let permit = is_blind.then(|| first.route.try_blind_join()).flatten();
         if must_look || is_blind && permit.is_none() {
-            let found = unless_too_late(call, wanted.find()).await?;
+            let found = unless_too_late(call, wanted.find_for_join(call.options.deadline)).await?;
             wanted.prefer(&found);
             (seen, tally) = (Some(found.server.clone()), Tally::default());
             lock.share(Ok(found), &call.gateway.keys).await;

@@ -226,6 +226,8 @@ impl Gateway {
         })
     }
 
+    /// Takes the server's lock, and leaves in `wanted` the ways to use under it.
+    ///
     /// Waiting behind another call for the same server counts as waiting, so that calls for one
     /// server cannot fill the gateway. Behind an agent, only a call that `takes_turns` waits.
     pub(super) async fn lock_server(

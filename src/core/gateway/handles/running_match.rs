@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use crate::{
     lookup::{Found, NO_ROUTE, Search, SentAttempt, Tally, schedule},
     routing::timing::{ONE_BATCH, hedge_time},
-    upstream::{Place, Purpose, Upstreams, Way},
+    upstream::{Place, Purpose, Route, Upstreams, Way},
 };
 
 /// A match that a caller has come back to.
@@ -77,24 +77,38 @@ impl Match {
         }
     }
 
-    /// A join goes wherever its server was found, and a cluster's old endpoints may still find it
-    /// although they cannot write. So if they have failed a write, the new ones get half of the time
-    /// to show that they lead to this match too.
-    pub async fn try_new_endpoints(&mut self, upstreams: &Upstreams, deadline: Instant) {
-        let (sure, unsure): (Vec<_>, Vec<_>) =
-            (self.ways.iter().cloned()).partition(|way| way.is_same_cluster);
-        if sure.is_empty() || unsure.is_empty() || !sure.iter().all(|way| way.route.fails_writes())
-        {
-            return;
+    /// The ways to try before a join is sent by this one. A cluster's old endpoints may still find a
+    /// match although they cannot write, so there are some if those have failed a write.
+    pub fn ways_to_try_before(&self, route: &Route) -> Vec<Way> {
+        let in_use = self.ways.iter().filter(|way| !way.route.is_retired);
+        let is_needed = route.is_retired && route.failures.include_a_write();
+        Vec::from_iter(in_use.filter(|_| is_needed).cloned())
+    }
+
+    /// As [`Self::find`], but by a way that can write, if one has the match within half of the time.
+    pub async fn find_for_join(&self, deadline: Instant) -> Result<Found, Failure> {
+        let found = self.find().await?;
+        let others = self.ways_to_try_before(&found.route);
+        if others.is_empty() {
+            return Ok(found);
         }
-        let give_up_at = hedge_time(Instant::now(), deadline, Duration::MAX);
-        let search = self.search();
-        let _ = timeout_at(
+        let (search, give_up_at) = (
+            self.search(),
+            hedge_time(Instant::now(), deadline, Duration::MAX),
+        );
+        match timeout_at(
             give_up_at,
-            search.run(|| unsure.clone(), schedule::for_match),
+            search.run(|| others.clone(), schedule::for_match),
         )
-        .await;
-        self.choose_ways_again(upstreams);
+        .await
+        {
+            Ok(Some(found)) => Ok(found),
+            // The name probably means another cluster now, and later joins need not ask it again.
+            _ => {
+                found.route.failures.forget_writes();
+                Ok(found)
+            }
+        }
     }
 
     /// Chooses between an agent and Agones's allocator, where both may lead to the match. The agent is

@@ -15,11 +15,13 @@ mod ticket;
 
 use std::{
     collections::BTreeSet,
+    num::NonZeroUsize,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
 use foldhash::HashMap;
+use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -35,6 +37,7 @@ pub use self::{
 
 /// How many kinds are remembered besides those that calls are waiting for.
 const MAX_IDLE_KINDS: usize = 256;
+const MAX_SERVED_KINDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A deferral lasts this much longer than it was asked to, so that one call probes the cluster
 /// before all of them come back.
@@ -66,13 +69,11 @@ struct State {
     polls: Polls,
     /// The poller that was last woken.
     poller: Option<Poller>,
-    served: ServedKinds,
+    /// When the cluster last gave a server of each kind. This is kept apart from the queues, so that
+    /// a flood of new kinds cannot evict it.
+    served: LruCache<Kind, Instant>,
     deferrals_end: Instant,
 }
-
-/// When the cluster last gave a server of each kind. Two kinds that fall on one slot push each
-/// other out. This is kept apart from the queues, so that a flood of new kinds cannot evict it.
-struct ServedKinds([Option<(Kind, Instant)>; 64]);
 
 impl Availability {
     pub fn new(now: Instant) -> Self {
@@ -86,7 +87,7 @@ impl Availability {
                 word_counts: WordCounts::default(),
                 polls: Polls::new(now),
                 poller: None,
-                served: ServedKinds([None; 64]),
+                served: LruCache::sparse(MAX_SERVED_KINDS),
                 deferrals_end: now,
             }),
         }
@@ -109,7 +110,7 @@ impl Availability {
     /// The cluster has given a server.
     pub fn note_served(&self, kind: Kind, now: Instant) {
         let mut state = self.state.lock();
-        *state.served.slot(kind) = Some((kind, now));
+        state.served.put(kind, now);
         if let Some(queue) = state.queues.get_mut(&kind) {
             (queue.served_at, queue.deferral) = (Some(now), None);
         }
@@ -121,7 +122,7 @@ impl Availability {
     }
 
     pub fn last_served(&self, kind: Kind) -> Option<Instant> {
-        self.state.lock().served.last(kind)
+        self.state.lock().served.peek(&kind).copied()
     }
 
     /// Whether calls for some kind are being sent elsewhere first.
@@ -175,7 +176,7 @@ impl State {
 
     fn add_waiting_call(&mut self, kind: Kind, words: &Words, now: Instant) {
         let is_first = self.queues[&kind].waiting_calls == 0;
-        let was_served = self.served.last(kind).is_some();
+        let was_served = self.served.contains(&kind);
         let traits = is_first.then(|| self.word_counts.add(words, was_served, now));
         self.edit(kind, now, |queue| {
             queue.traits = traits.or(queue.traits.take());
@@ -213,16 +214,5 @@ impl State {
         {
             queue.wake_first();
         }
-    }
-}
-
-impl ServedKinds {
-    fn slot(&mut self, kind: Kind) -> &mut Option<(Kind, Instant)> {
-        &mut self.0[kind as usize % self.0.len()]
-    }
-
-    fn last(&self, kind: Kind) -> Option<Instant> {
-        let (served, at) = self.0[kind as usize % self.0.len()]?;
-        (served == kind).then_some(at)
     }
 }

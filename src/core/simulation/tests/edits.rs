@@ -250,3 +250,30 @@ fn a_retry_finds_its_server_at_once_when_an_endpoint_that_hung_is_replaced() {
     world.retention = seconds(900);
     assert!(matches!(world.run(0).served()[..], [(12_000..=12_500, 0)]));
 }
+
+#[test]
+fn only_one_join_is_slowed_by_a_failed_write_when_the_name_means_another_cluster() {
+    // The party never fits, so no write succeeds.
+    let steps = [
+        (1000, Then::Join(1)),
+        (5000, Then::Join(9)),
+        (1000, Then::Join(9)),
+    ];
+    let run = one_match(&[Steady(10); 2], 30_000, &steps)
+        .at(500, 0, FailNext(Refuse))
+        .at(4000, 0, Repoint(1))
+        .run(0);
+    let asked_since = |at| run.clusters[1].requests.iter().any(|it| it.at >= at);
+    assert!(asked_since(run.calls[2].arrived) && !asked_since(run.calls[3].arrived));
+}
+
+#[test]
+fn no_join_is_lost_if_the_old_endpoint_had_failed_a_write_before_the_edit() {
+    let steps = [(1000, Then::Join(1)), (5000, Then::Join(1))];
+    let run = one_match(&[Batched(0)], 30_000, &steps)
+        .at(900, 0, FailOldEndpoint(None, Some(Refuse)))
+        .at(4000, 0, NewEndpoint)
+        .at(4000, 0, FailOldEndpoint(None, Some(Internal)))
+        .run(0);
+    assert!(run.calls[2].server().is_some(), "{:?}", run.calls[2]);
+}

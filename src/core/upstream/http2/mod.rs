@@ -25,42 +25,51 @@ use self::{
     endpoint::Endpoint,
 };
 pub use self::{health::probe, pool::Pool};
-use super::{AddressReport, Allocator, Health, Stream};
+use super::{AddressHistory, AddressReport, Allocator, Health, Stream};
 
 /// One policy's endpoints.
-struct Endpoints(Vec<Arc<Endpoint>>);
+struct Endpoints {
+    all: Vec<Arc<Endpoint>>,
+    /// No stream is opened to these.
+    avoided: Vec<Arc<AddressHistory>>,
+}
 
 impl Allocator for Endpoints {
     fn endpoints(&self) -> Vec<String> {
-        Vec::from_iter(self.0.iter().map(|each| each.dialer.label.clone()))
+        Vec::from_iter(self.all.iter().map(|each| each.dialer.label.clone()))
     }
 
-    fn without(&self, endpoints: &[String]) -> Option<Arc<dyn Allocator>> {
-        let others = (self.0.iter()).filter(|each| !endpoints.contains(&each.dialer.label));
-        let others = Self(others.cloned().collect());
-        (others.health(Instant::now()) == Health::Working).then(|| Arc::new(others) as _)
+    fn without(&self, avoided: Vec<Arc<AddressHistory>>) -> Option<Arc<dyn Allocator>> {
+        let others = Self {
+            all: self.all.clone(),
+            avoided,
+        };
+        let works = |address: &Address| !address.history.breaker.is_open();
+        others.has_address(works).then(|| Arc::new(others) as _)
     }
 
     fn health(&self, now: Instant) -> Health {
-        let each = self.0.iter().map(|endpoint| endpoint.health(now));
+        let each = self.all.iter().map(|endpoint| endpoint.health(now));
         each.min().unwrap_or(Health::Down)
     }
 
     fn is_connected(&self) -> bool {
-        self.0.iter().any(|endpoint| endpoint.is_connected())
+        self.all.iter().any(|endpoint| endpoint.is_connected())
     }
 
     fn is_agent(&self) -> bool {
-        let each = self.0.iter().filter_map(|endpoint| {
+        let each = self.all.iter().filter_map(|endpoint| {
             let addresses = endpoint.addresses.load();
-            let up = addresses.iter().filter(|address| !address.is_down());
+            let up = addresses
+                .iter()
+                .filter(|address| !address.is_down() && self.allows(address));
             up.filter_map(|address| *address.is_agent.lock()).min()
         });
         each.min() == Some(true)
     }
 
     fn report(&self) -> Vec<AddressReport> {
-        Vec::from_iter(self.0.iter().flat_map(|endpoint| endpoint.report()))
+        Vec::from_iter(self.all.iter().flat_map(|endpoint| endpoint.report()))
     }
 
     fn open_stream(&self, now: Instant) -> Option<Stream> {
@@ -82,11 +91,19 @@ impl Allocator for Endpoints {
 }
 
 impl Endpoints {
+    fn allows(&self, address: &Address) -> bool {
+        !(self.avoided.iter()).any(|avoided| Arc::ptr_eq(avoided, &address.history))
+    }
+
+    fn has_address(&self, wanted: impl Fn(&Address) -> bool) -> bool {
+        (self.all.iter()).any(|each| each.has_address(|it| self.allows(it) && wanted(it)))
+    }
+
     fn stream_on_an_open_link(&self, admits: impl Fn(&Address) -> bool) -> Option<Stream> {
-        self.0.iter().for_each(Endpoint::touch);
-        from_a_random_start(&self.0).find_map(|endpoint| {
+        self.all.iter().for_each(Endpoint::touch);
+        from_a_random_start(&self.all).find_map(|endpoint| {
             from_a_random_start(&endpoint.addresses.load())
-                .filter(|address| !address.is_down() && admits(address))
+                .filter(|address| !address.is_down() && self.allows(address) && admits(address))
                 .find_map(|address| Some(exchange::stream(address, address.reserve()?)))
         })
     }
@@ -97,9 +114,9 @@ impl Endpoints {
             |address| !address.is_down() && !address.history.breaker.is_open(),
             |address| !address.is_down(),
         ];
-        let exists =
-            |wanted: &fn(&Address) -> bool| self.0.iter().any(|each| each.has_address(wanted));
-        let wanted = by_preference.into_iter().find(exists).unwrap_or(|_| true);
+        let wanted = by_preference.into_iter().find(|it| self.has_address(it));
+        let wanted =
+            |address: &Address| self.allows(address) && wanted.is_none_or(|it| it(address));
         let to_address = async |address: &Arc<Address>| match address.connect().await {
             Ok(reserved) => Ok(exchange::stream(address, reserved)),
             Err(error) => Err(format!("{}: {error}", address.dialer.label)),
@@ -109,7 +126,7 @@ impl Endpoints {
             let addresses = from_a_random_start(&addresses).filter(|address| wanted(address));
             first_to_connect(addresses.map(&to_address).collect()).await
         };
-        first_to_connect(from_a_random_start(&self.0).map(to_endpoint).collect()).await
+        first_to_connect(from_a_random_start(&self.all).map(to_endpoint).collect()).await
     }
 }
 

@@ -67,7 +67,10 @@ impl Pool {
                     current.entry(key).or_insert_with(kept_or_new).clone()
                 }));
                 by_priority.extend(endpoints.iter().map(|each| (policy.priority, each.clone())));
-                Arc::new(Endpoints(endpoints)) as Arc<dyn Allocator>
+                Arc::new(Endpoints {
+                    all: endpoints,
+                    avoided: Vec::new(),
+                }) as Arc<dyn Allocator>
             });
             let local = access.as_ref().is_ok_and(|access| access.local);
             specs.push(RouteSpec {
