@@ -66,10 +66,8 @@ impl<'r> Sent<'r> {
             cluster.pace.answered(now, now - self.at);
             self.address.answers.fetch_add(1, Relaxed);
         }
-        match outcome {
-            Outcome::Allocated(_) => self.route.failures.succeeded(Access::Write),
-            _ if outcome.is_healthy() || !is_its_fault => {}
-            _ => self.route.failures.failed(Access::Write, self.at),
+        if let Outcome::Allocated(_) = outcome {
+            self.route.failures.succeeded(Access::Write);
         }
         // An answer that comes after its attempt was overdue shows only that the cluster is slow.
         if !std::mem::replace(&mut self.is_counted, true) {
@@ -77,9 +75,10 @@ impl<'r> Sent<'r> {
                 self.address.breaker.succeeded();
                 self.route.speaks_for().inspect(|it| it.succeeded());
             } else if is_for_the_namespace {
+                self.route.failures.failed(Access::Write, self.at);
                 cluster.note_error(outcome.message());
             } else if is_its_fault {
-                blame(&self.address, self.route, outcome.message(), false);
+                blame(&self.address, self.route, self.at, outcome.message(), false);
             }
         }
         (outcome, now)
@@ -88,8 +87,7 @@ impl<'r> Sent<'r> {
     /// Counts the silence so far against the address and the cluster.
     pub fn count_as_overdue(&mut self) {
         self.is_counted = true;
-        self.route.failures.failed(Access::Write, self.at);
-        blame(&self.address, self.route, NO_ANSWER, true);
+        blame(&self.address, self.route, self.at, NO_ANSWER, true);
     }
 }
 
@@ -110,15 +108,22 @@ impl Drop for Sent<'_> {
             runtime.spawn(async move {
                 sleep_until(at + OVERDUE).await;
                 if address.answers.load(Relaxed) == answers_before {
-                    blame(&address, &route, NO_ANSWER, true);
+                    blame(&address, &route, at, NO_ANSWER, true);
                 }
             });
         }
     }
 }
 
-fn blame(address: &Arc<AddressHistory>, route: &Route, error: &str, is_hanging: bool) {
+fn blame(
+    address: &Arc<AddressHistory>,
+    route: &Route,
+    sent_at: Instant,
+    error: &str,
+    is_hanging: bool,
+) {
     let now = Instant::now();
+    route.failures.failed(Access::Write, sent_at);
     address.breaker.failed(now);
     if address.breaker.is_open() {
         route.ejections.eject(address);

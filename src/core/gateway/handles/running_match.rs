@@ -1,13 +1,11 @@
 //! Finds or labels a server that was handed over.
 
-use std::time::Duration;
-
 use allocgate_api::{DatedStamp, Failure, Handle, Lookup, Stamp, Tenancy};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::{
     lookup::{Found, NO_ROUTE, Search, SentAttempt, Tally, schedule},
-    routing::timing::{ONE_BATCH, hedge_time},
+    routing::timing::{ONE_BATCH, TWO_BATCHES},
     upstream::{Place, Purpose, Route, Upstreams, Way},
 };
 
@@ -92,10 +90,12 @@ impl Match {
         if others.is_empty() {
             return Ok(found);
         }
-        let (search, give_up_at) = (
-            self.search(),
-            hedge_time(Instant::now(), deadline, Duration::MAX),
-        );
+        let (search, now) = (self.search(), Instant::now());
+        // The join itself needs time too.
+        let give_up_at = now
+            + (deadline - now)
+                .saturating_sub(TWO_BATCHES)
+                .min((deadline - now) / 2);
         match timeout_at(
             give_up_at,
             search.run(|| others.clone(), schedule::for_match),

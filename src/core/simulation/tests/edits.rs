@@ -277,3 +277,13 @@ fn no_join_is_lost_if_the_old_endpoint_had_failed_a_write_before_the_edit() {
         .run(0);
     assert!(run.calls[2].server().is_some(), "{:?}", run.calls[2]);
 }
+
+#[test]
+fn joins_with_short_deadlines_also_leave_an_old_endpoint_whose_writes_hang() {
+    let run = one_match(&[Steady(50)], 2000, &[(5000, Then::Join(1)); 3])
+        .at(4000, 0, NewEndpoint)
+        .at(4000, 0, FailOldEndpoint(None, Some(Hang)))
+        .run(0);
+    let joined = Vec::from_iter(run.calls[1..].iter().map(|it| it.server().is_some()));
+    assert_eq!(joined, [false, true, true]);
+}
