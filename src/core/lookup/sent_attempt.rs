@@ -39,6 +39,9 @@ pub struct SentAttempt {
     /// matches, and `stamp` is that of those for Ready servers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shared_stamp: Option<Stamp>,
+    /// It is a backfill that went to an agent, which keeps a receipt of it on the server.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_receipt: bool,
     /// A caller gave the server back. Its match may have ended long ago, or never have existed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub released: bool,
@@ -64,6 +67,7 @@ impl SentAttempt {
             handle: None,
             backfilled: None,
             shared_stamp: None,
+            has_receipt: false,
             released: false,
         }
     }
@@ -97,7 +101,7 @@ impl SentAttempt {
     pub fn lasting_stamp(&self) -> Option<(DatedStamp, Lookup)> {
         let own = (self.shared_stamp.unwrap_or(self.stamp), Lookup::FindShared);
         let of_match = self.match_stamp().map(|stamp| (stamp, Lookup::FindMatch));
-        let (stamp, lookup) = of_match.or(self.backfill.then_some(own))?;
+        let (stamp, lookup) = of_match.or(self.has_receipt.then_some(own))?;
         Some((self.with_date(stamp), lookup))
     }
 

@@ -287,3 +287,24 @@ async fn a_list_keeps_to_its_caller_s_namespaces_and_rate() {
     assert_eq!(match_names(&list("").await.json), [running.server()]);
     list("").await.assert_status(503, Code::Unavailable);
 }
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_backfill_s_key_finds_a_match_that_began_without_the_gateway_until_it_ends() {
+    let eu = LiveCluster::start("agent-foreign").await;
+    eu.add_fleet(lobbies("arena", 1, 50)).await;
+    let (began, agent) = (eu.call().grpc().await, eu.agent(&[]).await);
+    let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
+    let keyed = |number: usize| gateway.call().header("idempotency-key", number.to_string());
+    // Later backfills overwrite every label of the first.
+    for number in 0..40 {
+        let reply = seat(&any_seat(keyed(number), "arena"), number).grpc().await;
+        assert_eq!(reply.server(), began.server());
+    }
+    assert_eq!(
+        find(keyed(0), "", Via::Tonic).await.server(),
+        began.server()
+    );
+    eu.delete("gameservers", began.server()).await;
+    assert_eq!(find(keyed(0), "", Via::Tonic).await.code, Code::NotFound);
+}

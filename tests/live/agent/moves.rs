@@ -261,3 +261,43 @@ async fn a_list_passes_an_agent_that_refuses_its_namespace() {
         assert_eq!(match_names(&page), [running.server()]);
     }
 }
+
+#[needs(agones)]
+#[tokio::test]
+async fn after_a_move_to_the_agent_a_key_is_replayed_until_its_match_ends() {
+    let eu = LiveCluster::start("agent-replays").await;
+    eu.add_fleet(lobbies("arena", 2, 4)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let keyed = gateway.call().header("idempotency-key", "match-1");
+    let (began, agent) = (keyed.clone().grpc().await, eu.agent(&[]).await);
+    gateway.set_policies(&[eu.policy_for(&[&agent])]).await;
+    gateway.until_agent_is_noticed().await;
+    assert_eq!(keyed.clone().grpc().await.server(), began.server());
+    eu.delete("gameservers", began.server()).await;
+    assert_ne!(keyed.grpc().await.server(), began.server());
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn the_agent_does_not_call_a_match_ended_because_the_allocator_left_no_receipt() {
+    let eu = LiveCluster::start("agent-no-receipt").await;
+    eu.add_fleet(lobbies("arena", 2, 50)).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    let (began, agent) = (eu.call().grpc().await, eu.agent(&[]).await);
+    let keyed = gateway.call().header("idempotency-key", "ana");
+    let backfill = seat(&any_seat(keyed, "arena"), "ana");
+    assert_eq!(backfill.clone().grpc().await.server(), began.server());
+    gateway.set_policies(&[eu.policy_for(&[&agent])]).await;
+    gateway.until_agent_is_noticed().await;
+    // A hit through the agent shows that it leads to the same cluster.
+    let by_key = gateway.call().header("idempotency-key", "ana");
+    find(by_key, "", Via::Tonic).await.server();
+    for number in 0..40 {
+        seat(&any_seat(gateway.call(), "arena"), number)
+            .grpc()
+            .await
+            .server();
+    }
+    assert_eq!(backfill.grpc().await.server(), began.server());
+    assert_eq!(rooms(&eu.server(began.server()).await.unwrap()), 41);
+}

@@ -358,6 +358,7 @@ impl Attempt {
             request_id: request_id_text(&call.envelope.request_id),
             handle: self.handle.clone(),
             shared_stamp: self.shared_stamp,
+            has_receipt: self.write_by.is_some(),
             ..SentAttempt::new(self.stamp, self.target.route.place.clone())
         }
     }

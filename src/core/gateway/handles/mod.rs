@@ -263,7 +263,7 @@ impl Gateway {
             return false;
         };
         let mut ways = self.upstreams.ways_to(&attempt.place);
-        ways.retain(|way| way.is_same_cluster && way.route.is_agent());
+        ways.retain(|way| way.route.is_agent());
         let search = Search::new(wanted, lookup, Purpose::Caller);
         let _ = timeout_at(
             hedge_time(Instant::now(), deadline, OVERDUE),

@@ -15,6 +15,8 @@ pub struct Match {
     /// This is false if that stamp did not begin the match, or did so before there were match labels.
     /// The server can then be found only until a later call overwrites the stamp.
     is_match_label: bool,
+    /// An agent can find the server by that stamp for the whole match, even without the label.
+    has_receipt: bool,
     known_by: KnownBy,
     pub ways: Vec<Way>,
     /// [`Self::prefer_agent`] has found that only agents will be asked.
@@ -31,6 +33,7 @@ impl Match {
         Self {
             wanted: handle.dated_stamp(),
             is_match_label: true,
+            has_receipt: false,
             known_by: KnownBy::Handle(handle.clone()),
             ways: upstreams.ways_for(handle),
             is_behind_agent: false,
@@ -46,6 +49,7 @@ impl Match {
         Self {
             wanted,
             is_match_label: lookup == Lookup::FindMatch,
+            has_receipt: attempt.has_receipt,
             known_by: KnownBy::Place(attempt.place.clone()),
             ways: upstreams.ways_to(&attempt.place),
             is_behind_agent: false,
@@ -151,14 +155,15 @@ impl Match {
                 Failure::busy("Agones's allocator answered in place of the agent; repeat the call")
             }
             _ if tally.shows_match_ended() && self.is_match_label => Failure::Ended,
+            _ if tally.is_surely_absent && self.has_receipt => Failure::Ended,
             _ if tally.shows_match_ended() => Failure::MayBeShared,
             Some(why) => Failure::busy(format!("the server's cluster cannot be asked: {why}")),
             None => Failure::busy(NO_ROUTE),
         }
     }
 
-    /// Fails with [`Failure::Ended`], or as busy. Without a match label, a server that a later call
-    /// has stamped looks like one that has ended, so the failure is [`Failure::MayBeShared`].
+    /// Fails with [`Failure::Ended`], or as busy. Without a match label or a receipt, a server that a
+    /// later call has stamped looks like one that has ended, so the failure is [`Failure::MayBeShared`].
     pub async fn find(&self) -> Result<Found, Failure> {
         let search = self.search();
         match search.run(|| self.ways.clone(), schedule::for_match).await {
