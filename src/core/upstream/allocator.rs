@@ -24,7 +24,7 @@ pub trait Allocator: Send + Sync {
     /// Each endpoint as `host:port`.
     fn endpoints(&self) -> Vec<String>;
 
-    /// The same service through its other addresses, if one of those is working.
+    /// The same service through its other addresses, if one of those is connected and working.
     fn without(&self, addresses: Vec<Arc<AddressHistory>>) -> Option<Arc<dyn Allocator>>;
 
     /// The health of its best address.

@@ -36,7 +36,7 @@ impl Failures {
         self.latest.load().as_ref().map(|latest| latest.at)
     }
 
-    pub fn include_a_write(&self) -> bool {
+    pub fn has_failed_a_write(&self) -> bool {
         self.has_failed_a_write.load(Relaxed)
     }
 
@@ -54,7 +54,7 @@ impl Failures {
         if self.latest().is_some() {
             self.latest.store(None);
         }
-        if access == Access::Write && self.include_a_write() {
+        if access == Access::Write && self.has_failed_a_write() {
             self.forget_writes();
         }
     }

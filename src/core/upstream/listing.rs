@@ -31,7 +31,7 @@ impl Route {
             let Stream { address, send } = agents.connect().await?;
             let reply = send(Method::Servers, HeaderMap::new(), frame.clone()).await;
             if reply.refuses_the_namespace() {
-                self.ejections.eject(&address);
+                self.eject(&address, "its agent refuses the namespace");
             }
             if !reply.refuses_the_namespace() || other_agents().is_none() {
                 break (reply, address);

@@ -243,7 +243,7 @@ impl Route {
     /// The route has failed unless the lookup gets a usable answer, so also if it is dropped.
     async fn exchange(&self, frame: Bytes, access: Access) -> Result<Looked, String> {
         let sent_at = Instant::now();
-        let has_failed = guard((), |()| self.failures.failed(access, sent_at));
+        let count_as_failure = guard((), |()| self.failures.failed(access, sent_at));
         let allocator = self
             .without_ejected()
             .map_or_else(|| self.allocator.clone(), Ok)?;
@@ -252,10 +252,10 @@ impl Route {
         let mut reply = send(Method::Allocate, headers, frame);
         let reply = match timeout(BURST_ANSWER, &mut reply).await {
             Ok(reply) => reply,
-            // Other lookups need not wait for this one's time limit to learn that the address hangs.
+            // Other lookups need not wait for this one's time limit to learn that the route hangs. It
+            // may yet answer, so this is not taken for a failed write.
             Err(_) => {
                 self.failures.failed(Access::Read, sent_at);
-                self.ejections.eject(&address);
                 reply.await
             }
         };
@@ -264,12 +264,13 @@ impl Route {
         let is_its_fault = reply.may_be_its_fault();
         let outcome = outcome::of_reply(reply, self.source(&address));
         if outcome.is_healthy() {
-            ScopeGuard::into_inner(has_failed);
+            // This disarms the guard.
+            ScopeGuard::into_inner(count_as_failure);
             // A miss has written nothing.
             let has_hit = matches!(outcome, Outcome::Allocated(_));
             (self.failures).succeeded(if has_hit { access } else { Access::Read });
         } else if is_its_fault {
-            self.ejections.eject(&address);
+            self.eject(&address, outcome.message());
         }
         Ok(Looked { outcome, is_exact })
     }

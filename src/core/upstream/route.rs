@@ -174,12 +174,6 @@ impl Route {
         Err(Outcome::Unreachable(error))
     }
 
-    /// `None` if no address is ejected, or no other works.
-    pub(super) fn without_ejected(&self) -> Option<Arc<dyn Allocator>> {
-        let ejected = Some(self.ejections.current()).filter(|all| !all.is_empty())?;
-        self.allocator.as_ref().ok()?.without(ejected)
-    }
-
     /// The `source` field of an answer from this address.
     pub(super) fn source<'a>(&self, address: &'a AddressHistory) -> &'a str {
         if self.local {

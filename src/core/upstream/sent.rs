@@ -55,11 +55,12 @@ impl<'r> Sent<'r> {
         // The breakers serve every namespace, and this refusal is for one.
         let is_for_the_namespace = reply.refuses_the_namespace();
         let mut outcome = outcome::of_reply(reply, self.route.source(&self.address));
-        if is_for_the_namespace {
-            self.route.ejections.eject(&self.address);
-            if self.route.without_ejected().is_some() {
-                outcome = Outcome::Returned(outcome.message().to_owned());
-            }
+        let keeps_failing = !outcome.is_healthy() && is_its_fault && self.address.breaker.is_open();
+        if is_for_the_namespace || keeps_failing {
+            self.route.eject(&self.address, outcome.message());
+        }
+        if is_for_the_namespace && self.route.without_ejected().is_some() {
+            outcome = Outcome::Returned(outcome.message().to_owned());
         }
         let (cluster, now) = (&self.route.cluster, Instant::now());
         if outcome.is_healthy() {
@@ -115,19 +116,10 @@ impl Drop for Sent<'_> {
     }
 }
 
-fn blame(
-    address: &Arc<AddressHistory>,
-    route: &Route,
-    sent_at: Instant,
-    error: &str,
-    is_hanging: bool,
-) {
+fn blame(address: &AddressHistory, route: &Route, sent_at: Instant, error: &str, is_hanging: bool) {
     let now = Instant::now();
     route.failures.failed(Access::Write, sent_at);
     address.breaker.failed(now);
-    if address.breaker.is_open() {
-        route.ejections.eject(address);
-    }
     if let Some(cluster) = route.speaks_for() {
         cluster.failed(now, is_hanging);
         cluster.note_error(error);

@@ -22,7 +22,7 @@ pub struct Way {
     pub route: Arc<Route>,
     /// Whether it surely leads to the server's cluster, so that a miss there counts.
     pub is_same_cluster: bool,
-    /// What a hit would add to the route's former endpoints.
+    /// The server's endpoints. If it is found this way, they were once the route's own.
     source_endpoints: Vec<u32>,
 }
 

@@ -226,7 +226,7 @@ async fn after_a_move_back_from_an_agent_that_cannot_write_only_the_first_joins_
 
 #[needs(agones)]
 #[tokio::test]
-async fn a_caller_that_gives_up_early_sends_no_other_find_to_the_allocator() {
+async fn neither_an_impatient_caller_nor_a_slow_answer_sends_finds_to_the_allocator() {
     let (eu, relay) = (
         LiveCluster::start("agent-impatient").await,
         Relay::start().await,
@@ -241,6 +241,12 @@ async fn a_caller_that_gives_up_early_sends_no_other_find_to_the_allocator() {
     let impatient = find(gateway.call().deadline(ms(100)), &handle, Via::Tonic).await;
     assert!(!impatient.is_allocated());
     relay.delay(ms(0));
+    relay.hold_answers();
+    let (slow, ()) = tokio::join!(find(gateway.call(), &handle, Via::Tonic), async {
+        tokio::time::sleep(ms(2000)).await;
+        relay.heal();
+    });
+    slow.server();
     let found = find(gateway.call(), &handle, Via::Tonic).await;
     assert_eq!(eu.server(found.server()).await, before);
 }

@@ -358,6 +358,7 @@ impl Attempt {
             request_id: request_id_text(&call.envelope.request_id),
             handle: self.handle.clone(),
             shared_stamp: self.shared_stamp,
+            // Only a backfill for an agent is told when to write by.
             has_receipt: self.write_by.is_some(),
             ..SentAttempt::new(self.stamp, self.target.route.place.clone())
         }

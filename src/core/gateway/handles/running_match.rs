@@ -79,11 +79,11 @@ impl Match {
         }
     }
 
-    /// The ways to try before a join is sent by this one. A cluster's old endpoints may still find a
-    /// match although they cannot write, so there are some if those have failed a write.
+    /// A cluster's old endpoints may still find a match although they cannot write. If this route is
+    /// retired and has failed a write, this returns the routes in use, which a join should try first.
     pub fn ways_to_try_before(&self, route: &Route) -> Vec<Way> {
         let in_use = self.ways.iter().filter(|way| !way.route.is_retired);
-        let is_needed = route.is_retired && route.failures.include_a_write();
+        let is_needed = route.is_retired && route.failures.has_failed_a_write();
         Vec::from_iter(in_use.filter(|_| is_needed).cloned())
     }
 

@@ -31,7 +31,7 @@ use super::{AddressHistory, AddressReport, Allocator, Health, Stream};
 struct Endpoints {
     all: Vec<Arc<Endpoint>>,
     /// No stream is opened to these.
-    avoided: Vec<Arc<AddressHistory>>,
+    ejected: Vec<Arc<AddressHistory>>,
 }
 
 impl Allocator for Endpoints {
@@ -39,13 +39,18 @@ impl Allocator for Endpoints {
         Vec::from_iter(self.all.iter().map(|each| each.dialer.label.clone()))
     }
 
-    fn without(&self, avoided: Vec<Arc<AddressHistory>>) -> Option<Arc<dyn Allocator>> {
+    fn without(&self, ejected: Vec<Arc<AddressHistory>>) -> Option<Arc<dyn Allocator>> {
         let others = Self {
             all: self.all.clone(),
-            avoided,
+            ejected,
         };
-        let works = |address: &Address| !address.history.breaker.is_open();
-        others.has_address(works).then(|| Arc::new(others) as _)
+        // An address without a link may have died, and a call must not wait to find that out.
+        let works = |address: &Arc<Address>| {
+            let is_usable = !address.is_down() && !address.history.breaker.is_open();
+            is_usable && !others.is_ejected(address) && !address.links().is_empty()
+        };
+        let has_one = (self.all.iter()).any(|each| each.addresses.load().iter().any(works));
+        has_one.then(|| Arc::new(others) as _)
     }
 
     fn health(&self, now: Instant) -> Health {
@@ -62,7 +67,7 @@ impl Allocator for Endpoints {
             let addresses = endpoint.addresses.load();
             let up = addresses
                 .iter()
-                .filter(|address| !address.is_down() && self.allows(address));
+                .filter(|address| !address.is_down() && !self.is_ejected(address));
             up.filter_map(|address| *address.is_agent.lock()).min()
         });
         each.min() == Some(true)
@@ -91,19 +96,21 @@ impl Allocator for Endpoints {
 }
 
 impl Endpoints {
-    fn allows(&self, address: &Address) -> bool {
-        !(self.avoided.iter()).any(|avoided| Arc::ptr_eq(avoided, &address.history))
+    fn is_ejected(&self, address: &Address) -> bool {
+        (self.ejected.iter()).any(|ejected| Arc::ptr_eq(ejected, &address.history))
     }
 
     fn has_address(&self, wanted: impl Fn(&Address) -> bool) -> bool {
-        (self.all.iter()).any(|each| each.has_address(|it| self.allows(it) && wanted(it)))
+        (self.all.iter()).any(|each| each.has_address(|it| !self.is_ejected(it) && wanted(it)))
     }
 
     fn stream_on_an_open_link(&self, admits: impl Fn(&Address) -> bool) -> Option<Stream> {
         self.all.iter().for_each(Endpoint::touch);
         from_a_random_start(&self.all).find_map(|endpoint| {
             from_a_random_start(&endpoint.addresses.load())
-                .filter(|address| !address.is_down() && self.allows(address) && admits(address))
+                .filter(|address| {
+                    !address.is_down() && !self.is_ejected(address) && admits(address)
+                })
                 .find_map(|address| Some(exchange::stream(address, address.reserve()?)))
         })
     }
@@ -116,7 +123,7 @@ impl Endpoints {
         ];
         let wanted = by_preference.into_iter().find(|it| self.has_address(it));
         let wanted =
-            |address: &Address| self.allows(address) && wanted.is_none_or(|it| it(address));
+            |address: &Address| !self.is_ejected(address) && wanted.is_none_or(|it| it(address));
         let to_address = async |address: &Arc<Address>| match address.connect().await {
             Ok(reserved) => Ok(exchange::stream(address, reserved)),
             Err(error) => Err(format!("{}: {error}", address.dialer.label)),

@@ -69,7 +69,7 @@ impl Pool {
                 by_priority.extend(endpoints.iter().map(|each| (policy.priority, each.clone())));
                 Arc::new(Endpoints {
                     all: endpoints,
-                    avoided: Vec::new(),
+                    ejected: Vec::new(),
                 }) as Arc<dyn Allocator>
             });
             let local = access.as_ref().is_ok_and(|access| access.local);
