@@ -32,7 +32,7 @@ pub fn check(scenario: &Scenario, run: &Run, seed: u64) {
             "no reply by the deadline: {}",
             context()
         );
-        attempts_keep_to_the_rules(scenario, call, made, context);
+        attempts_keep_to_the_rules(scenario, run, call, made, context);
         if call.then.is_none()
             && call.failed_with(Failure::NoServer)
             && call.caller.headers.is_empty()
@@ -93,8 +93,25 @@ fn loses_the_answer(request: &Request) -> bool {
     )
 }
 
+/// A gateway knows a cluster's pace by its name, for a minute from its last answer. The record does
+/// not say which replica got an answer, so with several only the first minute counts.
+fn pace_is_known(scenario: &Scenario, run: &Run, cluster: usize, at: u64) -> bool {
+    let has_new_name = [Change::Rename, Change::Repoint(cluster)]
+        .into_iter()
+        .any(|edit| edits(scenario, cluster, edit).any(|made| made <= at));
+    let attempts = run.clusters[cluster].requests.iter();
+    let answered = attempts.filter(|it| !it.is_lookup && it.fault.is_none());
+    let last_answer = answered
+        .filter_map(|it| it.answered_at)
+        .filter(|it| *it <= at)
+        .max()
+        .filter(|_| scenario.replicas.is_none());
+    !has_new_name && at < last_answer.unwrap_or(0) + 60_000
+}
+
 fn attempts_keep_to_the_rules(
     scenario: &Scenario,
+    run: &Run,
     call: &Call,
     made: &[(usize, &Request)],
     context: impl Fn() -> String,
@@ -105,9 +122,8 @@ fn attempts_keep_to_the_rules(
             "sent after the reply: {}",
             context()
         );
-        // The gateway does not know the pace of a cluster under a new name.
         if let (1.., Speed::Steady(takes)) = (nth, scenario.speeds[*cluster])
-            && !edits(scenario, *cluster, Change::Rename).any(|at| at <= request.at)
+            && pace_is_known(scenario, run, *cluster, request.at)
         {
             let deadline = call.arrived + call.caller.deadline;
             assert!(
