@@ -88,6 +88,7 @@ impl Upstreams {
         let mut routes = Vec::new();
         for spec in specs {
             let mut route = self.route(spec, &state, &next);
+            // A route that an edit leaves as it was keeps what it has learnt.
             if let Some(same) = before.get(&key(&route)) {
                 route.failures = same.failures.clone();
                 route.ejections = same.ejections.clone();

@@ -3,7 +3,8 @@
 //! A route that has one of the server's endpoints surely leads to its cluster. One that has only its
 //! cluster's name may lead there, or an edit may have pointed the name at another cluster. It becomes
 //! sure once it has found any server that came through those endpoints under that name. Routes that
-//! have left the policies are *retired*, and are used only if no route in use is sure.
+//! have left the policies are *retired*, and are used only if no route in use is sure, or if those
+//! that became sure by finding a server are down.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -33,7 +34,7 @@ pub(super) type FormerEndpoints = Mutex<HashSet<u32>>;
 pub struct Source<'a> {
     pub cluster: &'a str,
     pub namespace: &'a str,
-    /// Their fingerprints.
+    /// The fingerprints of the endpoints that it was allocated through.
     pub endpoints: &'a [u32],
 }
 
@@ -47,6 +48,7 @@ impl Way {
         }
     }
 
+    /// Finding the server shows that its endpoints and this route lead to the same cluster.
     /// A caller cannot forge this proof, because the server's stamp is a hash of its whole handle.
     pub fn note_server_found(&self) {
         if !self.is_same_cluster {

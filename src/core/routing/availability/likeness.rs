@@ -17,7 +17,7 @@ const MAX_WORDS: usize = 64;
 const STEPS_IN_A_WORD: usize = 4;
 /// A word is common if this many other queues have it.
 const COMMON_AMONG: usize = 16;
-/// How many values of these two fields a [`Group::coarse`] can have.
+/// How many values of `likeness`, and of `common_words`, a [`Group::coarse`] can have.
 const COARSE_LIKENESSES: usize = 31;
 const COARSE_MIXES: u64 = 16;
 /// A flood's queues form at shorter intervals than this.

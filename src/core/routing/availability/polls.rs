@@ -115,7 +115,8 @@ impl Polls {
     pub fn note_poll(&mut self, group: Group, now: Instant) {
         let spacing = Duration::from_secs(1) / self.rate;
         self.not_before = (self.not_before + spacing).max(now + spacing - TIMER_SLACK);
-        // A group leaves `groups` whenever its only queue polls, so its time is kept for longer.
+        // The times of groups that have gone are dropped only once there are many. A group also leaves
+        // `groups` while its only queue polls, and without its time it would go first on its return.
         if self.groups_polled_at.len() > self.groups.len() + 4 * MAX_FINE_GROUPS {
             (self.groups_polled_at).retain(|group, _| self.groups.contains_key(group));
         }
