@@ -15,8 +15,9 @@ use super::Seconds;
 const BATCH: Seconds = 0.5;
 /// Batches that follow each other sooner than this are not Agones's, even if the network is uneven.
 const TOO_SOON: Seconds = 0.9 * BATCH;
-/// Holding goes on for this long, because a caller's tries may go round several replicas.
-const HOLDS_FOR: Seconds = 4.0 * BATCH;
+/// Holding goes on for this long after the last hold. A caller's tries may miss one of several replicas
+/// many times in a row, and each replica that forgets lets through a few tries that look like new matches.
+const HOLDS_FOR: Seconds = 30.0;
 const REMEMBERED_REQUESTS: NonZeroUsize = NonZeroUsize::new(1 << 12).unwrap();
 
 /// The requests that were lately refused, by their hashes.
@@ -73,8 +74,9 @@ mod tests {
             (1, 11.61, 0.01, 12.0),
             (1, 12.41, 0.4, 12.41),
             (1, 12.42, 0.01, 12.5),
-            (1, 15.01, 0.01, 15.01),
-            (1, 16.02, 0.01, 16.02),
+            (1, 22.01, 0.01, 22.5),
+            (1, 55.01, 0.01, 55.01),
+            (1, 56.02, 0.01, 56.02),
         ] {
             let at = now + repeats.hold(request, now, took);
             assert!((at - refused_at).abs() < 1e-9, "{now}: {at}");

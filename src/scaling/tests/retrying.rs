@@ -385,6 +385,22 @@ fn quick_retries_start_only_a_few_servers_for_each_match_however_fast_the_alloca
 }
 
 #[test]
+fn a_retry_loop_that_comes_back_to_a_replica_does_not_look_like_a_rush() {
+    let scenario = Scenario {
+        batch: BATCHES[1],
+        replicas: 3,
+        has_redis: true,
+        sync: 2.0,
+        length: 45.0,
+        ..burst(1, Caller::Retries(0.0), "max=9000", 30.0)
+    };
+    for (seed, run) in runs(&scenario, 80).iter().enumerate() {
+        let created = run.clusters[0].created;
+        assert!(created <= 9, "{seed}: {created}");
+    }
+}
+
+#[test]
 fn callers_with_keys_that_give_up_in_a_long_shortage_stop_counting() {
     let largest = |caller, jitter, replicas| {
         let mut scenario = Scenario {

@@ -82,7 +82,7 @@ async fn fifteen_matches_that_retry_each_second_start_about_one_server_each() {
 #[tokio::test]
 async fn one_match_that_retries_without_a_pause_starts_only_a_few_servers() {
     let eu = Setup::start("agent-retries-quick").await;
-    assert!((1..=12).contains(&eu.created_for(1, Duration::ZERO).await));
+    assert!((1..=10).contains(&eu.created_for(1, Duration::ZERO).await));
 }
 
 #[needs(agones, redis)]
