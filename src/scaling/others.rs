@@ -69,6 +69,10 @@ pub fn judge_excess(fleet: &mut Fleet, now: Seconds, servers: f64) -> Excess {
     if fits_a_surge && (last.ready > 0.0 || knows_all_waiting) {
         return Excess::Surge;
     }
+    // Replicas that each keep a part of the surge add it up, until it is larger than any one surge.
+    if may_have_unheard_forecast(fleet, now) && shows_every_call(fleet) {
+        return Excess::Surge;
+    }
     // Redis would have told of such calls. So the update must not keep this replica wary for ever.
     if !(fits_a_surge && is_in_touch) {
         fleet.others.grew_at = now;
@@ -89,6 +93,13 @@ pub fn may_have_unheard_forecast(fleet: &Fleet, now: Seconds) -> bool {
 /// Whether another replica's forecast may still rest on calls that this one has not seen.
 fn has_other_takers(fleet: &Fleet, now: Seconds) -> bool {
     now < fleet.others.took_at + USUAL_SPAN * fleet.horizon()
+}
+
+/// Whether the fleet has lately had a server for every call, and has counted them. All replicas then
+/// know of the same calls, and none has grounds for many more servers than this one.
+fn shows_every_call(fleet: &Fleet) -> bool {
+    let mut lately = fleet.since(fleet.horizon()).iter();
+    !fleet.hides_allocations() && lately.all(|sample| sample.ready > 0.0)
 }
 
 fn is_in_touch(fleet: &Fleet, now: Seconds) -> bool {

@@ -20,8 +20,8 @@ fn largest_answer(run: &Outcome, from: Seconds) -> f64 {
 #[test]
 fn a_rolling_update_does_not_make_the_fleet_grow() {
     let rates: [fn(f64) -> f64; 2] = [|_| 0.2, |_| 2.0];
-    // Replicas that share nothing cannot tell the update's servers from each other's.
-    for (replicas, has_redis, most) in [(1, false, 1.1), (3, true, 1.1), (3, false, 3.5)] {
+    // Replicas that share nothing keep as many of the update's servers as another might have asked for.
+    for (replicas, has_redis, most) in [(1, false, 1.1), (3, true, 1.1), (3, false, 1.7)] {
         for (rate, seed) in rates
             .into_iter()
             .flat_map(|it| (0..8).map(move |n| (it, n)))

@@ -4,7 +4,7 @@ use super::*;
 
 const STARTUP: u64 = 8;
 
-fn short_matches(startup: u64) -> Value {
+pub(super) fn short_matches(startup: u64) -> Value {
     let mut fleet = slow_fleet("arena", startup);
     annotate(&mut fleet, MATCH_SECONDS, 4);
     fleet
@@ -23,31 +23,41 @@ fn refused(replies: &[Reply]) -> usize {
     replies.iter().filter(|it| !it.is_allocated()).count()
 }
 
-#[needs(agones)]
-#[tokio::test]
-async fn a_rolling_update_does_not_make_the_fleet_grow() {
-    let eu = Scaled::start("rolling", short_matches(STARTUP), "max=70&startup=8s").await;
+/// Updates the fleet under a call a second. Returns the most servers that it was told to have before
+/// the update, and during it.
+pub(super) async fn sizes_around_an_update(
+    cluster: &LiveCluster,
+    call: impl Fn() -> Call,
+) -> (u64, u64) {
     let largest_size = async |time| {
         let mut largest = 0;
         for _ in 0..time {
             sleep(seconds(1)).await;
-            let fleet = eu.cluster.get("fleets", "arena").await.unwrap();
+            let fleet = cluster.get("fleets", "arena").await.unwrap();
             largest = largest.max(fleet["spec"]["replicas"].as_u64().unwrap());
         }
         largest
     };
     let update = async {
-        sleep(seconds(25)).await;
+        sleep(seconds(35)).await;
         let before = largest_size(15).await;
         let mut new_version = json!({});
         annotate(&mut new_version, "version", 2);
-        eu.cluster.patch("fleets", "arena", new_version).await;
-        (before, largest_size(20).await)
+        cluster.patch("fleets", "arena", new_version).await;
+        (before, largest_size(30).await)
     };
-    let calls = steadily(60, 1000, |_| waiting(eu.gateway.call(), 30));
+    let calls = steadily(80, 1000, |_| waiting(call(), 30));
     let (replies, (before, during)) = tokio::join!(calls, update);
     println!("at most {before} servers were asked for before the update, and {during} in it");
     assert_served(&replies);
+    (before, during)
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_rolling_update_does_not_make_the_fleet_grow() {
+    let eu = Scaled::start("rolling", short_matches(STARTUP), "max=70&startup=8s").await;
+    let (before, during) = sizes_around_an_update(&eu.cluster, || eu.gateway.call()).await;
     assert!(during <= before + 5);
 }
 

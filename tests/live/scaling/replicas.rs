@@ -10,7 +10,10 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::*;
+use super::{
+    operations::{short_matches, sizes_around_an_update},
+    *,
+};
 
 const STARTUP: u64 = 8;
 const MATCHES: usize = 5;
@@ -60,51 +63,77 @@ async fn relay_until_idle(mut caller: TcpStream, mut replica: TcpStream) {
     while let Ok(Some(())) = timeout(ms(600), pass_on()).await {}
 }
 
+/// Three replicas that scale one fleet, and take calls and reviews in turn.
+struct Balanced {
+    replicas: Vec<Gateway>,
+    calls: Balancer,
+    _reviews: Balancer,
+}
+
+impl Balanced {
+    async fn start(cluster: &LiveCluster, fleet: Value, redis: Option<&Redis>) -> Self {
+        let replica = |_| {
+            let setup = Gateway::with(&[cluster.scaled_policy()]).flag("--scaling-port=0");
+            match redis {
+                Some(redis) => setup.flag(redis.flag()).start(),
+                None => setup.start(),
+            }
+        };
+        let replicas = join_all((0..3).map(replica)).await;
+        let ports = |port: fn(&Gateway) -> _| replicas.iter().filter_map(port).collect();
+        let calls = Balancer::start(ports(|replica| replica.grpc), relay).await;
+        let reviews = Balancer::start(ports(|replica| replica.scaling), relay_until_idle).await;
+
+        let url = cluster.scaling_url(&replicas[0], &format!("max=100&startup={STARTUP}s"));
+        let first = replicas[0].scaling.unwrap().to_string();
+        let url = url.replace(&first, &reviews.address.to_string());
+        cluster.create(fleet).await;
+        // Replicas that share nothing learn of each other's answers only from the next review. A busy
+        // controller can need over a second to show them, so this is the sync that the manual gives.
+        let mut autoscaler = autoscaler("arena", webhook(&url));
+        autoscaler["spec"]["sync"]["fixedInterval"]["seconds"] = 2.into();
+        cluster.create(autoscaler).await;
+        let balanced = Self {
+            replicas,
+            calls,
+            _reviews: reviews,
+        };
+        balanced.until_each_is_reviewed().await;
+        balanced
+    }
+
+    async fn until_each_is_reviewed(&self) {
+        join_all(self.replicas.iter().map(|it| after_reviews(it, 1))).await;
+    }
+
+    fn call(&self) -> Call {
+        Call::to(Some(self.calls.address), None)
+    }
+}
+
 /// With `redis`, the replicas share it at first, and it is killed before the calls come.
 async fn five_matches_wait_on_three_replicas(name: &'static str, redis: Option<Redis>) {
     let eu = LiveCluster::start(name).await;
-    let replica = |_| {
-        let setup = Gateway::with(&[eu.scaled_policy()]).flag("--scaling-port=0");
-        match &redis {
-            Some(redis) => setup.flag(redis.flag()).start(),
-            None => setup.start(),
-        }
-    };
-    let replicas = join_all((0..3).map(replica)).await;
-    let ports = |port: fn(&Gateway) -> _| replicas.iter().filter_map(port).collect();
-    let calls = Balancer::start(ports(|replica| replica.grpc), relay).await;
-    let reviews = Balancer::start(ports(|replica| replica.scaling), relay_until_idle).await;
-
-    let url = eu.scaling_url(&replicas[0], &format!("max=100&startup={STARTUP}s"));
-    let first = replicas[0].scaling.unwrap().to_string();
-    let url = url.replace(&first, &reviews.address.to_string());
     let history = eu.history();
-    eu.create(slow_fleet("arena", STARTUP)).await;
-    // Replicas that share nothing learn of each other's answers only from the next review. A busy
-    // controller can need over a second to show them, so this is the sync that the manual gives.
-    let mut autoscaler = autoscaler("arena", webhook(&url));
-    autoscaler["spec"]["sync"]["fixedInterval"]["seconds"] = 2.into();
-    eu.create(autoscaler).await;
-    let each_is_reviewed = || join_all(replicas.iter().map(|replica| after_reviews(replica, 1)));
-    each_is_reviewed().await;
+    let gateway = Balanced::start(&eu, slow_fleet("arena", STARTUP), redis.as_ref()).await;
     if let Some(mut redis) = redis {
         redis.kill();
-        for replica in &replicas {
+        for replica in &gateway.replicas {
             (replica.wait_for_metric("allocgate_idempotency_store_up", "", 0.0)).await;
         }
     }
 
-    let call = |_| waiting(Call::to(Some(calls.address), None), 50).grpc();
+    let call = |_| waiting(gateway.call(), 50).grpc();
     let started = Instant::now();
     let replies = join_all((0..MATCHES).map(call)).await;
     let (deleted, waited) = (history.deleted_while_starting(), started.elapsed());
-    each_is_reviewed().await;
+    gateway.until_each_is_reviewed().await;
     let created = history.created();
     println!("{created} created, {deleted} deleted while starting, the last waited {waited:.0?}");
     assert_served(&replies);
     assert_eq!(deleted, 0, "starting servers were deleted");
     assert!(created <= 3 * MATCHES, "{created} were created");
-    for replica in &replicas {
+    for replica in &gateway.replicas {
         let served = replica.metric("allocgate_requests_total", "code=OK").await;
         assert!(served >= 1.0, "the calls did not go round the replicas");
     }
@@ -120,4 +149,13 @@ async fn replicas_without_redis_leave_each_others_starting_servers_alone() {
 #[tokio::test]
 async fn replicas_whose_redis_is_down_leave_each_others_starting_servers_alone() {
     five_matches_wait_on_three_replicas("redis-down", Some(Redis::start().await)).await;
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn replicas_without_redis_do_not_multiply_a_fleet_in_a_rolling_update() {
+    let eu = LiveCluster::start("unshared-rolling").await;
+    let gateway = Balanced::start(&eu, short_matches(STARTUP), None).await;
+    let (before, during) = sizes_around_an_update(&eu, || gateway.call()).await;
+    assert!(during <= 2 * before);
 }
