@@ -199,10 +199,7 @@ impl Upstreams {
         };
         let state = self.state.lock();
         let ways = source.ways(state.current.get(&place.cluster).into_iter().flatten());
-        match ways
-            .iter()
-            .any(|way| way.route.place.shares_an_endpoint(place))
-        {
+        match (ways.iter()).any(|way| source.shares_an_endpoint_with(&way.route)) {
             true => ways,
             false => source.ways(state.all()),
         }

@@ -58,7 +58,7 @@ impl Way {
 }
 
 impl Source<'_> {
-    fn shares_an_endpoint_with(&self, route: &Route) -> bool {
+    pub fn shares_an_endpoint_with(&self, route: &Route) -> bool {
         let mut endpoints = route.place.endpoints.iter();
         endpoints.any(|endpoint| self.endpoints.contains(&fingerprint(endpoint)))
     }
