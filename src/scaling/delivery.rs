@@ -38,7 +38,7 @@ impl Delivery {
         let stays_slow = self.slow_rate.is_some()
             && within(self.behind_at, ample)
             && within(self.dry_at, DRY_MEMORY * ample);
-        let is_slow = stays_slow || is_dry && is_behind(samples, ample);
+        let is_slow = stays_slow || is_dry && is_behind(samples, ample) && !has_lost_ready(samples);
         self.slow_rate = is_slow.then(|| delivered / (last.at - first.at));
     }
 }
@@ -52,4 +52,13 @@ fn is_behind(samples: &[Sample], time: Seconds) -> bool {
     let owed = earlier.iter().map(missing).fold(f64::MAX, f64::min);
     let first = earlier.first().filter(|first| first.at <= last.at - time);
     first.is_some_and(|first| last.delivered_since(first) < owed)
+}
+
+/// Whether Ready servers went that no call took, as in a crash or a `Recreate` update. Their
+/// replacements have then had less time. The count of allocations can run one review ahead.
+fn has_lost_ready(samples: &[Sample]) -> bool {
+    (1..samples.len()).any(|at| {
+        let took = samples[at].took - samples[at.saturating_sub(2)].took;
+        samples[at].ready + took < samples[at - 1].ready
+    })
 }

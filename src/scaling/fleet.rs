@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Seconds,
+    cadence::Cadence,
     delivery::Delivery,
     demand::Demand,
     forecast::{Forecast, Terms},
@@ -16,8 +17,6 @@ use super::{
     spread::Load,
 };
 
-/// The sync interval is taken to be Agones's default until the reviews show the real one.
-const ASSUMED_SYNC: Seconds = 30.0;
 /// Reviews that come closer together than this are one review that was sent twice.
 const REPEATED_WITHIN: Seconds = 0.5;
 const GROWTH_SPAN: Seconds = 20.0;
@@ -56,9 +55,7 @@ pub struct Fleet {
     pub seats: Seats,
     /// The replica that has lately wanted most beyond what we do, by how many servers, and when.
     dissent: (u64, f64, Seconds),
-    /// The times between the latest reviews, newest first.
-    gaps: Vec<Seconds>,
-    sync: Seconds,
+    pub cadence: Cadence,
     /// The reviews, oldest first and thinned out. There is always at least one.
     samples: Vec<Sample>,
     /// Since the last review: the calls that it served a server each, and those that may share one.
@@ -119,8 +116,7 @@ impl Fleet {
             delivery: Delivery::default(),
             late: Late::default(),
             dissent: (0, 0.0, f64::MIN),
-            gaps: Vec::new(),
-            sync: ASSUMED_SYNC,
+            cadence: Cadence::default(),
             served: (0.0, 0.0),
             unreported: 0.0,
             seats: Seats::default(),
@@ -145,7 +141,7 @@ impl Fleet {
         let at = at.max(last.at);
         // An edit of the FleetAutoscaler brings a review at once, and Agones sometimes sends one twice.
         if report.limits == self.report.limits && at > last.at + REPEATED_WITHIN {
-            self.note_gap(at - last.at);
+            self.cadence.note_gap(at - last.at);
         }
         self.report = report;
 
@@ -218,7 +214,7 @@ impl Fleet {
     /// forecasts can differ. Each keeps the largest, or one would delete what the other starts.
     pub fn dissent(&self, now: Seconds) -> f64 {
         let (_, servers, at) = self.dissent;
-        let is_recent = now < at + self.horizon().max(10.0 * self.sync);
+        let is_recent = now < at + self.horizon().max(10.0 * self.cadence.sync());
         if is_recent { servers } else { 0.0 }
     }
 
@@ -227,10 +223,6 @@ impl Fleet {
     pub fn is_behind(&self, at: Seconds, answer: &Answer) -> bool {
         let later_by = at - self.last().at;
         later_by > 0.5 || later_by > -0.5 && answer.number > self.answer.number
-    }
-
-    pub fn assume_sync(&mut self, sync: Seconds) {
-        self.sync = sync.max(1.0);
     }
 
     /// Moves the forecast's clock, before calls are counted.
@@ -244,7 +236,7 @@ impl Fleet {
         let limits = &self.report.limits;
         let terms = Terms {
             horizon: self.horizon(),
-            sync: self.sync,
+            sync: self.cadence.sync(),
             at_once: limits.at_once,
             ending_rate: self.ending_rate(),
             late: self.late.servers(),
@@ -282,11 +274,11 @@ impl Fleet {
     /// How far ahead an answer must provide: a server that is not asked for now can serve no
     /// call before then.
     pub fn horizon(&self) -> Seconds {
-        self.report.limits.startup + self.sync
+        self.report.limits.startup + self.cadence.sync()
     }
 
     pub fn is_reporting(&self, now: Seconds) -> bool {
-        now - self.last().at <= (3.0 * self.sync).max(10.0)
+        now - self.last().at <= self.cadence.patience()
     }
 
     /// Whether calls can reach the fleet, and our answers size it.
@@ -327,18 +319,6 @@ impl Fleet {
         let (first, last) = (self.samples[0], self.last());
         let ended = (last.took - first.took) - (last.in_use - first.in_use);
         ended.max(0.0) / (last.at - first.at).max(self.horizon())
-    }
-
-    /// The sync interval is the median gap, since a restart of Agones brings a review early and an
-    /// outage brings one late.
-    fn note_gap(&mut self, gap: Seconds) {
-        self.gaps.truncate(2);
-        self.gaps.insert(0, gap);
-        self.sync = match self.gaps[..] {
-            [a, b, c] => a.min(b).max(a.max(b).min(c)),
-            _ => self.gaps.iter().copied().fold(0.0, f64::max),
-        };
-        self.sync = self.sync.max(1.0);
     }
 
     fn add_sample(&mut self, mut sample: Sample) {

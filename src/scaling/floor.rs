@@ -47,7 +47,11 @@ impl Floor {
             .since(horizon)
             .iter()
             .filter(|it| it.at > now - horizon);
-        let protected = lately.fold(inherited, |most, sample| most.max(sample.protected));
+        let mut protected = lately.fold(inherited, |most, sample| most.max(sample.protected));
+        // With none Ready, calls may be waiting elsewhere, however long ago our last review was.
+        if last.ready == 0.0 {
+            protected = protected.max(held.spare.into());
+        }
         // A review can be too old to show the last answer, and a replica that has not heard of that
         // answer then undoes it. So while its own calls wait, each replica repeats its last answer.
         let asked = match last.ready == 0.0 && waiting > 0.0 {
@@ -113,12 +117,13 @@ impl Floor {
 
 fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
     let spare = f64::from(fleet.report.status.replicas) - fleet.last().in_use;
+    // Another replica's forecast could be about twice ours.
+    let stray = fleet.load.stray_overflow;
+    let of_others = spare.min(2.0 * (fleet.coming() + stray + 1.0)).floor();
     match change.map_or(Excess::Unexplained, |change| change.excess) {
         Excess::Unexplained => spare,
-        // It may as well be another replica's forecast, which could be about twice ours.
-        Excess::Surge if may_have_unheard_forecast(fleet, now) => {
-            spare.min(2.0 * (fleet.coming() + 1.0)).floor()
-        }
+        Excess::Surge if may_have_unheard_forecast(fleet, now) => of_others,
+        Excess::None if stray > 0.0 => of_others.min(fleet.answer.held.spare.into()),
         // If a rolling update's servers were kept, each review would raise the next.
         Excess::Surge | Excess::None => 0.0,
     }

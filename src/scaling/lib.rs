@@ -16,6 +16,7 @@
 //! All of those are pure. Only this file and `port` hold the clock, the locks and the sockets.
 //! Neither a call nor a review waits for Redis, and nothing here changes where a call goes.
 
+mod cadence;
 mod capacity;
 mod clumps;
 mod delivery;

@@ -49,7 +49,8 @@ pub fn excess_servers(fleet: &Fleet, now: Seconds, replicas: u32) -> f64 {
     // A cut takes a moment to show, so the last size is no surprise either. Among other replicas it
     // is, unless the fleet is shrinking: one of them has put the servers back.
     let before = fleet.report.status.replicas;
-    let is_put_back = replicas >= before && has_other_takers(fleet, now);
+    let has_others = has_other_takers(fleet, now) || has_met_others(fleet, now);
+    let is_put_back = replicas >= before && has_others;
     let explained = fleet.answer.size.max(if is_put_back { 0 } else { before });
     replicas.saturating_sub(explained).into()
 }
@@ -87,7 +88,7 @@ pub fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {
 
 /// Whether another replica may have a forecast for this fleet that we have not been told of.
 pub fn may_have_unheard_forecast(fleet: &Fleet, now: Seconds) -> bool {
-    has_other_takers(fleet, now) && !is_in_touch(fleet, now)
+    (has_other_takers(fleet, now) || fleet.load.stray_overflow > 0.0) && !is_in_touch(fleet, now)
 }
 
 /// Whether another replica's forecast may still rest on calls that this one has not seen.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{
     Seconds,
     demand::{Calls, Start},
-    fleet::Access,
+    fleet::{Access, Fleet},
     fleets::Fleets,
     kind::Kind,
     ledger::{Event, Try},
@@ -241,9 +241,8 @@ impl Path {
         let is_mislabelled = |place: &Place| {
             place.fleet.is_none() && source.is_some_and(|source| source.fleet.is_some())
         };
-        first_with(&|it| {
-            fleet(it).is_some_and(|it| it.is_usable(now)) || is_source(it) && !is_mislabelled(it)
-        })
-        .or_else(|| first_with(&|it| fleet(it).is_some_and(|it| it.access != Access::Drained)))
+        let can_serve = |it: &Fleet| it.is_usable(now) && it.report.limits.max > 0;
+        first_with(&|it| fleet(it).is_some_and(can_serve) || is_source(it) && !is_mislabelled(it))
+            .or_else(|| first_with(&|it| fleet(it).is_some_and(|it| it.access != Access::Drained)))
     }
 }

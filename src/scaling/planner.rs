@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Seconds,
+    cadence::Cadence,
     demand::Demand,
     fleet::{Access, Fleet},
     fleets::{Fleets, TooManyFleets},
@@ -226,7 +227,7 @@ impl Planner {
             }
             None => {
                 let mut fleet = Fleet::new(at, report);
-                fleet.assume_sync(review.answer.sync.into());
+                fleet.cadence = Cadence::assumed(review.answer.sync.into());
                 fleet.seats = review.seats;
                 fleet.demand = Demand::new(Forecast::taught(now, fleet.horizon(), review.lessons));
                 fleet.update(now);

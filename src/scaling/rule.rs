@@ -75,16 +75,17 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
         true => fleet.last().ready + fleet.last().starting,
         false => f64::MAX,
     };
+    let (stock, overflow) = (forecast.stock() + fleet.dissent(now), fleet.load.overflow);
+    // A fleet that expects no calls returns to zero, however late its last servers were.
+    let late = fleet.late.servers().min(MOST_LATE * (stock + overflow));
     let coming = match fleet.access {
         Access::Drained => 0.0,
-        _ => (forecast.stock() + fleet.dissent(now)).min(ceiling) + fleet.load.overflow,
+        _ => (stock + late).min(ceiling) + overflow,
     };
-    // A fleet that expects no calls returns to zero, however late its last servers were.
-    let coming = coming + fleet.late.servers().min(MOST_LATE * coming);
     let needed = waiting + coming.max(limits.buffer.into());
     let mut spare = (needed - 1e-6).ceil().max(0.0);
     if coming > limits.buffer.into() && needed > f64::from(last.wanted_spare) - SLACK {
-        spare = spare.max(f64::from(last.wanted_spare).min(ceiling + fleet.load.overflow.ceil()));
+        spare = spare.max(f64::from(last.wanted_spare).min(ceiling + overflow.ceil()));
     }
     // Reserved servers are part of the spare ones, as in Agones's Buffer, or servers that reserve
     // themselves would be replaced without end. Only as many come on top as calls have lately wanted.
@@ -100,7 +101,7 @@ pub fn answer(fleet: &mut Fleet, now: Seconds, change: Option<Change>) -> u32 {
     fleet.note_answer(Answer {
         size,
         number: last.number + 1,
-        sync: (fleet.horizon() - limits.startup) as f32,
+        sync: fleet.cadence.sync() as f32,
         wanted_spare: spare as u32,
         coming: fleet.coming() as f32,
         waiting: waiting as f32,

@@ -10,6 +10,7 @@ use super::{
     fleet::{Access, Fleet},
     fleets::Fleets,
     kind::Kind,
+    others::may_have_unheard_forecast,
     path::{Path, Place},
     paths::Paths,
 };
@@ -22,6 +23,8 @@ pub struct Load {
     pub waiting: f64,
     /// Its part of the forecasts that earlier fleets cannot hold.
     pub overflow: f64,
+    /// The overflow of all fleets whose calls only other replicas see. Those may be sending it here.
+    pub stray_overflow: f64,
     /// The servers that its calls want and no fleet can hold.
     pub unmet: f64,
 }
@@ -71,7 +74,7 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
     }
 
     // In calls a second, since the next fleets have horizons and seats of their own.
-    let mut overflows = ByKind::default();
+    let (mut overflows, mut stray_overflow) = (ByKind::default(), 0.0);
     let longest = fleets.all().iter().map(Fleet::horizon).fold(0.0, f64::max);
     for (number, fleet) in fleets.all().iter().enumerate() {
         let (stock, horizon) = (fleet.demand.forecast.stock(), fleet.horizon());
@@ -84,6 +87,9 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
         // A silent fleet keeps its servers, and the calls that it misses count for the next.
         let keeps_servers = is_silent[number] && fleet.access == Access::Open;
         let has_overflow = !keeps_servers && excess(longest) > 0.0;
+        if has_overflow && fleet.demand.kinds.is_empty() && may_have_unheard_forecast(fleet, now) {
+            stray_overflow += excess(longest);
+        }
         let call_size = if has_overflow {
             mean_call_size(fleet)
         } else {
@@ -122,7 +128,10 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
         }
     }
     for (fleet, load) in fleets.all_mut().iter_mut().zip(loads) {
-        fleet.load = load;
+        fleet.load = Load {
+            stray_overflow,
+            ..load
+        };
     }
 }
 

@@ -57,6 +57,8 @@ pub struct Scenario {
     pub rate: fn(Seconds) -> f64,
     pub replicas: usize,
     pub has_redis: bool,
+    /// Every call goes to the first replica, as over a single gRPC connection.
+    pub has_one_connection: bool,
     /// Agones 1.59 or later.
     pub counts_allocations: bool,
     /// A review's figures are up to this old, as they are when Agones's controller is busy.
@@ -236,7 +238,9 @@ impl Scenario {
                     return true;
                 }
                 let entry = call.entry.get_or_insert_with(|| {
-                    call.replica = rng.usize(..rigs.len());
+                    if !self.has_one_connection {
+                        call.replica = rng.usize(..rigs.len());
+                    }
                     rigs[call.replica].arrive(&kind, call.key)
                 });
                 let (ledger, line) = (&mut rigs[call.replica].ledger, &mut successes[call.replica]);

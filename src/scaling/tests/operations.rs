@@ -110,6 +110,32 @@ fn a_fleet_that_keeps_running_dry_is_not_called_slow_once_its_servers_come_on_ti
 }
 
 #[test]
+fn a_fleet_that_loses_its_spare_servers_is_slow_only_if_their_replacements_are() {
+    let (mut rig, mut allocations) = (rig(&[]), 0);
+    let mut is_slow_after = |taken: u64, ready: u32| {
+        (rig.now, allocations) = (rig.now + 2.0, allocations + taken);
+        let status = Status {
+            allocations,
+            ..status(10, ready, 12 - ready)
+        };
+        rig.review("a", "min=22&max=22&startup=8s", status);
+        rig.planner.fleets.all()[0].delivery.slow_rate.is_some()
+    };
+    assert!(!(0..20).any(|_| is_slow_after(1, 8)));
+    // As in a `Recreate` update. The new servers have 14 s.
+    assert!(!(0..7).any(|_| is_slow_after(0, 0)));
+    assert!((0..2).any(|_| is_slow_after(0, 0)));
+}
+
+#[test]
+fn calls_do_not_count_for_a_fleet_that_may_have_no_servers() {
+    let mut rig = rig(&[("a", "max=0"), ("b", ROOMY)]);
+    let both = kind(&[policy("a", 1, 1), policy("b", 1, 1)], &[arena()]);
+    (0..10).for_each(|_| rig.call(&both, None, served_by("b")));
+    assert_eq!(rig.counted(), [0, 10]);
+}
+
+#[test]
 fn a_stuck_update_does_not_grow_because_some_servers_are_taken_past_the_gateway() {
     let (mut rigs, mut size) = ([rig(&[])], 8_u32);
     for review in 0..100 {

@@ -228,6 +228,67 @@ fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up_and_then_rest
 }
 
 #[test]
+fn replicas_that_are_seldom_reviewed_do_not_cut_servers_that_are_slow_to_start() {
+    let scenario = Scenario {
+        replicas: 3,
+        has_one_connection: true,
+        sync: 5.0,
+        ..burst(5, Caller::Waits, "max=900&startup=10s", 60.0)
+    };
+    for seed in 0..40 {
+        let deleted = scenario.run(seed).clusters[0].deleted_in_need;
+        assert_eq!(deleted, 0, "{seed}");
+    }
+}
+
+#[test]
+fn replicas_that_see_no_call_keep_the_next_tiers_servers_for_the_overflow() {
+    let slow = |query, ready| Tier {
+        startup: 8.0,
+        ..tier(query, ready)
+    };
+    let scenario = Scenario {
+        replicas: 3,
+        has_one_connection: true,
+        tiers: vec![
+            slow("max=10&buffer=5&startup=8s", 5),
+            slow("max=900&startup=8s", 0),
+        ],
+        sync: 2.0,
+        rate: |_| 0.3,
+        match_length: 30.0,
+        length: 400.0,
+        ..rush()
+    };
+    let shares = (0..20).map(|seed| scenario.run(seed).served_at_once(60.0));
+    let mean = shares.sum::<f64>() / 20.0;
+    assert!(mean > 0.98, "{mean}");
+}
+
+#[test]
+fn a_fleet_whose_reviews_go_to_any_replica_is_seldom_taken_for_silent() {
+    let (mut rig, mut rng) = (rig(&[("a", ROOMY)]), Rng::with_seed(1));
+    let is_silent = |rig: &Rig| !rig.planner.fleets.all()[0].is_reporting(rig.now);
+    let mut silent = 0;
+    for _ in 0..3000 {
+        rig.now += 2.0;
+        silent += u32::from(is_silent(&rig));
+        if rng.usize(..3) == 0 {
+            rig.review("a", ROOMY, EMPTY);
+        }
+    }
+    assert!(silent < 30, "{silent}");
+
+    // One long gap among regular reviews does not slow down the noticing of the next.
+    for gap in [2.0; 20].into_iter().chain([300.0, 2.0, 2.0]) {
+        rig.now += gap;
+        rig.review("a", ROOMY, EMPTY);
+    }
+    rig.now += 11.0;
+    assert!(is_silent(&rig));
+}
+
+#[test]
 fn reviews_that_do_not_yet_show_the_last_answer_seldom_cost_a_second_start_up() {
     for (replicas, has_redis, most_slow) in [(1, false, 0), (3, true, 0), (3, false, 4)] {
         let scenario = Scenario {
