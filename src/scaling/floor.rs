@@ -32,6 +32,8 @@ pub struct Floor {
 pub struct Held {
     /// For one horizon, no cut leaves fewer spare servers than this.
     pub protected: f32,
+    /// The spare servers that it kept because somebody else had asked for them.
+    inherited: f32,
     /// The servers that the answer gave beyond those in use.
     pub spare: f32,
     /// The most servers for waiting calls since a call last got one.
@@ -109,6 +111,7 @@ impl Floor {
         let starting = if doubts { spare - last.ready } else { 0.0 };
         Held {
             protected: self.inherited.max(starting) as f32,
+            inherited: self.inherited as f32,
             spare: spare as f32,
             most_waiting: self.most_waiting as f32,
         }
@@ -117,13 +120,14 @@ impl Floor {
 
 fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
     let spare = f64::from(fleet.report.status.replicas) - fleet.last().in_use;
-    // Another replica's forecast could be about twice ours.
     let stray = fleet.load.stray_overflow;
+    // Another replica's forecast could be about twice ours.
     let of_others = spare.min(2.0 * (fleet.coming() + stray + 1.0)).floor();
     match change.map_or(Excess::Unexplained, |change| change.excess) {
         Excess::Unexplained => spare,
         Excess::Surge if may_have_unheard_forecast(fleet, now) => of_others,
-        Excess::None if stray > 0.0 => of_others.min(fleet.answer.held.spare.into()),
+        // Servers for an overflow may stand unused for long, and nothing shows that they are still wanted.
+        Excess::None if stray > 0.0 => of_others.min(fleet.answer.held.inherited.into()),
         // If a rolling update's servers were kept, each review would raise the next.
         Excess::Surge | Excess::None => 0.0,
     }

@@ -88,7 +88,12 @@ pub fn has_met_others(fleet: &Fleet, now: Seconds) -> bool {
 
 /// Whether another replica may have a forecast for this fleet that we have not been told of.
 pub fn may_have_unheard_forecast(fleet: &Fleet, now: Seconds) -> bool {
-    (has_other_takers(fleet, now) || fleet.load.stray_overflow > 0.0) && !is_in_touch(fleet, now)
+    has_unheard_calls(fleet, now) || fleet.load.stray_overflow > 0.0
+}
+
+/// Whether the fleet has served calls that only other replicas know of.
+pub fn has_unheard_calls(fleet: &Fleet, now: Seconds) -> bool {
+    has_other_takers(fleet, now) && !is_in_touch(fleet, now)
 }
 
 /// Whether another replica's forecast may still rest on calls that this one has not seen.

@@ -10,7 +10,7 @@ use super::{
     fleet::{Access, Fleet},
     fleets::Fleets,
     kind::Kind,
-    others::may_have_unheard_forecast,
+    others::has_unheard_calls,
     path::{Path, Place},
     paths::Paths,
 };
@@ -87,7 +87,7 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
         // A silent fleet keeps its servers, and the calls that it misses count for the next.
         let keeps_servers = is_silent[number] && fleet.access == Access::Open;
         let has_overflow = !keeps_servers && excess(longest) > 0.0;
-        if has_overflow && fleet.demand.kinds.is_empty() && may_have_unheard_forecast(fleet, now) {
+        if has_overflow && fleet.demand.kinds.is_empty() && has_unheard_calls(fleet, now) {
             stray_overflow += excess(longest);
         }
         let call_size = if has_overflow {

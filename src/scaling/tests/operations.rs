@@ -136,6 +136,23 @@ fn calls_do_not_count_for_a_fleet_that_may_have_no_servers() {
 }
 
 #[test]
+fn a_full_fleet_that_is_used_past_the_gateway_does_not_keep_another_from_shrinking() {
+    let (mut rig, mut size) = (rig(&[]), 0);
+    for review in 0..100 {
+        rig.now += 2.0;
+        let full = Status {
+            allocations: 2 * review,
+            ..status(9, 0, 1)
+        };
+        rig.review("a", "max=10&startup=8s", full);
+        let buffer = if review < 50 { 5 } else { 0 };
+        let query = format!("max=99&startup=8s&buffer={buffer}");
+        size = rig.review("b", &query, status(0, size, 0));
+    }
+    assert_eq!(size, 0);
+}
+
+#[test]
 fn a_stuck_update_does_not_grow_because_some_servers_are_taken_past_the_gateway() {
     let (mut rigs, mut size) = ([rig(&[])], 8_u32);
     for review in 0..100 {
