@@ -3,10 +3,9 @@
 use std::net::SocketAddr;
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+    io::copy_bidirectional,
     net::{TcpListener, TcpStream},
     task::JoinSet,
-    time::timeout,
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -25,10 +24,7 @@ struct Balancer {
 }
 
 impl Balancer {
-    async fn start<F: Future<Output = ()> + Send + 'static>(
-        replicas: Vec<SocketAddr>,
-        relay: fn(TcpStream, TcpStream) -> F,
-    ) -> Self {
+    async fn start(replicas: Vec<SocketAddr>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let task = tokio::spawn(async move {
@@ -49,20 +45,6 @@ async fn relay(mut caller: TcpStream, mut replica: TcpStream) {
     copy_bidirectional(&mut caller, &mut replica).await.ok();
 }
 
-/// Agones keeps its connection open, and would send every review to one replica. Closing it between
-/// two syncs sends the next review to the next replica.
-async fn relay_until_idle(mut caller: TcpStream, mut replica: TcpStream) {
-    let (mut up, mut down) = ([0; 4096], [0; 4096]);
-    let mut pass_on = async || {
-        tokio::select! {
-            Ok(count @ 1..) = caller.read(&mut up) => replica.write_all(&up[..count]).await.ok(),
-            Ok(count @ 1..) = replica.read(&mut down) => caller.write_all(&down[..count]).await.ok(),
-            else => None,
-        }
-    };
-    while let Ok(Some(())) = timeout(ms(600), pass_on()).await {}
-}
-
 /// Three replicas that scale one fleet, and take calls and reviews in turn.
 struct Balanced {
     replicas: Vec<Gateway>,
@@ -81,8 +63,8 @@ impl Balanced {
         };
         let replicas = join_all((0..3).map(replica)).await;
         let ports = |port: fn(&Gateway) -> _| replicas.iter().filter_map(port).collect();
-        let calls = Balancer::start(ports(|replica| replica.grpc), relay).await;
-        let reviews = Balancer::start(ports(|replica| replica.scaling), relay_until_idle).await;
+        let calls = Balancer::start(ports(|replica| replica.grpc)).await;
+        let reviews = Balancer::start(ports(|replica| replica.scaling)).await;
 
         let url = cluster.scaling_url(&replicas[0], &format!("max=100&startup={STARTUP}s"));
         let first = replicas[0].scaling.unwrap().to_string();
