@@ -18,6 +18,9 @@ const TOO_SOON: Seconds = 0.9 * BATCH;
 /// Holding goes on for this long after the last hold. A caller's tries may miss one of several replicas
 /// many times in a row, and each replica that forgets lets through a few tries that look like new matches.
 const HOLDS_FOR: Seconds = 30.0;
+/// The first hold is at most this. If tries go round the replicas in turn, a full hold at one replica
+/// would look like Agones's own pace to the others, and they would never begin to hold.
+const FIRST_HOLD: Seconds = BATCH / 5.0;
 const REMEMBERED_REQUESTS: NonZeroUsize = NonZeroUsize::new(1 << 12).unwrap();
 
 /// The requests that were lately refused, by their hashes.
@@ -50,9 +53,10 @@ impl Repeats {
         }
         // A call that took this long has been slowed down enough.
         let is_quick = took < BATCH / 2.0;
-        if is_quick && (is_too_soon || now < last.held_at + HOLDS_FOR) {
+        let is_holding = now < last.held_at + HOLDS_FOR;
+        if is_quick && (is_too_soon || is_holding) {
             last.held_at = now;
-            return BATCH - now % BATCH;
+            return (BATCH - now % BATCH).min(if is_holding { BATCH } else { FIRST_HOLD });
         }
         0.0
     }
@@ -69,7 +73,7 @@ mod tests {
             (1, 10.02, 0.02, 10.02),
             (1, 10.03, 0.02, 10.03),
             (2, 10.05, 0.01, 10.05),
-            (1, 10.11, 0.01, 10.5),
+            (1, 10.11, 0.01, 10.21),
             (1, 10.31, 0.01, 10.5),
             (1, 11.61, 0.01, 12.0),
             (1, 12.41, 0.4, 12.41),

@@ -33,6 +33,15 @@ pub enum Caller {
     GivesUp,
 }
 
+/// Which replica each of a match's tries goes to.
+#[derive(Clone, Copy)]
+pub enum Balancing {
+    Random,
+    RoundRobin,
+    /// Always the first, as over a single gRPC connection.
+    None,
+}
+
 #[derive(Clone)]
 pub struct Scenario {
     pub caller: Caller,
@@ -57,8 +66,7 @@ pub struct Scenario {
     pub rate: fn(Seconds) -> f64,
     pub replicas: usize,
     pub has_redis: bool,
-    /// Every call goes to the first replica, as over a single gRPC connection.
-    pub has_one_connection: bool,
+    pub balancing: Balancing,
     /// Agones 1.59 or later.
     pub counts_allocations: bool,
     /// A review's figures are up to this old, as they are when Agones's controller is busy.
@@ -238,9 +246,11 @@ impl Scenario {
                     return true;
                 }
                 let entry = call.entry.get_or_insert_with(|| {
-                    if !self.has_one_connection {
-                        call.replica = rng.usize(..rigs.len());
-                    }
+                    call.replica = match self.balancing {
+                        Balancing::Random => rng.usize(..rigs.len()),
+                        Balancing::RoundRobin => (call.replica + 1) % rigs.len(),
+                        Balancing::None => 0,
+                    };
                     rigs[call.replica].arrive(&kind, call.key)
                 });
                 let (ledger, line) = (&mut rigs[call.replica].ledger, &mut successes[call.replica]);

@@ -28,7 +28,7 @@ pub fn rush() -> Scenario {
         tick: 0.0,
         jitter: 0.0,
         has_keys: false,
-        has_one_connection: false,
+        balancing: Balancing::Random,
         batch: AGONES_BATCH,
         tiers: vec![tier("max=900&buffer=4&startup=6s", 4)],
         sync: 1.0,

@@ -231,7 +231,7 @@ fn replicas_that_share_nothing_start_a_few_matches_in_one_start_up_and_then_rest
 fn replicas_that_are_seldom_reviewed_do_not_cut_servers_that_are_slow_to_start() {
     let scenario = Scenario {
         replicas: 3,
-        has_one_connection: true,
+        balancing: Balancing::None,
         sync: 5.0,
         ..burst(5, Caller::Waits, "max=900&startup=10s", 60.0)
     };
@@ -249,7 +249,7 @@ fn replicas_that_see_no_call_keep_the_next_tiers_servers_for_the_overflow() {
     };
     let scenario = Scenario {
         replicas: 3,
-        has_one_connection: true,
+        balancing: Balancing::None,
         tiers: vec![
             slow("max=10&buffer=5&startup=8s", 5),
             slow("max=900&startup=8s", 0),

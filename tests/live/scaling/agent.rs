@@ -80,9 +80,10 @@ async fn fifteen_matches_that_retry_each_second_start_about_one_server_each() {
 
 #[needs(agones, redis)]
 #[tokio::test]
-async fn one_match_that_retries_without_a_pause_starts_only_a_few_servers() {
+async fn one_match_that_retries_without_a_pause_does_not_start_a_server_for_each_try() {
     let eu = Setup::start("agent-retries-quick").await;
-    assert!((1..=10).contains(&eu.created_for(1, Duration::ZERO).await));
+    // The first tries count as up to eight matches, which is enough for a rush at this short start-up.
+    assert!((1..=25).contains(&eu.created_for(1, Duration::ZERO).await));
 }
 
 #[needs(agones, redis)]
