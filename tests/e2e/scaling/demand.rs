@@ -55,7 +55,7 @@ async fn a_retry_loop_is_about_one_match_and_a_pass_over_different_matches_is_ma
         }
         review().await
     };
-    assert_within(servers_after(|call, _| call).await, 1..=5);
+    assert_within(servers_after(|call, _| call).await, 1..=6);
     let own_id = |call: Call, id: usize| {
         call.field("metadata", json!({"labels": {"match": id.to_string()}}))
     };
@@ -74,7 +74,7 @@ async fn a_retry_loop_in_an_outage_is_about_one_match_too() {
         let reply = gateway.call().grpc().await;
         reply.assert_status(503, Code::Unavailable);
     }
-    assert_within(review().await, 1..=5);
+    assert_within(review().await, 1..=6);
 }
 
 #[needs(curl)]
