@@ -37,8 +37,8 @@ impl Cadence {
         self.sync
     }
 
-    /// The longest time without a review that is no cause for doubt. It is longer for a replica that
-    /// gets a random part of the reviews, and does not hear of the rest.
+    /// How long the fleet may go without a review before it counts as not reporting. That is longer for
+    /// a replica that gets a random part of the reviews, and does not hear of the rest.
     pub fn patience(&self) -> Seconds {
         (MISSED_REVIEWS * self.sync.max(self.long_gap)).max(LEAST_SILENCE)
     }

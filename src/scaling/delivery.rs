@@ -54,8 +54,9 @@ fn is_behind(samples: &[Sample], time: Seconds) -> bool {
     first.is_some_and(|first| last.delivered_since(first) < owed)
 }
 
-/// Whether Ready servers went that no call took, as in a crash or a `Recreate` update. Their
-/// replacements have then had less time. The count of allocations can run one review ahead.
+/// Whether Ready servers disappeared without a call taking them, as in a crash or a `Recreate` update.
+/// Their replacements have then not had the full time to start. Agones can count an allocation one
+/// review before its server stops being Ready, so the allocations of two reviews are allowed for.
 fn has_lost_ready(samples: &[Sample]) -> bool {
     (1..samples.len()).any(|at| {
         let took = samples[at].took - samples[at.saturating_sub(2)].took;

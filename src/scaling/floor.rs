@@ -126,7 +126,8 @@ fn inherited(fleet: &Fleet, now: Seconds, change: Option<Change>) -> f64 {
     match change.map_or(Excess::Unexplained, |change| change.excess) {
         Excess::Unexplained => spare,
         Excess::Surge if may_have_unheard_forecast(fleet, now) => of_others,
-        // Servers for an overflow may stand unused for long, and nothing shows that they are still wanted.
+        // Another replica may have asked for these to take a full fleet's overflow. They can stand unused
+        // for a long time, so they are kept for as long as that fleet overflows.
         Excess::None if stray > 0.0 => of_others.min(fleet.answer.held.inherited.into()),
         // If a rolling update's servers were kept, each review would raise the next.
         Excess::Surge | Excess::None => 0.0,

@@ -70,7 +70,8 @@ pub fn judge_excess(fleet: &mut Fleet, now: Seconds, servers: f64) -> Excess {
     if fits_a_surge && (last.ready > 0.0 || knows_all_waiting) {
         return Excess::Surge;
     }
-    // Replicas that each keep a part of the surge add it up, until it is larger than any one surge.
+    // An update's surge comes on top of each answer. If replicas kept all of it as each other's
+    // servers, every review would add another surge to the fleet.
     if may_have_unheard_forecast(fleet, now) && shows_every_call(fleet) {
         return Excess::Surge;
     }

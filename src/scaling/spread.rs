@@ -23,7 +23,8 @@ pub struct Load {
     pub waiting: f64,
     /// Its part of the forecasts that earlier fleets cannot hold.
     pub overflow: f64,
-    /// The overflow of all fleets whose calls only other replicas see. Those may be sending it here.
+    /// The overflow of the fleets whose calls only other replicas see. We cannot tell where those calls
+    /// go next, so every fleet has the same total. It starts no servers, and only limits cuts.
     pub stray_overflow: f64,
     /// The servers that its calls want and no fleet can hold.
     pub unmet: f64,
