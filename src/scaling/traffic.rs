@@ -11,8 +11,11 @@ pub const USUAL_SPAN: f64 = 32.0;
 const LEAST_CLUMPS: f64 = 8.0;
 /// Nothing is averaged over more than this, which is long enough to last through a quiet night.
 const LONGEST_MEMORY: Seconds = 8.0 * 3600.0;
-/// A change is looked for this many horizons back, and twice as far, and so on.
-const SHORTEST_CHANGE: f64 = 0.25;
+/// A change is looked for this many [parts](Past::shortest_part) back, and twice as far, and so on.
+const FEWEST_PARTS: f64 = 4.0;
+/// The callers of one burst are counted over a second or two, as they retry and as other replicas tell
+/// of them. In finer parts than this, such a burst would look like a steady rush.
+const SHORTEST_PART: Seconds = 1.0;
 /// A count that strays by this many standard deviations is no chance.
 const BEYOND_CHANCE: f64 = 3.0;
 /// After a silence any call is a surprise, so a rise must rest on at least this many clumps.
@@ -213,10 +216,16 @@ impl Past<'_> {
         self.history.within(self.now, span * self.horizon)
     }
 
-    /// A horizon's average count. One burst is no rate, so the busiest eighth of the span, or of a
-    /// horizon, counts only as far as chance and one clump explain it.
+    /// Spans are divided into parts no shorter than this, to tell a burst from a rate.
+    fn shortest_part(&self) -> f64 {
+        (1.0 / f64::from(STEPS)).max(SHORTEST_PART / self.horizon)
+    }
+
+    /// A horizon's average count. One burst is no rate, so the busiest two neighbouring parts of the
+    /// span count only as far as chance and one clump explain them.
     fn average(&self, span: f64) -> f64 {
-        let (count, parts) = (self.count(span), (span * 16.0).round().clamp(4.0, 16.0));
+        let parts = (span / self.shortest_part()).round();
+        let (count, parts) = (self.count(span), parts.clamp(FEWEST_PARTS, 16.0));
         if count == 0.0 {
             return 0.0;
         }
@@ -240,7 +249,8 @@ impl Past<'_> {
         let mut bar = 10.0 + 2.0 * age.clamp(1.0, 128.0).ln();
         let (whole, mut change) = (age.min(memory), None);
         let all = self.count(whole);
-        let spans = std::iter::successors(Some(SHORTEST_CHANGE), |span| Some(2.0 * span));
+        let shortest = FEWEST_PARTS * self.shortest_part();
+        let spans = std::iter::successors(Some(shortest), |span| Some(2.0 * span));
         for span in spans.take_while(|span| *span < 0.75 * whole) {
             let surprise =
                 |recent: f64, all: f64| deviance(recent, all, span / whole) / self.clumping;

@@ -408,6 +408,26 @@ fn a_retry_loop_that_comes_back_to_a_replica_seldom_looks_like_a_rush() {
 }
 
 #[test]
+fn a_short_start_up_does_not_make_one_burst_of_retries_a_rush() {
+    for (matches, pause, scatter, most) in [(1, 0.0, 0.0, 9), (15, 1.0, 0.5, 17)] {
+        for seed in 0..40_u32 {
+            let scenario = Scenario {
+                balancing: Balancing::RoundRobin,
+                batch: BATCHES[1],
+                replicas: 3,
+                has_redis: true,
+                sync: 2.0,
+                scatter,
+                burst: (5.0 + f64::from(seed) / 20.0, matches),
+                ..burst(0, Caller::Retries(pause), "max=9000&startup=8s", 8.0)
+            };
+            let created = scenario.run(seed.into()).clusters[0].created;
+            assert!(created <= most, "{matches} matches, seed {seed}: {created}");
+        }
+    }
+}
+
+#[test]
 fn retry_loops_that_go_round_the_replicas_in_turn_are_held_by_each() {
     for seed in 0..60 {
         let scenario = Scenario {

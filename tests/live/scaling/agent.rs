@@ -82,8 +82,8 @@ async fn fifteen_matches_that_retry_each_second_start_about_one_server_each() {
 #[tokio::test]
 async fn one_match_that_retries_without_a_pause_does_not_start_a_server_for_each_try() {
     let eu = Setup::start("agent-retries-quick").await;
-    // The first tries count as up to eight matches, which is enough for a rush at this short start-up.
-    assert!((1..=25).contains(&eu.created_for(1, Duration::ZERO).await));
+    // Each replica lets two tries through before it holds them, so they count as up to eight matches.
+    assert!((1..=12).contains(&eu.created_for(1, Duration::ZERO).await));
 }
 
 #[needs(agones, redis)]
