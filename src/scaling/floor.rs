@@ -107,7 +107,7 @@ impl Floor {
         let spare = (f64::from(size) - last.in_use).max(0.0);
         // Calls that this replica does not see may need the starting servers. With none Ready, some
         // may be waiting elsewhere.
-        let doubts = last.ready == 0.0 || fleet.hides_allocations() || has_met_others(fleet, now);
+        let doubts = last.ready == 0.0 || has_met_others(fleet, now);
         let starting = if doubts { spare - last.ready } else { 0.0 };
         Held {
             protected: self.inherited.max(starting) as f32,

@@ -3,6 +3,10 @@
 //! Without Redis it has only the fleet's figures to go by. Servers may be taken by calls that it has
 //! not seen, or the fleet may be larger than it has asked for. A rolling update has that second
 //! effect too, so the two must be told apart.
+//!
+//! The signs answer two questions. Calls may be *waiting* at another replica for a few horizons after
+//! either sign ([`has_met_others`]). Its *forecast* may rest on calls that it served for as long as
+//! calls are averaged ([`may_have_unheard_forecast`]).
 
 use super::{Seconds, fleet::Fleet, traffic::USUAL_SPAN};
 
@@ -49,8 +53,7 @@ pub fn excess_servers(fleet: &Fleet, now: Seconds, replicas: u32) -> f64 {
     // A cut takes a moment to show, so the last size is no surprise either. Among other replicas it
     // is, unless the fleet is shrinking: one of them has put the servers back.
     let before = fleet.report.status.replicas;
-    let has_others = has_other_takers(fleet, now) || has_met_others(fleet, now);
-    let is_put_back = replicas >= before && has_others;
+    let is_put_back = replicas >= before && has_other_takers(fleet, now);
     let explained = fleet.answer.size.max(if is_put_back { 0 } else { before });
     replicas.saturating_sub(explained).into()
 }
@@ -64,6 +67,7 @@ pub fn judge_excess(fleet: &mut Fleet, now: Seconds, servers: f64) -> Excess {
     let fits_a_surge = servers <= last.ready.max(fleet.answer.held.spare.into());
     let last_sign = others.took_at.max(others.grew_at).max(others.heard_at);
     let is_alone = last_sign == f64::MIN && last.took >= ALONE_AFTER;
+    // Redis may work for us and not for some other replica, which then shows by growing the fleet.
     let is_wary = now < others.grew_at + WARY_HORIZONS * fleet.horizon();
     let knows_all_waiting = is_alone || is_in_touch && !is_wary;
     // With no server Ready, the excess could as well be for calls that wait at another replica.
