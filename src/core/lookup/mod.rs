@@ -89,6 +89,17 @@ impl Search {
         }
     }
 
+    /// Makes one lookup, and another if that one fails before its time limit. A cluster usually has
+    /// several copies of its allocator or agent, and the second goes to one that has not just died.
+    pub async fn once_with_a_retry(&self, ways: &[Way]) -> Option<Found> {
+        let expires = Instant::now() + self.time_limit;
+        let has_failed_early = || self.tally().last_error().is_some() && Instant::now() < expires;
+        match self.once(ways).await {
+            None if has_failed_early() => self.once(ways).await,
+            found => found,
+        }
+    }
+
     /// Makes one lookup. It tries the ways in their order, until one gives an answer that counts.
     /// Two at once could reach one allocator, where one would hide the server from the other.
     pub async fn once(&self, ways: &[Way]) -> Option<Found> {

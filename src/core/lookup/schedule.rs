@@ -115,6 +115,9 @@ pub fn next_try(tally: &Tally) -> Instant {
 }
 
 /// For recovery. Only misses use the list of pauses up, so the search outlasts an outage.
+///
+/// Backfills can land on the server until it is labelled. So the first lookup is not put off, although
+/// it may overtake its attempt.
 pub fn in_recovery(
     attempt: &SentAttempt,
     now: Instant,
@@ -126,11 +129,11 @@ pub fn in_recovery(
         left = &[0; MISSES_FOR_AN_ATTEMPT][..left.len().min(MISSES_FOR_AN_ATTEMPT)];
     }
     move |tally| {
-        // No two lookups fall in one batch, and none in the attempt's own.
-        let pause = Duration::from_millis(*left.get(tally.misses)?).max(ONE_BATCH);
+        let pause = Duration::from_millis(*left.get(tally.misses)?);
         Some(match tally.last_began {
-            None => now + pause - age.min(ONE_BATCH),
-            Some(began) if tally.last == Some(LookupEnd::Miss) => began + pause,
+            None => now + pause.saturating_sub(age.min(ONE_BATCH)),
+            // No two lookups fall in one batch.
+            Some(began) if tally.last == Some(LookupEnd::Miss) => began + pause.max(ONE_BATCH),
             Some(began) => began + PAUSE_AFTER_FAILURE,
         })
     }

@@ -39,7 +39,7 @@ pub struct SentAttempt {
     /// matches, and `stamp` is that of those for Ready servers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shared_stamp: Option<Stamp>,
-    /// It is a backfill that went to an agent, which keeps a receipt of it on the server.
+    /// It is known to have gone to an agent, which keeps a receipt of it on the server.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_receipt: bool,
     /// A caller gave the server back. Its match may have ended long ago, or never have existed.

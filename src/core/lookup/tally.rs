@@ -31,6 +31,7 @@ pub struct Tally {
     /// The latest lookup that has ended.
     pub last: Option<LookupEnd>,
     pub failures_in_a_row: usize,
+    pub has_failed: bool,
     /// The misses since the server was last known to exist, in its own cluster and elsewhere.
     pub misses: usize,
     misses_elsewhere: usize,
@@ -66,7 +67,7 @@ impl Tally {
             LookupEnd::Contention => {
                 (self.misses, self.misses_elsewhere, self.missed_between) = (0, 0, None);
             }
-            LookupEnd::Failed(_) => {}
+            LookupEnd::Failed(_) => self.has_failed = true,
         }
         self.last = Some(end);
     }

@@ -17,6 +17,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allocgate_api::Stamp;
 use allocgate_telemetry::{Metrics, UnknownResult, register};
 use prometheus::IntGauge;
 use serde::Serialize;
@@ -112,6 +113,11 @@ impl Recovery {
             Err(Refused::Duplicate) => {}
             Err(Refused::Full) => self.abandon(&attempt, "the recovery queue is full"),
         }
+    }
+
+    /// Returns once this replica is no longer looking for the server with this stamp.
+    pub async fn until_ended(&self, stamp: Stamp) {
+        self.inner.queue.until_ended(stamp).await;
     }
 
     /// For a server that its caller gives back. Returns once any shared store has been told, or at

@@ -11,7 +11,7 @@
 //! a release's first lookup does not wait for the lane. Such lookups share requests instead.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -46,6 +46,7 @@ const MAX_AT_ONCE_AT_SHUTDOWN: usize = 128;
 
 pub struct Queue {
     state: Mutex<State>,
+    job_ended: Notify,
     gauge: IntGauge,
     runtime: Handle,
     closing: CancellationToken,
@@ -53,8 +54,8 @@ pub struct Queue {
 
 #[derive(Default)]
 struct State {
-    /// The stamps of attempts, and those of releases.
-    stamps: [HashSet<Stamp>; 2],
+    /// The stamps of attempts, and those of releases, each with its job's `server_is_known`.
+    stamps: [HashMap<Stamp, Arc<Notify>>; 2],
     /// Each with the number of its jobs, and the task that gives out its slots.
     lanes: HashMap<LaneId, (Arc<Lane>, usize, AbortOnDropHandle<()>)>,
     jobs_made: u64,
@@ -101,12 +102,15 @@ pub struct Job {
     number: u64,
     is_for_known_server: bool,
     skips_made: AtomicUsize,
+    /// Notified if the attempt is submitted again, because its answer has come after all.
+    pub server_is_known: Arc<Notify>,
 }
 
 impl Queue {
     pub fn new(gauge: IntGauge, closing: CancellationToken) -> Self {
         Self {
             state: Mutex::default(),
+            job_ended: Notify::new(),
             gauge,
             runtime: Handle::current(),
             closing,
@@ -125,7 +129,11 @@ impl Queue {
             jobs_made,
             known_servers,
         } = &mut *self.state.lock();
-        if stamps.iter().any(|stamps| stamps.contains(&attempt.stamp)) {
+        let is_for_known_server = attempt.evidence == Evidence::Server;
+        if let Some(server_is_known) = stamps.iter().find_map(|it| it.get(&attempt.stamp)) {
+            if is_for_known_server && !attempt.released {
+                server_is_known.notify_one();
+            }
             return Err(Refused::Duplicate);
         }
         let stamps = &mut stamps[usize::from(id.is_for_releases)];
@@ -133,7 +141,7 @@ impl Queue {
         if in_lane >= MAX_PER_LANE || in_lane >= MIN_PER_LANE && stamps.len() >= MAX_PENDING {
             return Err(Refused::Full);
         }
-        stamps.insert(attempt.stamp);
+        let server_is_known = stamps.entry(attempt.stamp).or_default().clone();
         self.gauge.inc();
         let (lane, jobs, _) = lanes.entry(id.clone()).or_insert_with(|| {
             let lane = Arc::new(Lane {
@@ -150,7 +158,6 @@ impl Queue {
         });
         *jobs += 1;
         *jobs_made += 1;
-        let is_for_known_server = attempt.evidence == Evidence::Server;
         *known_servers += usize::from(is_for_known_server);
         Ok(Job {
             queue: self.clone(),
@@ -159,7 +166,17 @@ impl Queue {
             number: *jobs_made,
             is_for_known_server,
             skips_made: AtomicUsize::new(0),
+            server_is_known,
         })
+    }
+
+    pub async fn until_ended(&self, stamp: Stamp) {
+        let has_job = || (self.state.lock().stamps.iter()).any(|it| it.contains_key(&stamp));
+        while let job_ended = self.job_ended.notified()
+            && has_job()
+        {
+            job_ended.await;
+        }
     }
 
     pub fn has_known_servers(&self) -> bool {
@@ -271,6 +288,7 @@ impl Drop for Job {
         state.stamps[usize::from(id.is_for_releases)].remove(&self.stamp);
         state.known_servers -= usize::from(self.is_for_known_server);
         self.queue.gauge.dec();
+        self.queue.job_ended.notify_waiters();
         if let Some((_, jobs, _)) = state.lanes.get_mut(id) {
             *jobs -= 1;
             if *jobs == 0 {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allocgate_api::Lookup;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::queue::Job;
@@ -58,8 +58,12 @@ pub async fn run(
             None if tally.why_unanswered().is_some() => return Conclusion::Interrupted,
             None => return Conclusion::NotFound,
             Some(at) if is_closing => sleep_until(at).await,
-            Some(at) if timeout_at(at, closing.cancelled()).await.is_ok() => continue,
-            Some(_) => {}
+            Some(at) => tokio::select! {
+                biased;
+                () = closing.cancelled() => continue,
+                () = job.server_is_known.notified() => {}
+                () = sleep_until(at) => {}
+            },
         }
 
         let has_route = (upstreams.ways_to(&attempt.place).iter()).any(|way| way.is_same_cluster);

@@ -66,6 +66,25 @@ async fn a_server_allocated_a_minute_late_is_labelled_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_server_is_labelled_at_once_and_again_as_soon_as_a_late_answer_names_it() {
+    let bench = Bench::new(None);
+    let (known, cancelled) = (bench.allocated(), unanswered("eu"));
+    bench.recovery.submit(known.clone());
+    bench.recovery.submit(cancelled.clone());
+    sleep(ms(350)).await;
+    assert_eq!(bench.labelled(), [known.stamp]);
+
+    bench.allocate_for(cancelled.stamp);
+    bench.recovery.submit(SentAttempt {
+        evidence: Evidence::Server,
+        ..cancelled.clone()
+    });
+    sleep(ms(350)).await;
+    assert_eq!(bench.labelled(), [known.stamp, cancelled.stamp]);
+    assert_eq!(bench.counted(UnknownResult::Orphaned), 2);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_search_outlasts_an_outage() {
     let bench = Bench::new(None);
     bench.eu.state().lookup_fault = Some(Fault::Hang);

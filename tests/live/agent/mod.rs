@@ -4,6 +4,7 @@ mod benchmark;
 mod crowds;
 mod faults;
 mod flood;
+mod given_up;
 mod matches;
 mod moves;
 mod ports;

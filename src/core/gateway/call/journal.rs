@@ -6,13 +6,14 @@
 use std::future::pending;
 
 use allocgate_api::{Failure, Stamp};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::reply::{Responder, Summary};
 use crate::{
     gateway::{Caller, Gateway, Success, retries::RetryId},
     idempotency::{Answer, Claim, KeyError, Update, by_deadline},
     lookup::SentAttempt,
+    routing::timing::TWO_BATCHES,
 };
 
 pub struct Journal<'g> {
@@ -73,10 +74,14 @@ impl<'g> Journal<'g> {
         }
     }
 
-    /// Sends a server straight to recovery, because a retry would refuse it too.
-    pub fn discard(&self, attempt: SentAttempt) {
-        self.allocated_nothing(attempt.stamp);
-        self.gateway.recovery.submit(attempt);
+    /// Sends a server straight to recovery, because a retry would refuse it too. It gives recovery a
+    /// moment to label the server, or the caller's next call could backfill it.
+    pub async fn discard(&self, attempt: SentAttempt, deadline: Instant) {
+        let (stamp, recovery) = (attempt.stamp, &self.gateway.recovery);
+        self.allocated_nothing(stamp);
+        recovery.submit(attempt);
+        let give_up_at = deadline.min(Instant::now() + TWO_BATCHES);
+        let _ = timeout_at(give_up_at, recovery.until_ended(stamp)).await;
     }
 
     /// Makes sure that the server will never be labelled, and only then answers the caller. Returns

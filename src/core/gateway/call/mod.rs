@@ -208,9 +208,13 @@ impl<'c> Call<'c> {
             () = poll_fn(|cx| responder.poll_gone(cx)) => Err(Failure::CallerGone),
             failure = self.journal.key_lost() => Err(failure),
             flow = self.get_server(&mut race, &mut demand, wait_permit) => match flow {
-                ControlFlow::Break(result) => result.and_then(|served| self.accept(served)),
+                ControlFlow::Break(result) => result,
                 ControlFlow::Continue(failure) => Err(failure),
             },
+        };
+        let result = match result {
+            Ok(served) => self.accept(&served).await.map(|()| served),
+            failed => failed,
         };
         demand.end(&result);
 
@@ -223,7 +227,8 @@ impl<'c> Call<'c> {
                 self.journal.note_failure(&failure, &summary);
                 responder.refuse(failure, &summary);
                 let _ = self.was_refused.set(());
-                let late = self.accept(Box::pin(race.finish()).await?).ok()?;
+                let late = Box::pin(race.finish()).await?;
+                self.accept(&late).await.ok()?;
                 Some(self.answer(&late))
             }
         }
@@ -263,16 +268,15 @@ impl<'c> Call<'c> {
     ///
     /// A join matches only a server with room for all, so it needs this check only if it sets a
     /// capacity. The game may change that capacity at the same moment, which no selector can see.
-    fn accept(&self, served: Served) -> Result<Served, Failure> {
-        let actions = self.request.has_actions().then(|| self.request.decoded());
-        if let Some(actions) = actions
-            && (self.joins.is_none() || Seats::depend_on_capacity(&actions))
-            && let Some(why) = Seats::cut(&actions, &served.server().decoded())
-        {
-            self.journal.discard(self.record_of(&served));
-            return Err(Failure::PartyWasCut(why));
-        }
-        Ok(served)
+    async fn accept(&self, served: &Served) -> Result<(), Failure> {
+        let cut = (self.request.has_actions().then(|| self.request.decoded()))
+            .filter(|actions| self.joins.is_none() || Seats::depend_on_capacity(actions))
+            .and_then(|actions| Seats::cut(&actions, &served.server().decoded()));
+        let Some(why) = cut else {
+            return Ok(());
+        };
+        Box::pin((self.journal).discard(self.record_of(served), self.options.deadline)).await;
+        Err(Failure::PartyWasCut(why))
     }
 
     /// Answers the caller with the server. Returns that server if the answer certainly did not arrive.

@@ -34,7 +34,7 @@ use crate::{
         Evidence,
         timing::{OVERDUE, hedge_time},
     },
-    upstream::Purpose,
+    upstream::{Purpose, Way},
 };
 
 /// Past this, a release is left to recovery. It is time enough to be sure that a match has ended.
@@ -263,11 +263,14 @@ impl Gateway {
             return false;
         };
         let mut ways = self.upstreams.ways_to(&attempt.place);
-        ways.retain(|way| way.route.is_agent());
+        // Just after a start or a reload, no health check has shown yet that the route is an agent's.
+        ways.retain(|Way { route, .. }| {
+            route.is_agent() || attempt.has_receipt && !route.is_down()
+        });
         let search = Search::new(wanted, lookup, Purpose::Caller);
         let _ = timeout_at(
             hedge_time(Instant::now(), deadline, OVERDUE),
-            search.once(&ways),
+            search.once_with_a_retry(&ways),
         )
         .await;
         let has_ended = search.tally().shows_match_ended();

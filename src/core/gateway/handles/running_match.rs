@@ -185,12 +185,17 @@ impl Match {
     /// [`Failure::MayBeShared`].
     pub async fn release(&self) -> Result<(), Failure> {
         let labelling = Search::new(self.wanted, Lookup::MarkOrphaned, Purpose::Caller);
-        while labelling.once(&self.ways).await.is_none() {
+        while labelling.once_with_a_retry(&self.ways).await.is_none() {
             let tally = labelling.tally();
             if let Some(why) = tally.last_error() {
                 return Err(Failure::busy(why.to_owned()));
             }
-            if self.find().await?.server.tenancy == Tenancy::Shared && self.is_match_label {
+            let found = match self.find().await {
+                // The label was written, perhaps, and only its answer was lost.
+                Err(Failure::Ended) if tally.has_failed => break,
+                found => found?,
+            };
+            if found.server.tenancy == Tenancy::Shared && self.is_match_label {
                 return Err(Failure::MayBeShared);
             }
             sleep_until(schedule::next_try(&tally)).await;
