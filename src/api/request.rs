@@ -156,7 +156,7 @@ impl Request {
                     selector.extend(guard.encode_to_vec());
                 }),
                 LISTS => wire::put_message(&mut message, LISTS, |entry| {
-                    put_newcomers(entry, field.bytes(), seen);
+                    put_newcomers_first(entry, field.bytes(), seen);
                 }),
                 _ => message.extend_from_slice(field.raw),
             }
@@ -441,18 +441,18 @@ fn put_without_orphans(out: &mut Vec<u8>, selector: &[u8]) {
     });
 }
 
-/// Copies one entry of `lists`, without the added values that the server was `seen` to have. The
-/// guard keeps no seat for those: if one had just left, adding it again could cut off a newcomer.
-fn put_newcomers(out: &mut Vec<u8>, entry: &[u8], seen: Option<&pb::AllocationResponse>) {
+/// Copies one entry of `lists`, with the added values that the server was `seen` to have put last. The
+/// guard keeps no seat for those, so one that has just left must not take a newcomer's.
+fn put_newcomers_first(out: &mut Vec<u8>, entry: &[u8], seen: Option<&pb::AllocationResponse>) {
     let name = wire::text(entry, 1);
     let list = seen.and_then(|server| server.lists.get(name));
     let listed = list.iter().flat_map(|list| &list.values);
     let listed: foldhash::HashSet<_> = listed.map(String::as_bytes).collect();
     wire::put_bytes(out, 1, name.as_bytes());
     wire::put_message(out, 2, |action| {
-        (wire::payloads(entry, 2).flat_map(wire::valid_fields))
-            .filter(|field| field.number != ADD_VALUES || !listed.contains(field.bytes()))
-            .for_each(|field| action.extend_from_slice(field.raw));
+        let mut fields = Vec::from_iter(wire::payloads(entry, 2).flat_map(wire::valid_fields));
+        fields.sort_by_key(|field| field.number == ADD_VALUES && listed.contains(field.bytes()));
+        (fields.iter()).for_each(|field| action.extend_from_slice(field.raw));
     });
 }
 

@@ -165,9 +165,8 @@ impl Seats {
     ) {
         let list = seen.and_then(|server| server.lists.get(name));
         let mut new: HashSet<_> = action.add_values.iter().collect();
-        for listed in list.iter().flat_map(|list| &list.values) {
-            new.remove(listed);
-        }
+        let values = list.iter().flat_map(|list| &list.values);
+        let listed = Vec::from_iter(values.filter(|value| new.remove(value)));
         let usage = match list {
             Some(list) => Usage::Known {
                 used: list.values.len() as i64,
@@ -178,6 +177,8 @@ impl Seats {
         };
         let selector = pb::ListSelector {
             min_available: self.room("list", name, new.len() as i64, action.capacity, usage),
+            // A player needs no seat only while still listed. A selector can name just one of them.
+            contains_value: listed.first().map_or_else(String::new, ToString::to_string),
             ..Default::default()
         };
         self.selector.lists.insert(name.into(), selector);

@@ -132,6 +132,28 @@ async fn a_join_that_sets_a_capacity_drops_nobody_whom_another_replica_has_just_
 }
 
 #[tokio::test]
+async fn a_listed_player_who_leaves_during_a_join_is_seated_again_or_the_join_gets_409() {
+    for (party, meanwhile, code, after) in [
+        (&["ana"][..], "bo", Code::Ok, "bo ana"),
+        (&["ana"], "bo x y z", Code::FailedPrecondition, "bo x y z"),
+        (&["bo", "cy", "ana"], "ana", Code::Ok, "ana cy bo"),
+    ] {
+        let (eu, gateway, handle) = lobby(ms(0)).await;
+        eu.fail_next(1, Fault::HoldInQueue);
+        // A join that names a capacity looks at the server first.
+        let body = json!({"lists": {"players": {"addValues": party, "capacity": 4}}});
+        let held = tokio::spawn(join(&gateway, &handle, body).grpc());
+        wait_for_requests(&eu, 2).await;
+        eu.edit_server(&eu.allocated()[0].name, |server| {
+            let values = meanwhile.split(' ').map(String::from).collect();
+            server.lists.get_mut("players").unwrap().values = values;
+        });
+        eu.release();
+        assert_eq!((held.await.unwrap().code, &*state(&eu).0), (code, after));
+    }
+}
+
+#[tokio::test]
 async fn a_join_is_told_if_a_capacity_that_the_game_set_meanwhile_left_it_out() {
     let (eu, gateway, handle) = lobby(ms(0)).await;
     let held = held_join(&eu, &gateway, &handle).await;
