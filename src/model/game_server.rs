@@ -1,6 +1,7 @@
 //! One game server: what an allocation does to it, and how it is shown.
 //!
-//! Counts stay between zero and their capacity; lists hold no value twice.
+//! A Fleet can give a server more than its counters and lists have room for. As in Agones, an action
+//! cuts such a count or list only where it sets the capacity, changes the count or adds a value.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -134,18 +135,19 @@ impl GameServer {
                 }
                 continue;
             };
-            counter.capacity = action.capacity.unwrap_or(counter.capacity);
-            let count = counter.count.min(counter.capacity);
+            if let Some(capacity) = action.capacity {
+                (counter.capacity, counter.count) = (capacity, counter.count.min(capacity));
+            }
             let amount = action.amount.unwrap_or(0);
             let count = match action.action.as_deref() {
-                Some("Decrement") => count - amount,
+                Some("Decrement") => counter.count - amount,
                 // Agones's sum wraps around too, which leaves the counter at zero.
-                Some("Increment") => count.wrapping_add(amount),
+                Some("Increment") => counter.count.wrapping_add(amount),
                 Some(_) => {
                     ignore("the action must be Increment or Decrement");
-                    count
+                    continue;
                 }
-                None => count,
+                None => continue,
             };
             counter.count = count.min(counter.capacity).max(0);
         }
@@ -168,15 +170,17 @@ impl GameServer {
                 ignore("the capacity may be 1000 at most");
             }
             list.capacity = capacity.unwrap_or(list.capacity);
+            if capacity.is_some() {
+                list.values.truncate(list.capacity as usize);
+            }
+            if !action.add_values.is_empty() {
+                let mut seen = HashSet::new();
+                let values = list.values.iter().chain(&action.add_values);
+                let values = values.filter(|value| seen.insert(*value));
+                list.values = values.take(list.capacity as usize).cloned().collect();
+            }
             let deleted: HashSet<_> = action.delete_values.iter().collect();
-            let mut seen = HashSet::new();
-            let values = list.values.iter().chain(&action.add_values);
-            list.values = values
-                .filter(|value| seen.insert(*value))
-                .take(list.capacity as usize)
-                .filter(|value| !deleted.contains(value))
-                .cloned()
-                .collect();
+            list.values.retain(|value| !deleted.contains(value));
         }
         ignored
     }

@@ -21,15 +21,15 @@ impl Generator {
         Self(Rng::with_seed(seed))
     }
 
-    /// A fleet of one server.
+    /// A fleet of one server. Agones lets its counters and lists start above their capacity.
     pub fn fleet(&mut self, name: &str) -> Value {
         let counters = self.map(COUNTERS, 75, |this| {
             let capacity = this.0.i64(0..6);
-            json!({"count": this.0.i64(0..=capacity), "capacity": capacity})
+            json!({"count": this.0.i64(0..=capacity + 1), "capacity": capacity})
         });
         let lists = self.map(LISTS, 75, |this| {
             let capacity = this.0.usize(0..6);
-            json!({"values": PLAYERS[..this.0.usize(0..=capacity)], "capacity": capacity})
+            json!({"values": PLAYERS[..this.0.usize(0..=capacity + 1)], "capacity": capacity})
         });
         let mut fleet = fleet(name, 1, json!({"counters": counters, "lists": lists}));
         fleet["spec"]["template"]["metadata"] = json!({

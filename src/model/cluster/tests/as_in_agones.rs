@@ -38,6 +38,24 @@ fn an_answer_has_the_pods_address_and_the_sdks_version() {
 }
 
 #[test]
+fn a_list_or_counter_above_its_capacity_is_cut_only_by_some_actions() {
+    let mut fleet = Fleet::new("a", 1).list("players", 2).counter("rooms", 5, 2);
+    let players = fleet.template.lists.get_mut("players").unwrap();
+    players.values = ["a", "b", "c", "d"].map(String::from).into();
+    let decrement = json!({"action": "Decrement", "amount": 1});
+    for (on_list, values, on_counter, count) in [
+        (json!({}), "a b c d", json!({}), 5),
+        (json!({"deleteValues": ["a"]}), "b c d", decrement, 2),
+        (json!({"capacity": 3}), "a b c", json!({"capacity": 3}), 3),
+    ] {
+        let actions = json!({"lists": {"players": on_list}, "counters": {"rooms": on_counter}});
+        let answer = answer(fleet.clone(), actions);
+        assert_eq!(answer.lists["players"].values.join(" "), values);
+        assert_eq!(answer.counters["rooms"].count, Some(count));
+    }
+}
+
+#[test]
 fn a_senseless_action_allocates_all_the_same() {
     let fleet = Fleet::new("a", 1).list("players", 2);
     let fleet = fleet.counter("misspelt", 1, 5).counter("wrapped", 1, 5);
