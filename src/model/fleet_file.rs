@@ -363,7 +363,7 @@ fn read_counter(counter: Field<'_>) -> Option<Counter> {
     let count = number("count").unwrap_or(0);
     let capacity = number("capacity").unwrap_or(DEFAULT_CAPACITY);
     if count > capacity {
-        return counter.refuse(format_args!(
+        counter.warn(format_args!(
             "the count {count} is above the capacity {capacity}"
         ));
     }
@@ -380,7 +380,7 @@ fn read_list(list: Field<'_>) -> Option<List> {
     let mut values = each_item(list.get("values"), |field| field.text().map(String::from));
     values.retain(|value| seen.insert(value.clone()));
     if values.len() as i64 > capacity {
-        return list.refuse(format_args!(
+        list.warn(format_args!(
             "there are more values than the capacity {capacity}"
         ));
     }

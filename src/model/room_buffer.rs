@@ -57,7 +57,7 @@ impl RoomBuffer {
             return grown(rounded_up(min - fleet.capacity, new_server.capacity)?);
         }
         if fleet.free < wanted && fleet.capacity <= max {
-            let needed = rounded_up(wanted - fleet.free, new_server.free)?;
+            let needed = rounded_up(wanted - fleet.free, new_server.free.max(0))?;
             return grown(needed.min((max - fleet.capacity) / new_server.capacity));
         }
         // Spare places are removed first. Only a fleet without any is cut down to its maximum.

@@ -127,7 +127,6 @@ fn a_mistake_is_named_with_its_line() {
             edited("open: \"true\"", "open: wide open"),
             "Invalid value: \"wide open\"",
         ),
-        (edited("count: 0", "count: 5"), "above the capacity 4"),
         (edited("      labels:", &heavy), "256 MiB"),
         (
             format!("{EXAMPLE}---\n{EXAMPLE}"),
@@ -186,6 +185,14 @@ fn an_autoscaler_joins_its_fleet_without_the_policies_that_are_not_simulated() {
         ],
     };
     assert_eq!(reading.into_fleets().unwrap()[0].autoscaler, Some(expected));
+}
+
+#[test]
+fn a_count_above_its_capacity_is_kept_with_a_warning() {
+    let reading = FleetReading::of_file("f.yaml", edited("count: 0", "count: 5").as_bytes());
+    assert!(reading.warnings().concat().contains("above the capacity 4"));
+    let fleet = reading.into_fleets().unwrap().remove(0);
+    assert_eq!(fleet.template.counters["rooms"].count, 5);
 }
 
 #[test]
