@@ -69,7 +69,10 @@ pub enum KeyError {
     PolicyUnseen,
     /// The store did not answer. A call is told the same if it has lost its key, or if the key's
     /// record is of a newer format, because the cure is the same retry.
-    #[error("the idempotency store is unavailable; retry with the same key")]
+    #[error(
+        "the idempotency store is unavailable, or the deadline passed before it answered; retry \
+         with the same key"
+    )]
     StoreDown,
 }
 
