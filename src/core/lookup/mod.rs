@@ -5,6 +5,7 @@
 //!
 //! - It may have overtaken the allocation that it looks for.
 //! - Within one batch, Agones hides a server from every request but the first that asks for it.
+//! - It also hides a server for as long as a write to it hangs.
 //! - After a policy edit, the cluster's name may lead to another cluster. A miss there counts for
 //!   nothing, until a hit has shown that it is the same cluster.
 //! - Backfills can take a server in every batch, and so hide it from any number of lookups.

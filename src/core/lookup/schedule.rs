@@ -73,8 +73,9 @@ pub fn until_cleared(
     }
 }
 
-/// For a call that stays until the given time for a lost answer. It leaves at once if the cluster
-/// cannot be asked. `made_before` counts the lookups from while the attempt was still silent.
+/// For a call that stays until the given time for a lost answer. It leaves at once if two lookups in a
+/// row fail; one may only have met the copy that lost the answer. `made_before` counts the lookups from
+/// while the attempt was still silent.
 pub fn after_lost_answer(
     evidence: Evidence,
     sent_at: Instant,
@@ -86,6 +87,7 @@ pub fn after_lost_answer(
         let next = match tally.last_began {
             None => sent_at + pause,
             Some(_) if tally.made == made_before => sent_at + ONE_BATCH,
+            Some(began) if tally.failures_in_a_row == 1 => began,
             Some(_) if tally.why_unanswered().is_some() => return None,
             Some(began) => began + pause,
         };

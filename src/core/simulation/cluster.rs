@@ -431,8 +431,8 @@ impl Allocator for Connection {
         self.stream().is_some()
     }
 
-    fn is_agent(&self) -> bool {
-        self.cluster.agent.is_some()
+    fn is_agent(&self) -> Option<bool> {
+        Some(self.cluster.agent.is_some())
     }
 
     fn report(&self) -> Vec<AddressReport> {

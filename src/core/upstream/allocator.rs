@@ -33,8 +33,9 @@ pub trait Allocator: Send + Sync {
     /// False while its first connection is still being made.
     fn is_connected(&self) -> bool;
 
-    /// Whether its latest health checks were answered by agents alone.
-    fn is_agent(&self) -> bool;
+    /// Whether its latest health checks were answered by agents alone. `None` if no address that is up
+    /// has answered one.
+    fn is_agent(&self) -> Option<bool>;
 
     fn report(&self) -> Vec<AddressReport>;
 

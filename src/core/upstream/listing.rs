@@ -25,7 +25,10 @@ impl Route {
         let frame = grpc::frame_with(request.encoded_len(), |out| {
             out.extend(request.encode_to_vec())
         });
-        let other_agents = || self.without_ejected().filter(|others| others.is_agent());
+        let other_agents = || {
+            self.without_ejected()
+                .filter(|others| others.is_agent() == Some(true))
+        };
         let (reply, address) = loop {
             let agents = other_agents().unwrap_or(allocator.clone());
             let Stream { address, send } = agents.connect().await?;

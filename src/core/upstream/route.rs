@@ -103,7 +103,12 @@ impl Route {
 
     /// An answer says for itself whether it is an agent's. This is for choosing how to ask.
     pub fn is_agent(&self) -> bool {
-        (self.allocator.as_ref()).is_ok_and(|all| all.is_agent())
+        (self.allocator.as_ref()).is_ok_and(|all| all.is_agent() == Some(true))
+    }
+
+    /// Just after a start or a reload, no health check has shown yet whether it leads to an agent.
+    pub fn is_unchecked(&self) -> bool {
+        !self.is_down() && (self.allocator.as_ref()).is_ok_and(|all| all.is_agent().is_none())
     }
 
     pub fn report(&self) -> Vec<AddressReport> {

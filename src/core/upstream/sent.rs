@@ -69,6 +69,7 @@ impl<'r> Sent<'r> {
         }
         if let Outcome::Allocated(_) = outcome {
             self.route.failures.succeeded(Access::Write);
+            self.route.failures.got_a_server(now);
         }
         // An answer that comes after its attempt was overdue shows only that the cluster is slow.
         if !std::mem::replace(&mut self.is_counted, true) {

@@ -2,6 +2,7 @@
 //! and what was handed over is never labelled.
 
 mod backfill;
+mod balancers;
 mod busy_clusters;
 mod chaos;
 mod chaos_later;

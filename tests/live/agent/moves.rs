@@ -285,6 +285,25 @@ async fn after_a_move_to_the_agent_a_key_is_replayed_until_its_match_ends() {
 
 #[needs(agones)]
 #[tokio::test]
+async fn after_a_move_back_to_the_allocator_a_replay_does_not_allocate_its_server_again() {
+    let eu = LiveCluster::start("agent-replays-back").await;
+    eu.add_fleet(lobbies("arena", 2, 4)).await;
+    let agent = eu.agent(&[]).await;
+    let gateway = gateway(&[eu.policy_for(&[&agent])]).await;
+    let keyed = gateway.call().header("idempotency-key", "match-1");
+    let began = keyed.clone().grpc().await;
+    gateway.set_policies(&[eu.policy()]).await;
+    agent.signal("KILL");
+    // This find shows that the new endpoint leads to the match, and outlasts its first health check.
+    let found = find(gateway.call(), &handle_of(&began), Via::Tonic).await;
+    assert_eq!(found.code, Code::Ok);
+    let before = eu.server(began.server()).await;
+    assert_eq!(keyed.grpc().await.server(), began.server());
+    assert_eq!(eu.server(began.server()).await, before);
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn the_agent_does_not_call_a_match_ended_because_the_allocator_left_no_receipt() {
     let eu = LiveCluster::start("agent-no-receipt").await;
     eu.add_fleet(lobbies("arena", 2, 50)).await;

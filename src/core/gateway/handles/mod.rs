@@ -263,9 +263,8 @@ impl Gateway {
             return false;
         };
         let mut ways = self.upstreams.ways_to(&attempt.place);
-        // Just after a start or a reload, no health check has shown yet that the route is an agent's.
         ways.retain(|Way { route, .. }| {
-            route.is_agent() || attempt.has_receipt && !route.is_down()
+            route.is_agent() || attempt.has_receipt && route.is_unchecked()
         });
         let search = Search::new(wanted, lookup, Purpose::Caller);
         let _ = timeout_at(

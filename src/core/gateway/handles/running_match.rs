@@ -149,10 +149,20 @@ impl Match {
 
     /// What it means that these lookups have stopped without the server.
     pub fn why_not_found(&self, tally: &Tally) -> Failure {
+        let may_have_stalled = |(first_miss, _)| {
+            (self.ways.iter()).any(|way| way.route.failures.may_have_stalled_since(first_miss))
+        };
         match tally.last_error() {
             // Calls that expect an agent take no lock, and can hide the server from each other.
             _ if tally.shows_match_ended() && self.is_behind_agent && !tally.is_surely_absent => {
                 Failure::busy("Agones's allocator answered in place of the agent; repeat the call")
+            }
+            None if !tally.is_surely_absent
+                && tally.missed_between.is_some_and(may_have_stalled) =>
+            {
+                Failure::busy(
+                    "the cluster's writes hang, and Agones hides a server until its write ends",
+                )
             }
             _ if tally.shows_match_ended() && self.is_match_label => Failure::Ended,
             _ if tally.is_surely_absent && self.has_receipt => Failure::Ended,

@@ -426,6 +426,30 @@ fn a_real_release_does_not_wait_behind_those_of_ended_matches() {
 }
 
 #[test]
+fn misses_do_not_end_a_match_while_the_cluster_s_writes_may_be_hanging() {
+    // A later call that gets a server shows that the writes go through again.
+    for (find_after, has_later_call, is_ended) in [
+        (5000, false, false),
+        (50_000, false, true),
+        (16_000, true, true),
+    ] {
+        let at = |at| Caller {
+            at,
+            ..within(30_000)
+        };
+        let world = Scenario::new(&[Batched(0)]).at(0, 0, Add(3));
+        let world = world.call(1, then(&[(find_after, Then::Find)]));
+        let world = world.at(2000, 0, EndMatches).at(3000, 0, FailNext(Hang));
+        let world = (world.call(1, at(4000))).call(has_later_call.into(), at(15_000));
+        let run = world.run(0);
+        let find = run.calls.iter().find(|call| call.then.is_some()).unwrap();
+        let hangs = Failure::busy("the cluster's writes hang");
+        let expected = if is_ended { Failure::Ended } else { hangs };
+        assert!(find.failed_with(expected), "{find:?}");
+    }
+}
+
+#[test]
 fn a_release_is_answered_by_its_deadline_while_the_store_and_the_cluster_hang() {
     let caller = Caller {
         deadline: 1000,

@@ -15,7 +15,7 @@ use arc_swap::ArcSwap;
 use bytes::Bytes;
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, Shared, join_all},
+    future::{BoxFuture, Shared, join_all, select_ok},
 };
 use h2::client::SendRequest;
 use http::Uri;
@@ -156,7 +156,17 @@ impl Address {
             // Ends within the connect timeout.
             let task = tokio::spawn(async move {
                 let results = join_all((0..count).map(|_| address.add_link())).await;
-                let result = results.into_iter().reduce(Result::or).unwrap_or(Ok(()));
+                let mut result = results.into_iter().reduce(Result::or).unwrap_or(Ok(()));
+                // A load balancer goes on sending some connections to a copy that has just died. So the
+                // address is down only if several more fail too.
+                if result.as_ref().is_err_and(DialError::is_refused_or_closed)
+                    && !address.is_down()
+                    && address.links().is_empty()
+                {
+                    let dials = (0..MAX_DIALS_AT_ONCE).map(|_| address.add_link().boxed());
+                    result = select_ok(dials).await.map(drop);
+                }
+                let result = result.map_err(|error| error.to_string());
                 if let Err(error) = &result
                     && address.links().is_empty()
                 {
@@ -171,9 +181,9 @@ impl Address {
         dial.clone()
     }
 
-    async fn add_link(&self) -> Result<(), String> {
+    async fn add_link(&self) -> Result<(), DialError> {
         if self.links().len() >= MAX_LINKS {
-            return Err(format!("all {MAX_LINKS} connections are full"));
+            return Err(DialError::TooMany(MAX_LINKS));
         }
         let Dialer {
             tls,
@@ -187,15 +197,14 @@ impl Address {
         let dialled = tokio::time::timeout(*timeout, dial).await;
         let link = dialled
             .unwrap_or(Err(DialError::Timeout))
-            .map_err(|error| {
-                if let DialError::Tls(refusal) = &error
+            .inspect_err(|error| {
+                if let DialError::Tls(refusal) = error
                     && refusal.cause != RefusalCause::Disconnected
                 {
                     tls_refusals
                         .with_label_values(&["cluster", refusal.cause.as_str()])
                         .inc();
                 }
-                error.to_string()
             })?;
         self.links
             .rcu(|links| [links.as_slice(), std::slice::from_ref(&link)].concat());

@@ -12,7 +12,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use allocgate_net::tls::{ClientTls, Refusal, Unconfirmed};
+use allocgate_net::tls::{ClientTls, Refusal, RefusalCause, Unconfirmed};
 use bytes::Bytes;
 use h2::client::SendRequest;
 use tokio::{net::TcpStream, sync::Notify, task::AbortHandle};
@@ -39,6 +39,18 @@ pub enum DialError {
     Http2(h2::Error),
     #[error("no connection within --connect-timeout")]
     Timeout,
+    #[error("all {0} connections are full")]
+    TooMany(usize),
+}
+
+impl DialError {
+    pub fn is_refused_or_closed(&self) -> bool {
+        match self {
+            Self::Connect(_) | Self::Http2(_) => true,
+            Self::Tls(refusal) => refusal.cause == RefusalCause::Disconnected,
+            Self::Timeout | Self::TooMany(_) => false,
+        }
+    }
 }
 
 pub struct Link {

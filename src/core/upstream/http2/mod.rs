@@ -62,7 +62,7 @@ impl Allocator for Endpoints {
         self.all.iter().any(|endpoint| endpoint.is_connected())
     }
 
-    fn is_agent(&self) -> bool {
+    fn is_agent(&self) -> Option<bool> {
         let each = self.all.iter().filter_map(|endpoint| {
             let addresses = endpoint.addresses.load();
             let up = addresses
@@ -70,7 +70,7 @@ impl Allocator for Endpoints {
                 .filter(|address| !address.is_down() && !self.is_ejected(address));
             up.filter_map(|address| *address.is_agent.lock()).min()
         });
-        each.min() == Some(true)
+        each.min()
     }
 
     fn report(&self) -> Vec<AddressReport> {
