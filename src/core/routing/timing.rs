@@ -15,8 +15,6 @@ pub const BURST_ANSWER: Duration = Duration::from_millis(1600);
 pub const OVERDUE: Duration = Duration::from_secs(3);
 /// With a slow API server, Agones has allocated 10.6 s after its caller left.
 pub const LATEST_ALLOCATION: Duration = Duration::from_secs(15);
-/// The API server gives up on a write after 34 s. Until then, Agones hides that write's server.
-pub const LONGEST_WRITE: Duration = Duration::from_secs(35);
 
 /// The operator's settings for attempts.
 #[derive(Debug, Clone, Copy)]

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arc_swap::ArcSwapOption;
 use tokio::time::Instant;
 
-use crate::routing::timing::{LONGEST_WRITE, OVERDUE, TWO_BATCHES};
+use crate::routing::timing::TWO_BATCHES;
 
 /// While requests succeed, they take no lock and write nothing.
 #[derive(Default)]
@@ -17,8 +17,6 @@ pub struct Failures {
     latest: ArcSwapOption<Failed>,
     /// A read that succeeds does not clear this.
     has_failed_a_write: AtomicBool,
-    /// A request has hung, so the cluster's writes may be stalled until then.
-    stalled_until: ArcSwapOption<Instant>,
 }
 
 struct Failed {
@@ -46,24 +44,10 @@ impl Failures {
         self.has_failed_a_write.store(false, Relaxed);
     }
 
-    pub fn may_have_stalled_since(&self, time: Instant) -> bool {
-        (self.stalled_until.load().as_deref()).is_some_and(|until| *until > time)
-    }
-
     pub(super) fn failed(&self, access: Access, sent_at: Instant) {
         let (at, was_slow) = (Instant::now(), sent_at.elapsed() >= TWO_BATCHES);
         self.latest.store(Some(Failed { at, was_slow }.into()));
         (self.has_failed_a_write).fetch_or(access == Access::Write, Relaxed);
-        if at >= sent_at + OVERDUE {
-            self.stalled_until.store(Some((at + LONGEST_WRITE).into()));
-        }
-    }
-
-    /// Agones writes each server that it answers with, so its writes are not stalled any more.
-    pub(super) fn got_a_server(&self, now: Instant) {
-        if self.may_have_stalled_since(now) {
-            self.stalled_until.store(Some(now.into()));
-        }
     }
 
     pub(super) fn succeeded(&self, access: Access) {

@@ -222,13 +222,12 @@ impl Route {
             true => self.lookups.all.acquire().await.ok(),
             false => None,
         };
-        let began = Instant::now();
         let ask = async {
             let _permit = match self.max_in_flight {
                 Some(limit) if needs_a_permit => Some(self.cluster.permit(limit).await),
                 _ => None,
             };
-            self.exchange(frame, access, began).await
+            self.exchange(frame, access).await
         };
         let outcome = match timeout(time_limit, ask).await {
             Ok(Ok(looked)) => return looked,
@@ -242,13 +241,12 @@ impl Route {
     }
 
     /// The route has failed unless the lookup gets a usable answer, so also if it is dropped.
-    async fn exchange(
-        &self,
-        frame: Bytes,
-        access: Access,
-        sent_at: Instant,
-    ) -> Result<Looked, String> {
-        let count_as_failure = guard((), |()| self.failures.failed(access, sent_at));
+    async fn exchange(&self, frame: Bytes, access: Access) -> Result<Looked, String> {
+        let sent_at = Instant::now();
+        let count_as_failure = guard((), |()| {
+            self.failures.failed(access, sent_at);
+            self.stalls.got_no_answer(sent_at);
+        });
         let allocator = self
             .without_ejected()
             .map_or_else(|| self.allocator.clone(), Ok)?;
@@ -275,7 +273,7 @@ impl Route {
             let has_hit = matches!(outcome, Outcome::Allocated(_));
             (self.failures).succeeded(if has_hit { access } else { Access::Read });
             if has_hit {
-                self.failures.got_a_server(Instant::now());
+                self.stalls.got_a_server(Instant::now());
             }
         } else if is_its_fault {
             self.eject(&address, outcome.message());

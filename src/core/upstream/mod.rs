@@ -17,6 +17,7 @@ mod outcome;
 mod registry;
 mod route;
 mod sent;
+mod stalls;
 mod ways;
 
 pub use allocator::{

@@ -69,7 +69,7 @@ impl<'r> Sent<'r> {
         }
         if let Outcome::Allocated(_) = outcome {
             self.route.failures.succeeded(Access::Write);
-            self.route.failures.got_a_server(now);
+            self.route.stalls.got_a_server(now);
         }
         // An answer that comes after its attempt was overdue shows only that the cluster is slow.
         if !std::mem::replace(&mut self.is_counted, true) {
@@ -120,6 +120,7 @@ impl Drop for Sent<'_> {
 fn blame(address: &AddressHistory, route: &Route, sent_at: Instant, error: &str, is_hanging: bool) {
     let now = Instant::now();
     route.failures.failed(Access::Write, sent_at);
+    route.stalls.got_no_answer(sent_at);
     address.breaker.failed(now);
     if let Some(cluster) = route.speaks_for() {
         cluster.failed(now, is_hanging);

@@ -6,7 +6,7 @@
 use std::future::pending;
 
 use allocgate_api::{Failure, Stamp};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use super::reply::{Responder, Summary};
 use crate::{
@@ -80,8 +80,9 @@ impl<'g> Journal<'g> {
         let (stamp, recovery) = (attempt.stamp, &self.gateway.recovery);
         self.allocated_nothing(stamp);
         recovery.submit(attempt);
-        let give_up_at = deadline.min(Instant::now() + TWO_BATCHES);
-        let _ = timeout_at(give_up_at, recovery.until_ended(stamp)).await;
+        // The refusal must arrive in time, or the caller would try again and spoil another server.
+        let patience = TWO_BATCHES.min((deadline - Instant::now()) / 2);
+        let _ = timeout(patience, recovery.until_ended(stamp)).await;
     }
 
     /// Makes sure that the server will never be labelled, and only then answers the caller. Returns

@@ -427,11 +427,12 @@ fn a_real_release_does_not_wait_behind_those_of_ended_matches() {
 
 #[test]
 fn misses_do_not_end_a_match_while_the_cluster_s_writes_may_be_hanging() {
-    // A later call that gets a server shows that the writes go through again.
-    for (find_after, has_later_call, is_ended) in [
-        (5000, false, false),
-        (50_000, false, true),
-        (16_000, true, true),
+    // A call that gets a server, during the hang or after it, shows that writes go through.
+    for (find_after, other_call_at, is_ended) in [
+        (5000, None, false),
+        (50_000, None, true),
+        (16_000, Some(15_000), true),
+        (4500, Some(5000), true),
     ] {
         let at = |at| Caller {
             at,
@@ -440,7 +441,10 @@ fn misses_do_not_end_a_match_while_the_cluster_s_writes_may_be_hanging() {
         let world = Scenario::new(&[Batched(0)]).at(0, 0, Add(3));
         let world = world.call(1, then(&[(find_after, Then::Find)]));
         let world = world.at(2000, 0, EndMatches).at(3000, 0, FailNext(Hang));
-        let world = (world.call(1, at(4000))).call(has_later_call.into(), at(15_000));
+        let world = (world.call(1, at(4000))).call(
+            other_call_at.is_some().into(),
+            at(other_call_at.unwrap_or(0)),
+        );
         let run = world.run(0);
         let find = run.calls.iter().find(|call| call.then.is_some()).unwrap();
         let hangs = Failure::busy("the cluster's writes hang");

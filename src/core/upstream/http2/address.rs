@@ -21,7 +21,10 @@ use h2::client::SendRequest;
 use http::Uri;
 use parking_lot::Mutex;
 use prometheus::IntCounterVec;
-use tokio::sync::Notify;
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout_at},
+};
 
 use super::link::{DialError, Link, Slot};
 use crate::upstream::AddressHistory;
@@ -155,16 +158,20 @@ impl Address {
             let address = self.clone();
             // Ends within the connect timeout.
             let task = tokio::spawn(async move {
+                let (began, time_limit) = (Instant::now(), address.dialer.timeout);
                 let results = join_all((0..count).map(|_| address.add_link())).await;
                 let mut result = results.into_iter().reduce(Result::or).unwrap_or(Ok(()));
                 // A load balancer goes on sending some connections to a copy that has just died. So the
-                // address is down only if several more fail too.
+                // address is down only if several more fail too, where that is quick to find out.
                 if result.as_ref().is_err_and(DialError::is_refused_or_closed)
+                    && began.elapsed() < time_limit / 4
                     && !address.is_down()
                     && address.links().is_empty()
                 {
                     let dials = (0..MAX_DIALS_AT_ONCE).map(|_| address.add_link().boxed());
-                    result = select_ok(dials).await.map(drop);
+                    if let Ok(Ok(_)) = timeout_at(began + time_limit, select_ok(dials)).await {
+                        result = Ok(());
+                    }
                 }
                 let result = result.map_err(|error| error.to_string());
                 if let Err(error) = &result
