@@ -441,8 +441,8 @@ fn put_without_orphans(out: &mut Vec<u8>, selector: &[u8]) {
     });
 }
 
-/// Copies one entry of `lists`, with the added values that the server was `seen` to have put last. The
-/// guard keeps no seat for those, so one that has just left must not take a newcomer's.
+/// Copies one entry of `lists`, and moves the players that were `seen` on the server to the end. Agones
+/// adds values in order, so one of those who has just left cannot take a seat that is kept for a newcomer.
 fn put_newcomers_first(out: &mut Vec<u8>, entry: &[u8], seen: Option<&pb::AllocationResponse>) {
     let name = wire::text(entry, 1);
     let list = seen.and_then(|server| server.lists.get(name));

@@ -216,7 +216,7 @@ impl Past<'_> {
         self.history.within(self.now, span * self.horizon)
     }
 
-    /// Spans are divided into parts no shorter than this, to tell a burst from a rate.
+    /// Spans are divided into parts of at least this many horizons, to tell a burst from a rate.
     fn shortest_part(&self) -> f64 {
         (1.0 / f64::from(STEPS)).max(SHORTEST_PART / self.horizon)
     }

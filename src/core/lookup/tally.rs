@@ -31,6 +31,7 @@ pub struct Tally {
     /// The latest lookup that has ended.
     pub last: Option<LookupEnd>,
     pub failures_in_a_row: usize,
+    /// Whether any lookup has failed, even if a later one was answered.
     pub has_failed: bool,
     /// The misses since the server was last known to exist, in its own cluster and elsewhere.
     pub misses: usize,

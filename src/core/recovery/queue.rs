@@ -54,7 +54,7 @@ pub struct Queue {
 
 #[derive(Default)]
 struct State {
-    /// The stamps of attempts, and those of releases, each with its job's `server_is_known`.
+    /// The stamps of attempts, and those of releases, each with the signal that makes its job look at once.
     stamps: [HashMap<Stamp, Arc<Notify>>; 2],
     /// Each with the number of its jobs, and the task that gives out its slots.
     lanes: HashMap<LaneId, (Arc<Lane>, usize, AbortOnDropHandle<()>)>,

@@ -407,19 +407,26 @@ fn a_retry_loop_that_comes_back_to_a_replica_seldom_looks_like_a_rush() {
     assert!(too_many.len() <= 1, "{too_many:?}");
 }
 
+/// Each try goes to the next of three replicas, in front of an agent. It has no matches yet.
+fn round_three_replicas(pause: f64, query: &'static str, startup: f64) -> Scenario {
+    Scenario {
+        balancing: Balancing::RoundRobin,
+        batch: BATCHES[1],
+        replicas: 3,
+        has_redis: true,
+        sync: 2.0,
+        ..burst(0, Caller::Retries(pause), query, startup)
+    }
+}
+
 #[test]
 fn a_short_start_up_does_not_make_one_burst_of_retries_a_rush() {
     for (matches, pause, scatter, most) in [(1, 0.0, 0.0, 9), (15, 1.0, 0.5, 17)] {
         for seed in 0..40_u32 {
             let scenario = Scenario {
-                balancing: Balancing::RoundRobin,
-                batch: BATCHES[1],
-                replicas: 3,
-                has_redis: true,
-                sync: 2.0,
                 scatter,
                 burst: (5.0 + f64::from(seed) / 20.0, matches),
-                ..burst(0, Caller::Retries(pause), "max=9000&startup=8s", 8.0)
+                ..round_three_replicas(pause, "max=9000&startup=8s", 8.0)
             };
             let created = scenario.run(seed.into()).clusters[0].created;
             assert!(created <= most, "{matches} matches, seed {seed}: {created}");
@@ -431,15 +438,10 @@ fn a_short_start_up_does_not_make_one_burst_of_retries_a_rush() {
 fn retry_loops_that_go_round_the_replicas_in_turn_are_held_by_each() {
     for seed in 0..60 {
         let scenario = Scenario {
-            balancing: Balancing::RoundRobin,
-            batch: BATCHES[1],
-            replicas: 3,
-            has_redis: true,
-            sync: 2.0,
             scatter: 0.5,
             burst: (5.0 + f64::from(seed % 20_u32) / 20.0, 15),
             length: 95.0,
-            ..burst(15, Caller::Retries(0.0), "max=9000", 30.0)
+            ..round_three_replicas(0.0, "max=9000", 30.0)
         };
         let created = scenario.run(seed.into()).clusters[0].created;
         assert!(created <= 60, "{seed}: {created}");

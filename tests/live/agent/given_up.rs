@@ -6,10 +6,6 @@ use super::*;
 
 const KEY: &str = "idempotency-key";
 
-fn is_orphaned(server: &Value) -> bool {
-    server["metadata"]["labels"]["allocgate.dev/attempt"] == "orphaned"
-}
-
 #[needs(agones)]
 #[tokio::test]
 async fn a_player_whose_party_was_too_large_does_not_get_the_party_s_server() {

@@ -53,9 +53,7 @@ async fn until_one_address_is_an_agent(gateway: &Gateway) {
 async fn release_and_await_label(cluster: &LiveCluster, gateway: &Gateway, began: &Reply) {
     let released = release(gateway.call(), &handle_of(began), Via::Tonic).await;
     assert_eq!(released.code, Code::Ok, "{released:?}");
-    let is_labelled =
-        |server: &Value| server["metadata"]["labels"]["allocgate.dev/attempt"] == "orphaned";
-    (cluster.until_server(began.server(), "its label", is_labelled)).await;
+    (cluster.until_server(began.server(), "its label", is_orphaned)).await;
 }
 
 #[needs(agones)]

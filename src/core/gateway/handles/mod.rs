@@ -263,6 +263,7 @@ impl Gateway {
             return false;
         };
         let mut ways = self.upstreams.ways_to(&attempt.place);
+        // Until a health check says otherwise, a server that came from an agent is still behind one.
         ways.retain(|Way { route, .. }| {
             route.is_agent() || attempt.has_receipt && route.is_unchecked()
         });
