@@ -41,7 +41,7 @@ pub struct SentAttempt {
     pub shared_stamp: Option<Stamp>,
     /// It is known to have gone to an agent, which keeps a receipt of it on the server.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub has_receipt: bool,
+    pub went_to_agent: bool,
     /// A caller gave the server back. Its match may have ended long ago, or never have existed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub released: bool,
@@ -67,7 +67,7 @@ impl SentAttempt {
             handle: None,
             backfilled: None,
             shared_stamp: None,
-            has_receipt: false,
+            went_to_agent: false,
             released: false,
         }
     }
@@ -101,7 +101,7 @@ impl SentAttempt {
     pub fn lasting_stamp(&self) -> Option<(DatedStamp, Lookup)> {
         let own = (self.shared_stamp.unwrap_or(self.stamp), Lookup::FindShared);
         let of_match = self.match_stamp().map(|stamp| (stamp, Lookup::FindMatch));
-        let (stamp, lookup) = of_match.or(self.has_receipt.then_some(own))?;
+        let (stamp, lookup) = of_match.or(self.went_to_agent.then_some(own))?;
         Some((self.with_date(stamp), lookup))
     }
 

@@ -1,4 +1,5 @@
-//! One route's latest failures, which say in what order to try the [`ways`](super::ways) to a server.
+//! One route's latest failures. They say in what order to try the [`ways`](super::ways) to a server,
+//! and whether its misses can be believed.
 //!
 //! Breakers do not show these, because they count only attempts. An endpoint that passes its health
 //! checks can still fail lookups, or be able to read but not to write.
@@ -8,15 +9,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arc_swap::ArcSwapOption;
 use tokio::time::Instant;
 
+use super::stalls::Stalls;
 use crate::routing::timing::TWO_BATCHES;
 
-/// While requests succeed, they take no lock and write nothing.
+/// Requests that succeed take no lock.
 #[derive(Default)]
 pub struct Failures {
     /// Any success clears this.
     latest: ArcSwapOption<Failed>,
     /// A read that succeeds does not clear this.
     has_failed_a_write: AtomicBool,
+    pub stalls: Stalls,
 }
 
 struct Failed {
@@ -48,12 +51,19 @@ impl Failures {
         let (at, was_slow) = (Instant::now(), sent_at.elapsed() >= TWO_BATCHES);
         self.latest.store(Some(Failed { at, was_slow }.into()));
         (self.has_failed_a_write).fetch_or(access == Access::Write, Relaxed);
+        self.stalls.got_no_answer(sent_at);
     }
 
-    pub(super) fn succeeded(&self, access: Access) {
+    /// An answer without a server has written nothing, so it clears no failed write.
+    pub(super) fn got_an_answer(&self) {
         if self.latest().is_some() {
             self.latest.store(None);
         }
+    }
+
+    pub(super) fn got_a_server(&self, access: Access, now: Instant) {
+        self.got_an_answer();
+        self.stalls.got_a_server(now);
         if access == Access::Write && self.has_failed_a_write() {
             self.forget_writes();
         }

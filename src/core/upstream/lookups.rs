@@ -243,10 +243,7 @@ impl Route {
     /// The route has failed unless the lookup gets a usable answer, so also if it is dropped.
     async fn exchange(&self, frame: Bytes, access: Access) -> Result<Looked, String> {
         let sent_at = Instant::now();
-        let count_as_failure = guard((), |()| {
-            self.failures.failed(access, sent_at);
-            self.stalls.got_no_answer(sent_at);
-        });
+        let count_as_failure = guard((), |()| self.failures.failed(access, sent_at));
         let allocator = self
             .without_ejected()
             .map_or_else(|| self.allocator.clone(), Ok)?;
@@ -269,11 +266,9 @@ impl Route {
         if outcome.is_healthy() {
             // This disarms the guard.
             ScopeGuard::into_inner(count_as_failure);
-            // A miss has written nothing.
-            let has_hit = matches!(outcome, Outcome::Allocated(_));
-            (self.failures).succeeded(if has_hit { access } else { Access::Read });
-            if has_hit {
-                self.stalls.got_a_server(Instant::now());
+            match outcome {
+                Outcome::Allocated(_) => self.failures.got_a_server(access, Instant::now()),
+                _ => self.failures.got_an_answer(),
             }
         } else if is_its_fault {
             self.eject(&address, outcome.message());

@@ -91,7 +91,6 @@ impl Upstreams {
             // A route that an edit leaves as it was keeps what it has learnt.
             if let Some(same) = before.get(&key(&route)) {
                 route.failures = same.failures.clone();
-                route.stalls = same.stalls.clone();
                 route.ejections = same.ejections.clone();
                 route.former_endpoints = same.former_endpoints.clone();
             }
@@ -149,7 +148,6 @@ impl Upstreams {
             local: spec.local,
             is_retired: false,
             failures: Arc::default(),
-            stalls: Arc::default(),
             ejections: Arc::default(),
             former_endpoints: Arc::default(),
             lookups,

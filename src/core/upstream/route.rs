@@ -8,8 +8,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     AddressHistory, AddressReport, Allocator, Cluster, Health, InFlightPermit, Stream,
-    ejections::Ejections, failures::Failures, lookups::Lookups, stalls::Stalls,
-    ways::FormerEndpoints,
+    ejections::Ejections, failures::Failures, lookups::Lookups, ways::FormerEndpoints,
 };
 use crate::routing::Outcome;
 
@@ -50,7 +49,6 @@ pub struct Route {
     /// It has left the policies, and is kept for the servers that came through it.
     pub is_retired: bool,
     pub failures: Arc<Failures>,
-    pub stalls: Arc<Stalls>,
     pub(super) ejections: Arc<Ejections>,
     pub(super) former_endpoints: Arc<FormerEndpoints>,
     /// The error says why the policy cannot be used, such as a missing secret.

@@ -68,8 +68,7 @@ impl<'r> Sent<'r> {
             self.address.answers.fetch_add(1, Relaxed);
         }
         if let Outcome::Allocated(_) = outcome {
-            self.route.failures.succeeded(Access::Write);
-            self.route.stalls.got_a_server(now);
+            self.route.failures.got_a_server(Access::Write, now);
         }
         // An answer that comes after its attempt was overdue shows only that the cluster is slow.
         if !std::mem::replace(&mut self.is_counted, true) {
@@ -120,7 +119,6 @@ impl Drop for Sent<'_> {
 fn blame(address: &AddressHistory, route: &Route, sent_at: Instant, error: &str, is_hanging: bool) {
     let now = Instant::now();
     route.failures.failed(Access::Write, sent_at);
-    route.stalls.got_no_answer(sent_at);
     address.breaker.failed(now);
     if let Some(cluster) = route.speaks_for() {
         cluster.failed(now, is_hanging);

@@ -359,7 +359,7 @@ impl Attempt {
             handle: self.handle.clone(),
             shared_stamp: self.shared_stamp,
             // Only a backfill for an agent is told when to write by.
-            has_receipt: self.write_by.is_some() || self.is_answered_by_agent.load(Relaxed),
+            went_to_agent: self.write_by.is_some() || self.is_answered_by_agent.load(Relaxed),
             ..SentAttempt::new(self.stamp, self.target.route.place.clone())
         }
     }

@@ -265,7 +265,7 @@ impl Gateway {
         let mut ways = self.upstreams.ways_to(&attempt.place);
         // Until a health check says otherwise, a server that came from an agent is still behind one.
         ways.retain(|Way { route, .. }| {
-            route.is_agent() || attempt.has_receipt && route.is_unchecked()
+            route.is_agent() || attempt.went_to_agent && route.is_unchecked()
         });
         let search = Search::new(wanted, lookup, Purpose::Caller);
         let _ = timeout_at(

@@ -49,7 +49,7 @@ impl Match {
         Self {
             wanted,
             is_match_label: lookup == Lookup::FindMatch,
-            has_receipt: attempt.has_receipt,
+            has_receipt: attempt.went_to_agent,
             known_by: KnownBy::Place(attempt.place.clone()),
             ways: upstreams.ways_to(&attempt.place),
             is_behind_agent: false,
@@ -150,7 +150,8 @@ impl Match {
     /// What it means that these lookups have stopped without the server.
     pub fn why_not_found(&self, tally: &Tally) -> Failure {
         let may_have_stalled = |(first_miss, _)| {
-            (self.ways.iter()).any(|way| way.route.stalls.may_have_stalled_since(first_miss))
+            (self.ways.iter())
+                .any(|way| way.route.failures.stalls.may_have_stalled_since(first_miss))
         };
         match tally.last_error() {
             // Calls that expect an agent take no lock, and can hide the server from each other.
