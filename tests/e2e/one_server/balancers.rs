@@ -1,5 +1,7 @@
 //! A cluster's one address is a load balancer, which is slow to notice that a copy has died.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
@@ -46,4 +48,28 @@ async fn a_release_is_carried_out_by_the_copy_that_lives() {
         let released = release(gateway.call(), &handle, Via::Tonic).await;
         assert_eq!((released.code, orphans(&eu).len()), (Code::Ok, count));
     }
+}
+
+#[tokio::test]
+async fn a_balancer_that_is_slow_to_close_is_not_dialled_again_before_the_failover() {
+    static OPEN: AtomicUsize = AtomicUsize::new(0);
+    static MOST_OPEN: AtomicUsize = AtomicUsize::new(0);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let slow = Policy::new("eu", &[&listener.local_addr().unwrap().to_string()]);
+    tokio::spawn(async move {
+        loop {
+            let (connection, _) = listener.accept().await.unwrap();
+            MOST_OPEN.fetch_max(OPEN.fetch_add(1, SeqCst) + 1, SeqCst);
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_millis(700)).await;
+                OPEN.fetch_sub(1, SeqCst);
+                drop(connection);
+            });
+        }
+    });
+    let us = Cluster::start("us", 1);
+    let gateway = Gateway::start(&[slow, us.policy().priority(2)]).await;
+    assert!(gateway.call().grpc().await.server().starts_with("us"));
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert_eq!(MOST_OPEN.load(SeqCst), 1);
 }

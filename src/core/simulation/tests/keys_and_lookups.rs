@@ -9,7 +9,7 @@ use super::{waits, within};
 use crate::{
     idempotency::KeyError,
     routing::Verdict,
-    simulation::{Change::*, Fault::*, Speed::*, *},
+    simulation::{Change::*, Fault::*, Speed::*, cluster::SEATS, *},
 };
 
 fn keyed(caller: Caller) -> Caller {
@@ -451,6 +451,42 @@ fn misses_do_not_end_a_match_while_the_cluster_s_writes_may_be_hanging() {
         let expected = if is_ended { Failure::Ended } else { hangs };
         assert!(find.failed_with(expected), "{find:?}");
     }
+}
+
+#[test]
+fn a_lookup_that_queues_for_its_turn_is_not_taken_for_a_hang() {
+    let slow_and_in_vain = Caller {
+        at: 4000,
+        game: Some("none".into()),
+        ..within(30_000)
+    };
+    let run = Scenario::new(&[Steady(400)])
+        .at(0, 0, Add(1))
+        .at(0, 0, MaxInFlight(Some(1)))
+        .call(1, then(&[(3650, Then::Find)]))
+        .at(2000, 0, EndMatches)
+        .at(3000, 0, FailNext(Late(2400)))
+        .call(1, slow_and_in_vain)
+        .run(0);
+    let find = run.calls.iter().find(|call| call.then.is_some()).unwrap();
+    assert!(find.failed_with(Failure::Ended), "{find:?}");
+}
+
+#[test]
+fn a_party_that_is_too_large_is_told_well_before_its_deadline_although_the_label_hangs() {
+    let too_large = Caller {
+        party: SEATS + 1,
+        ..within(1000)
+    };
+    let run = Scenario::new(&[Steady(200)])
+        .at(0, 0, Add(1))
+        .at(0, 0, FailLabels(Some(Hang)))
+        .at(5000, 0, FailLabels(None))
+        .call(1, too_large)
+        .run(0);
+    let (at, answer) = run.calls[0].reply.clone().unwrap();
+    assert!(answer.unwrap_err().contains("players"));
+    assert!(at <= 600, "{at}");
 }
 
 #[test]
