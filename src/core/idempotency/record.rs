@@ -3,7 +3,7 @@
 
 use std::time::SystemTime;
 
-use allocgate_api::Stamp;
+use allocgate_api::{Handle, Stamp};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,16 @@ pub struct Answer {
     pub cluster: String,
     /// Records of format 1 have none if the attempt had no stamp. That server is never labelled.
     pub attempt: Option<SentAttempt>,
+    /// The call's namespace, where the attempt has no handle to say it. Earlier releases do not store it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+}
+
+impl Answer {
+    pub fn namespace(&self) -> Option<&str> {
+        let handle = self.attempt.as_ref().and_then(|it| it.handle.as_ref());
+        handle.map(Handle::namespace).or(self.namespace.as_deref())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

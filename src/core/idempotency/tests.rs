@@ -128,6 +128,7 @@ fn answer_to(attempt: SentAttempt) -> Answer {
         message: attempt.stamp.to_string().into(),
         cluster: "eu".into(),
         attempt: Some(attempt),
+        namespace: None,
     }
 }
 

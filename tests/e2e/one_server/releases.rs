@@ -103,3 +103,31 @@ async fn a_caller_that_is_shut_out_cannot_use_a_key() {
     found.assert_status(403, Code::PermissionDenied);
     released.assert_status(403, Code::PermissionDenied);
 }
+
+#[needs(grpcurl)]
+#[tokio::test]
+async fn a_caller_that_has_lost_the_namespace_cannot_use_the_key_of_any_kind_of_call() {
+    let clients =
+        |namespace| format!("clients: [{{name: a, match: {{}}, namespaces: [{namespace}]}}]");
+    let eu = Cluster::start("eu", 1);
+    let gateway = Gateway::with(&[eu.policy()]).file("clients.yaml", clients("default"));
+    let gateway = gateway.flag("--clients-file=clients.yaml").start().await;
+    let keyed = |key| gateway.call().header(KEY, key);
+    let handle = handle_of(&keyed("match").grpc().await);
+    keyed("join").header(HANDLE, &handle).grpc().await.server();
+    let backfill = handles::backfill(&gateway).header(KEY, "backfill");
+    backfill.grpc().await.server();
+    find(keyed("backfill"), "", Via::Tonic).await.server();
+
+    write(gateway.path("clients.yaml"), clients("canary"));
+    eventually("the rights to go", async || {
+        find(gateway.call(), &handle, Via::Tonic).await.code == Code::PermissionDenied
+    })
+    .await;
+    for key in ["match", "join", "backfill"] {
+        let found = find(keyed(key), "", Via::Tonic).await;
+        found.assert_status(403, Code::PermissionDenied);
+        let released = release(keyed(key), "", Via::Tonic).await;
+        released.assert_status(403, Code::PermissionDenied);
+    }
+}

@@ -319,10 +319,12 @@ impl<'c> Call<'c> {
 
     /// The server as a key stores it.
     fn answer(&self, served: &Served) -> Box<Answer> {
+        let attempt = self.record_of(served);
         Box::new(Answer {
             message: served.server().message().to_vec().into(),
             cluster: served.route().cluster.name.clone(),
-            attempt: Some(self.record_of(served)),
+            namespace: (attempt.handle.is_none()).then(|| self.request.namespace().to_owned()),
+            attempt: Some(attempt),
         })
     }
 

@@ -87,7 +87,8 @@ impl Gateway {
             match &subject {
                 Subject::Handle(handle) => {
                     let wanted = Match::by_handle(handle, &self.upstreams);
-                    self.look_for(wanted, inquiry.principal, &permit, deadline)
+                    let namespace = Some(handle.namespace());
+                    self.look_for(wanted, inquiry.principal, namespace, &permit, deadline)
                         .await
                 }
                 Subject::Key(id) => {
@@ -110,11 +111,11 @@ impl Gateway {
                 Held::Nothing => return Err(Failure::KeyHoldsNothing),
                 Held::Attempts => return Ok(()),
                 Held::Server(answer) => {
-                    let attempt = answer.attempt.filter(SentAttempt::can_be_labelled);
-                    (
-                        self.match_of(attempt.as_ref(), inquiry.principal)?,
-                        Some(id),
-                    )
+                    let wanted = self.match_of(&answer, inquiry.principal)?;
+                    if !answer.attempt.is_some_and(|it| it.can_be_labelled()) {
+                        return Err(Failure::MayBeShared);
+                    }
+                    (wanted, Some(id))
                 }
             },
         };
@@ -162,16 +163,11 @@ impl Gateway {
     }
 
     /// The caller may have lost its right to the namespace since it used the key.
-    fn match_of(
-        &self,
-        attempt: Option<&SentAttempt>,
-        principal: &Principal,
-    ) -> Result<Match, Failure> {
-        let attempt = attempt
+    fn match_of(&self, answer: &Answer, principal: &Principal) -> Result<Match, Failure> {
+        self.admission.recheck(principal, answer.namespace())?;
+        let attempt = (answer.attempt.as_ref())
             .filter(|attempt| !attempt.untracked)
             .ok_or(Failure::MayBeShared)?;
-        let namespace = attempt.handle.as_ref().map(Handle::namespace);
-        self.admission.recheck(principal, namespace)?;
         Ok(Match::by_attempt(attempt, &self.upstreams))
     }
 
@@ -198,8 +194,10 @@ impl Gateway {
                 }
                 Held::Server(answer) => answer,
             };
-            let wanted = self.match_of(answer.attempt.as_ref(), principal)?;
-            let found = self.look_for(wanted, principal, permit, deadline).await?;
+            let wanted = self.match_of(&answer, principal)?;
+            let found = self
+                .look_for(wanted, principal, answer.namespace(), permit, deadline)
+                .await?;
             // The first call may have hung up, and then its key would label the server.
             if self.keys.hand_over(id, &answer).await? {
                 return Ok(found);
@@ -212,11 +210,11 @@ impl Gateway {
         &self,
         mut wanted: Match,
         principal: &Principal,
+        namespace: Option<&str>,
         permit: &Permit<'_>,
         deadline: Instant,
     ) -> Result<Success, Failure> {
         let found = self.look_under_lock(&mut wanted, permit, deadline).await;
-        let namespace = wanted.handle().map(Handle::namespace);
         let found = self.admission.recheck(principal, namespace).and(found)?;
         Ok(Success {
             server: found.server,
