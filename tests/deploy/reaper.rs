@@ -188,6 +188,9 @@ async fn a_server_that_nobody_ever_joined_goes_too() {
         &namespace,
         json!({"players": ["counter:players", "list:players"], "unjoinedAfter": "4s"}),
     );
+    // In a rollout, the old pod stays until it has noted the servers that the new one did not see begin.
+    let deployment = namespace.get("deployment/allocgate-reaper");
+    assert!(deployment["spec"]["minReadySeconds"].as_u64() > Some(15));
     let reaper = Reaper::start(&namespace).await;
     // Outside a fleet, nothing says that this one runs the same game.
     let mut solo = server("solo", STAMP, "Allocated", 0);

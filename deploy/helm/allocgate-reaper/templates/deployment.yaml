@@ -9,6 +9,9 @@ kind: Deployment
 metadata: {{ include "allocgate-reaper.metadata" . }}
 spec:
   replicas: {{ int $v.replicas }}
+  # A new pod cannot know that nobody has joined a server from before its start. The old pod needs 15 s
+  # to note that on the server.
+  minReadySeconds: 20
   selector:
     matchLabels: {{ include "allocgate-reaper.labels" . }}
   template:
