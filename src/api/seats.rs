@@ -221,7 +221,7 @@ impl Seats {
 impl pb::CounterAction {
     /// The amount, if this is `action`. It is zero for another action, and for an amount that the
     /// cluster will call invalid.
-    pub(super) fn amount_to(&self, action: &str) -> i64 {
+    pub fn amount_to(&self, action: &str) -> i64 {
         let amount = self
             .amount
             .filter(|_| self.action.as_deref() == Some(action));

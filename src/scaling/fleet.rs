@@ -8,12 +8,12 @@ use super::{
     delivery::Delivery,
     demand::Demand,
     forecast::{Forecast, Terms},
-    kind::Sharing,
     late::Late,
     others::Others,
     review::Report,
     rule::Answer,
     seats::Seats,
+    sharing::Sharing,
     spread::Load,
 };
 
@@ -167,7 +167,11 @@ impl Fleet {
             self.demand.count_unseen(last.at, at, unseen);
             (self.unreported, self.others.took_at) = (self.unreported + unseen, at);
         }
-        (self.seats).note(sharing, (reported - alone).max(0.0), at - last.at);
+        let lobbies = (reported - alone).max(0.0);
+        self.seats.note(sharing, lobbies, at - last.at);
+        if let Some(capacity) = self.report.unused_capacity {
+            self.seats.note_capacity(capacity, lobbies);
+        }
 
         let took = if status.allocations > 0 {
             reported
@@ -257,13 +261,9 @@ impl Fleet {
         if let Some(seats) = self.report.limits.seats {
             return 1.0 / f64::from(seats);
         }
-        let capacity = sharing.takes.as_ref().map(|(room, amount)| {
-            let capacity = self.report.capacities.get(room);
-            capacity.map(|capacity| (capacity / f64::from(*amount)).max(1.0))
-        });
-        match capacity {
-            Some(None) if self.report.status.replicas == 0 => 1.0 / MOST_SEATS,
-            _ => self.seats.servers_per_call(capacity.flatten()),
+        match sharing.calls_per_server(&self.report.capacities) {
+            None if sharing.takes_seats() && self.report.status.replicas == 0 => 1.0 / MOST_SEATS,
+            capacity => self.seats.servers_per_call(capacity),
         }
     }
 

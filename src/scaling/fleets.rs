@@ -79,8 +79,9 @@ impl Fleets {
         {
             self.generation += 1;
         }
-        // An empty fleet reports no capacities, and its next servers will be like its last.
-        if report.status.replicas == 0 {
+        // An empty fleet reports no capacities. Its next servers will be like its last, unless its count
+        // of allocations shows that it has been created again.
+        if report.status.replicas == 0 && report.status.allocations >= known.status.allocations {
             report.capacities.clone_from(&known.capacities);
         }
         Arc::new(report)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Seconds,
     fleet::{Access, Fleet},
-    others::{Excess, has_met_others, may_have_unheard_forecast},
+    others::{Excess, has_met_others, is_in_touch, may_have_unheard_forecast},
     rule::Change,
 };
 
@@ -87,7 +87,8 @@ impl Floor {
             0.0 => (f64::from(held.most_waiting) - served).max(f64::from(fleet.answer.waiting)),
             _ => 0.0,
         };
-        let finds_others_at_work = change.is_none() && last.starting > 0.0;
+        let finds_others_at_work =
+            change.is_none() && last.starting > 0.0 && !is_in_touch(fleet, now);
         if last.ready == 0.0 && (finds_others_at_work || has_met_others(fleet, now)) {
             size += (waiting - added_before - 1e-3).ceil().max(0.0);
         }

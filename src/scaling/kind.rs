@@ -10,12 +10,11 @@ use allocgate_config::policy::Policy;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::{CallPlan, Candidate, selector::Selector};
+use super::{CallPlan, Candidate, selector::Selector, sharing::Sharing};
 
 const MAX_STOPS: usize = 128;
 const MAX_SELECTORS: usize = 16;
 const MAX_SELECTOR_BYTES: usize = 2048;
-const MAX_ROOM_BYTES: usize = 512;
 
 /// A namespace in a cluster: where a policy leads, and where fleets live.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -46,16 +45,6 @@ pub struct Stop {
     pub weight: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Sharing {
-    /// The list or counter that holds a server's seats, and how many of them the call takes.
-    pub takes: Option<(Room, u32)>,
-}
-
-/// The name of a list or of a counter.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Room(String);
-
 // Replicas send each other many pools, so one is written without the names of its fields.
 impl From<(String, String)> for Pool {
     fn from((cluster, namespace): (String, String)) -> Self {
@@ -66,42 +55,6 @@ impl From<(String, String)> for Pool {
 impl From<Pool> for (String, String) {
     fn from(pool: Pool) -> Self {
         (pool.cluster, pool.namespace)
-    }
-}
-
-impl Room {
-    pub fn list(name: &str) -> Self {
-        Self(format!("list:{name}"))
-    }
-
-    pub fn counter(name: &str) -> Self {
-        Self(format!("counter:{name}"))
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl Sharing {
-    /// Reads the seats that a call takes from its actions or, if it has none, from the free seats
-    /// that its selector asks for.
-    fn of(selector: &pb::GameServerSelector, request: &pb::AllocationRequest) -> Self {
-        let added = request.lists.iter();
-        let added = added.map(|(name, it)| (Room::list(name), it.add_values.len() as i64));
-        let raised = (request.counters.iter())
-            .filter(|(_, it)| it.action.as_deref() == Some("Increment"))
-            .map(|(name, it)| (Room::counter(name), it.amount.unwrap_or(0)));
-        let lists = selector.lists.iter();
-        let counters = selector.counters.iter();
-        let asked = (lists.map(|(name, it)| (Room::list(name), it.min_available)))
-            .chain(counters.map(|(name, it)| (Room::counter(name), it.min_available)));
-        let mut rooms = added.chain(raised).chain(asked);
-        let takes = rooms.find_map(|(room, seats)| {
-            let seats = u32::try_from(seats).ok().filter(|seats| *seats > 0)?;
-            (room.0.len() <= MAX_ROOM_BYTES).then_some((room, seats))
-        });
-        Self { takes }
     }
 }
 
@@ -158,10 +111,11 @@ impl Kind {
             sharing: None,
             by_selector: choices.iter().any(|choice| choice.by_selector),
         })?;
-        let mut bytes = 0;
+        // Callers put their strictest selectors first, so the last one says how full a match can get.
+        let (mut bytes, mut for_running_matches) = (0, None);
         for selector in selectors.take(MAX_SELECTORS) {
             if selector.game_server_state() == GameServerState::Allocated {
-                (kind.sharing).get_or_insert_with(|| Sharing::of(&selector, &request()));
+                for_running_matches = Some(selector);
             } else {
                 bytes += selector.encoded_len();
                 if bytes > MAX_SELECTOR_BYTES {
@@ -170,6 +124,7 @@ impl Kind {
                 kind.selectors.push(selector.into());
             }
         }
+        kind.sharing = for_running_matches.map(|selector| Sharing::of(&selector, &request()));
         (!kind.selectors.is_empty()).then_some(kind)
     }
 

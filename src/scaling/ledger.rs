@@ -63,13 +63,24 @@ pub type Tallies = IndexMap<Arc<Kind>, Tally, foldhash::fast::RandomState>;
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key(u64);
 
-/// A key, and when a call with it found no server.
-pub type Miss = (Key, Moment);
+/// When a call with a key last found no server, or got one after such a miss. The later of two is greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LastTry(pub Moment, Got);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Got {
+    Nothing,
+    Server,
+}
+
+/// News of a key that has found no server.
+pub type Miss = (Key, LastTry);
 
 pub struct Ledger {
     tallies: Tallies,
-    /// When each key last found no server, on any replica. A call with one of these is a retry.
-    tried: LruCache<Key, Moment>,
+    /// The keys that have found no server, on any replica. Their calls are retries until one gets a
+    /// server. After that, only a call for a new match comes here.
+    tried: LruCache<Key, LastTry>,
     /// What this replica has put in `tried` since the planner last looked.
     misses: Vec<Miss>,
 }
@@ -187,11 +198,17 @@ impl Ledger {
         }
         let ended = Moment::of(now);
         let event = match end {
-            End::Served { cluster, fleet } => Event::Served {
-                attempt: (!entry.waits).then(|| self.attempt(entry.key)),
-                cluster: cluster.into(),
-                fleet: fleet.into(),
-            },
+            End::Served { cluster, fleet } => {
+                let attempt = self.attempt(entry.key);
+                if matches!(attempt, Try::Retry(_)) {
+                    self.remember(entry.key, LastTry(ended, Got::Server));
+                }
+                Event::Served {
+                    attempt: (!entry.waits).then_some(attempt),
+                    cluster: cluster.into(),
+                    fleet: fleet.into(),
+                }
+            }
             End::Unserved if entry.waits => {
                 self.note_miss(entry.key, ended);
                 let has_key = entry.key.is_some();
@@ -225,27 +242,31 @@ impl Ledger {
 
     /// Takes in other replicas' misses. They are told more than once, and not in order.
     pub fn hear(&mut self, misses: &[Miss]) {
-        for &(key, at) in misses {
-            let latest = self.tried.get_or_insert_mut(key, || at);
-            *latest = at.max(*latest);
+        for &(key, told) in misses {
+            let latest = self.tried.get_or_insert_mut(key, || told);
+            *latest = told.max(*latest);
         }
     }
 
     fn attempt(&self, key: Option<Key>) -> Try {
         match key.map(|key| self.tried.peek(&key)) {
             None => Try::Unknown,
-            Some(None) => Try::First,
-            Some(Some(before)) => Try::Retry(*before),
+            Some(Some(LastTry(before, Got::Nothing))) => Try::Retry(*before),
+            Some(_) => Try::First,
         }
     }
 
     fn note_miss(&mut self, key: Option<Key>, at: Moment) -> Try {
         let attempt = self.attempt(key);
-        if let Some(key) = key {
-            self.tried.put(key, at);
-            self.misses.push((key, at));
-        }
+        self.remember(key, LastTry(at, Got::Nothing));
         attempt
+    }
+
+    fn remember(&mut self, key: Option<Key>, last: LastTry) {
+        if let Some(key) = key {
+            self.tried.put(key, last);
+            self.misses.push((key, last));
+        }
     }
 
     fn note(&mut self, entry: &Entry, event: Event) {

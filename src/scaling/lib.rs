@@ -46,6 +46,7 @@ mod seats;
 mod selector;
 mod series;
 mod share;
+mod sharing;
 mod shortage;
 mod silence;
 mod sites;

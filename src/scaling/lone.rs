@@ -6,10 +6,10 @@ use super::{
     Seconds,
     demand::{Calls, Start},
     fleet::Fleet,
-    kind::Sharing,
     ledger::Try,
     review::{self, Report, Status},
     rule,
+    sharing::Sharing,
 };
 
 pub struct LoneFleet {

@@ -113,6 +113,7 @@ fn shows_every_call(fleet: &Fleet) -> bool {
     !fleet.hides_allocations() && lately.all(|sample| sample.ready > 0.0)
 }
 
-fn is_in_touch(fleet: &Fleet, now: Seconds) -> bool {
+/// Whether Redis has just told of the other replicas' calls.
+pub fn is_in_touch(fleet: &Fleet, now: Seconds) -> bool {
     now < fleet.others.heard_at + IN_TOUCH_FOR
 }

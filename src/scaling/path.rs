@@ -119,6 +119,11 @@ impl Path {
         self.rungs.iter().flatten().filter_map(Place::fleet)
     }
 
+    /// Whether a fleet that reports to us meets the calls' selectors.
+    pub fn is_met(&self, now: Seconds, fleets: &Fleets) -> bool {
+        self.fleets().any(|number| fleets[number].is_reporting(now))
+    }
+
     /// The fleets that get the calls first, each with its part of them. If no fleet is usable, they
     /// are the first that are not drained.
     pub fn first_choice(&self, now: Seconds, fleets: &Fleets) -> Vec<(usize, f64)> {
@@ -135,7 +140,7 @@ impl Path {
         if let Some(number) = served_by {
             fleets[number].note_served(calls, self.kind.sharing.is_some());
         }
-        let is_matched = self.fleets().any(|number| fleets[number].is_reporting(now));
+        let is_matched = self.is_met(now, fleets);
         let (served_here, parts) = match (self.first_rung(now, fleets, source), served_by) {
             (Some(first), _) => first,
             // The fleet that served the calls meets their selectors, whatever its `labels=` says.
@@ -147,7 +152,8 @@ impl Path {
             let absorbed = f64::from(u8::from(source.is_some() && !is_ours));
             self.absorbed += (absorbed - self.absorbed) * (1.0 - (-calls / PASSED_MEMORY).exp());
         }
-        if let Some(serving) = served_by {
+        // A call that had waited says nothing of the calls that are coming now.
+        if let Some(serving) = served_by.filter(|_| event.begins_a_call()) {
             let is_dry = |it: &(usize, f64)| it.0 != serving && fleets[it.0].last().ready == 0.0;
             if parts.iter().any(is_dry) {
                 fleets[serving].stood_in_at = now;

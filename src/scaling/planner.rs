@@ -43,6 +43,8 @@ pub struct Planner {
     peers: BTreeMap<u64, Peer>,
     /// When a share last told of every fleet that this replica has reviewed.
     told_all_at: Option<Seconds>,
+    /// When the other replicas' shares were last read.
+    heard_at: Option<Seconds>,
 }
 
 struct Peer {
@@ -108,10 +110,7 @@ impl Planner {
             };
         }
         let (fleets, paths) = (&self.fleets, &mut self.paths);
-        let is_met = |kind: &Arc<Kind>| {
-            let mut matching = paths.get(now, kind, fleets).fleets();
-            matching.any(|number| fleets[number].is_reporting(now))
-        };
+        let is_met = |kind: &Arc<Kind>| paths.get(now, kind, fleets).is_met(now, fleets);
         for entry in self.unmatched.tidy(now, is_met) {
             let path = self.paths.get(now, &entry.kind, &self.fleets);
             for missed in entry.events {
@@ -125,8 +124,23 @@ impl Planner {
         for (kind, calls) in self.peers.values().flat_map(|peer| &peer.waiting) {
             *self.waiting.entry(kind.clone()).or_default() += f64::from(*calls);
         }
+        self.note_unmatched_waiting(now);
         spread(now, &mut self.fleets, &mut self.paths, &self.waiting);
         self.paths.tidy(now);
+    }
+
+    /// An edit can leave calls without a fleet after they have begun to wait, and no event tells of that.
+    fn note_unmatched_waiting(&mut self, now: Seconds) {
+        for kind in self.waiting.keys() {
+            if !self
+                .paths
+                .get(now, kind, &self.fleets)
+                .is_met(now, &self.fleets)
+                && let Some(entry) = self.unmatched.add_waiting(now, kind, &self.waiting)
+            {
+                self.unmatched_calls += u64::from(entry.waiting(&self.own_waiting));
+            }
+        }
     }
 
     /// Drops the fleets that have long been silent, or whose pool is no longer `known`.
@@ -147,10 +161,12 @@ impl Planner {
                 ));
                 Asked { fleet, change }
             }
-            None => Asked {
-                fleet: self.fleets.add(now, Fleet::new(now, Arc::new(report)))?,
-                change: None,
-            },
+            None => {
+                let mut fleet = Fleet::new(now, Arc::new(report));
+                fleet.others.heard_at = self.heard_at.unwrap_or(f64::MIN);
+                let (fleet, change) = (self.fleets.add(now, fleet)?, None);
+                Asked { fleet, change }
+            }
         })
     }
 
@@ -188,6 +204,7 @@ impl Planner {
 
     /// Takes in the other replicas' shares, which must have been moved to our clock.
     pub fn hear(&mut self, now: Seconds, shares: Vec<Share>) {
+        self.heard_at = Some(now);
         (self.fleets.all_mut().iter_mut()).for_each(|fleet| fleet.others.heard_at = now);
         // Calls go first, so that the servers which a review shows as taken are known to be theirs.
         let mut reviews = Vec::new();

@@ -6,10 +6,7 @@ use allocgate_api::parse_duration;
 use allocgate_config::policy::{closest, is_secret_name, quote};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Seconds,
-    kind::{Pool, Room},
-};
+use super::{Seconds, kind::Pool, sharing::Room};
 
 const KEYS: &[&str] = &[
     "max", "min", "buffer", "startup", "at-once", "seats", "labels",
@@ -34,6 +31,8 @@ pub struct Report {
     pub fleet_labels: Labels,
     /// The mean capacity of a server's lists and counters.
     pub capacities: BTreeMap<Room, f64>,
+    /// The capacities of a server that is not Allocated, added up. No call has changed those.
+    pub unused_capacity: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -90,10 +89,11 @@ struct WholeStatus {
 }
 
 /// A list or a counter, summed over all of a fleet's servers.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Total {
-    #[serde(default)]
     capacity: f64,
+    allocated_capacity: f64,
 }
 
 /// The review's `uid`, and its report. The error is the cause.
@@ -121,9 +121,17 @@ pub fn read(cluster: &str, query: &str, body: &[u8]) -> Result<(String, Report),
         limits,
         status: request.status.servers,
         fleet_labels: first_few(labels, |(key, value)| key.len() + value.len()).collect(),
+        unused_capacity: unused_capacity(&request.status),
         capacities: capacities(request.status),
     };
     Ok((request.uid, report))
+}
+
+fn unused_capacity(status: &WholeStatus) -> Option<f64> {
+    let servers = f64::from(status.servers.replicas) - f64::from(status.servers.allocated_replicas);
+    let totals = status.lists.iter().chain(&status.counters).flatten();
+    let capacities = totals.map(|(_, total)| total.capacity - total.allocated_capacity);
+    Some(capacities.sum::<f64>() / servers).filter(|mean| servers > 0.0 && mean.is_finite())
 }
 
 fn capacities(status: WholeStatus) -> BTreeMap<Room, f64> {

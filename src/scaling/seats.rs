@@ -31,6 +31,9 @@ pub struct Seats {
     same_opening_for: Seconds,
     /// A call has missed since the last opening that was counted.
     has_missed: bool,
+    /// The unused servers' capacity, and how many servers have been taken since it last changed.
+    capacity: f64,
+    servers_at_capacity: f64,
 }
 
 impl Seats {
@@ -46,6 +49,19 @@ impl Seats {
                 (self.same_opening_for, self.has_missed) = (ONE_OPENING, false);
             }
         }
+    }
+
+    /// Forgets what was seen if the Fleet has been given another capacity. A game that sets its own as it
+    /// starts changes the figure all the time, so only one that held for most of the servers counts.
+    pub fn note_capacity(&mut self, capacity: f64, servers: f64) {
+        if capacity == self.capacity {
+            self.servers_at_capacity += servers;
+            return;
+        }
+        if self.servers_at_capacity > self.servers / 2.0 {
+            *self = Self::default();
+        }
+        (self.capacity, self.servers_at_capacity) = (capacity, 0.0);
     }
 
     pub fn note_miss(&mut self) {

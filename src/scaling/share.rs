@@ -75,7 +75,9 @@ impl Share {
         for (_, calls) in &mut self.kinds {
             (calls.events.iter_mut()).for_each(|(_, event, _)| event.shift(by));
         }
-        self.misses.iter_mut().for_each(|(_, at)| at.shift(by));
+        self.misses
+            .iter_mut()
+            .for_each(|(_, last)| last.0.shift(by));
         self.reviews.iter_mut().for_each(|review| review.at += by);
     }
 }

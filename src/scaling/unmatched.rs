@@ -73,14 +73,9 @@ impl Default for Unmatched {
 impl Unmatched {
     /// `is_lost` is whether the calls counted for no fleet at all.
     pub fn note(&mut self, kind: &Arc<Kind>, missed: Missed, is_lost: bool) {
-        let entry = self.0.get_or_insert_mut(Self::key(kind), || Entry {
-            kind: kind.clone(),
-            calls: 0,
-            recent_calls: 0.0,
-            last_call: missed.at,
-            logged: None,
-            events: VecDeque::new(),
-        });
+        let entry = self
+            .0
+            .get_or_insert_mut(Self::key(kind), || Entry::new(missed.at, kind));
         entry.recent_calls = entry.recent_calls_at(missed.at);
         entry.last_call = missed.at;
         if missed.event.begins_a_call() {
@@ -93,6 +88,23 @@ impl Unmatched {
             }
             entry.events.push_back(missed);
         }
+    }
+
+    /// Gives waiting calls an entry if they have none, and returns it. It displaces no other entry,
+    /// or a flood's calls would do so in every plan.
+    pub fn add_waiting(
+        &mut self,
+        now: Seconds,
+        kind: &Arc<Kind>,
+        waiting: &ByKind,
+    ) -> Option<&Entry> {
+        if self.0.len() == MAX_ENTRIES.get() || self.0.contains(&Self::key(kind)) {
+            return None;
+        }
+        let mut entry = Entry::new(now, kind);
+        let calls = entry.waiting(waiting);
+        (entry.calls, entry.recent_calls) = (calls.into(), calls.into());
+        Some(self.0.get_or_insert(Self::key(kind), || entry))
     }
 
     pub fn key(kind: &Kind) -> (Vec<Selector>, BTreeSet<Pool>) {
@@ -151,6 +163,17 @@ impl Unmatched {
 }
 
 impl Entry {
+    fn new(now: Seconds, kind: &Arc<Kind>) -> Self {
+        Self {
+            kind: kind.clone(),
+            calls: 0,
+            recent_calls: 0.0,
+            last_call: now,
+            logged: None,
+            events: VecDeque::new(),
+        }
+    }
+
     /// How many of these calls are among the `waiting`.
     pub fn waiting(&self, waiting: &ByKind) -> u32 {
         let key = Unmatched::key(&self.kind);

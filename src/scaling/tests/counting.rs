@@ -74,6 +74,44 @@ fn a_waiting_call_that_a_reload_moves_is_not_counted_again() {
 }
 
 #[test]
+fn waiting_calls_that_an_edit_leaves_without_a_fleet_are_unmatched_at_once() {
+    let by_version = |version| kind(&[policy("a", 1, 1)], &[selector("version", version)]);
+    for is_reload in [true, false] {
+        let mut rig = rig(&[("a", "max=9&labels=version:1")]);
+        let mut entries = rig.wait(&by_version("1"), 3);
+        assert_eq!(rig.waiting(), [3]);
+        if is_reload {
+            for entry in &mut entries {
+                rig.ledger.change_kind(entry, Arc::new(by_version("2")));
+            }
+        } else {
+            rig.review("a", "max=9&labels=version:2", EMPTY);
+        }
+        rig.plan();
+        assert_eq!(rig.waiting(), [0]);
+        let unmatched = Vec::from_iter(rig.planner.unmatched.entries().map(|it| it.calls));
+        assert_eq!((unmatched, rig.planner.unmatched_calls), (vec![3], 3));
+    }
+}
+
+#[test]
+fn a_key_that_has_had_its_server_counts_anew_on_every_replica() {
+    let mut rigs = [rig(&[("a", ROOMY)]), rig(&[("a", ROOMY)])];
+    for (replica, end, counted) in [
+        (0, End::Unserved, 1),
+        (1, served_by("a"), 1),
+        (0, served_by("a"), 2),
+        (1, End::Unserved, 3),
+        (0, served_by("a"), 3),
+    ] {
+        rigs.iter_mut().for_each(|rig| rig.now += 1.0);
+        rigs[replica].call(&one_cluster(), Some(7), end);
+        exchange(&mut rigs);
+        assert_eq!(rigs.each_mut().map(|rig| rig.counted()[0]), [counted; 2]);
+    }
+}
+
+#[test]
 fn a_tier_shares_by_weight_and_passes_on_what_it_cannot_hold() {
     let policies = [policy("a", 1, 30), policy("b", 1, 10), policy("c", 2, 1)];
     let mut rig = rig(&[("a", "max=40"), ("b", "max=20"), ("c", "max=15")]);
@@ -238,124 +276,6 @@ fn overflow_that_a_cluster_with_its_own_autoscaler_serves_goes_no_further() {
     assert!(answer("c") >= 14);
 }
 
-fn lobby_kind(party: usize) -> Kind {
-    let add_values = vec![String::new(); party];
-    let request = || pb::AllocationRequest {
-        lists: [(
-            "players".into(),
-            pb::ListAction {
-                add_values: add_values.clone(),
-                ..Default::default()
-            },
-        )]
-        .into(),
-        ..Default::default()
-    };
-    let (policies, selectors) = ([policy("a", 1, 1)], [running(arena()), arena()]);
-    Kind::of(
-        &&policies[..],
-        &policies,
-        selectors.into_iter(),
-        request,
-        Duration::ZERO,
-    )
-    .unwrap()
-}
-
-#[test]
-fn shared_fleets_are_sized_by_their_seats() {
-    let mut told = rig(&[]);
-    told.wait(&lobby_kind(1), 60);
-    assert_eq!(told.review("a", "max=99&seats=50", EMPTY), 2);
-
-    // Without `seats`, one server is started, whose capacity the next review shows.
-    for (party, expected) in [(1, 2), (4, 5)] {
-        let mut rig = rig(&[]);
-        rig.wait(&lobby_kind(party), 60);
-        assert_eq!(rig.review("a", ROOMY, EMPTY), 1);
-        let status = serde_json::json!({"replicas": 1, "lists": {"players": {"capacity": 50}}});
-        let request = serde_json::json!({"uid": "1", "name": "arena", "namespace": "games", "status": status});
-        let body = serde_json::json!({"request": request}).to_string();
-        rig.now += 1.0;
-        assert_eq!(
-            rig.answer(review::read("a", ROOMY, body.as_bytes()).unwrap().1),
-            expected
-        );
-    }
-}
-
-#[test]
-fn where_nothing_tells_the_seats_they_are_measured() {
-    let kind = kind(&[policy("a", 1, 1)], &[running(arena()), arena()]);
-    for rooms in [1, 4, 50] {
-        let mut rig = rig(&[("a", ROOMY)]);
-        for calls in (10..=3000).step_by(10) {
-            rig.now += 1.0;
-            (0..10).for_each(|_| rig.call(&kind, None, served_by("a")));
-            rig.review("a", ROOMY, status(calls / rooms, 1, 0));
-        }
-        rig.wait(&kind, 1000);
-        let ratio = rig.loads()[0].waiting * f64::from(rooms) / 1000.0;
-        assert!((0.65..1.2).contains(&ratio), "{rooms}: {ratio}");
-    }
-}
-
-#[test]
-fn lobbies_that_start_before_they_are_full_are_sized_by_how_full_they_get() {
-    for (players, sync) in [(4_u32, 2_u32), (25, 2), (50, 2), (4, 30)] {
-        let mut rigs = [rig(&[]), rig(&[])];
-        for second in (sync..=40 * players).step_by(sync as usize) {
-            rigs[0].now += f64::from(sync);
-            (0..sync).for_each(|_| rigs[0].call(&lobby_kind(1), None, served_by("a")));
-            rigs[0].call(&lobby_kind(1), Some(second.into()), End::Unserved);
-            let mut report = report("a", ROOMY, status(second.div_ceil(players), 1, 0));
-            report
-                .capacities
-                .insert(crate::kind::Room::list("players"), 50.0);
-            rigs[0].answer(report);
-        }
-        // A new replica need not learn it again.
-        exchange(&mut rigs);
-        for rig in &mut rigs {
-            rig.wait(&lobby_kind(1), 1000);
-            let ratio = rig.loads()[0].waiting * f64::from(players) / 1000.0;
-            assert!((0.85..1.15).contains(&ratio), "{players} {sync}: {ratio}");
-        }
-    }
-}
-
-#[test]
-fn lone_players_in_a_quiet_spell_do_not_make_a_crowd_need_a_server_each() {
-    let mut rig = rig(&[]);
-    for allocated in 0..100 {
-        rig.now += 30.0;
-        rig.call(&lobby_kind(1), None, served_by("a"));
-        let mut report = report("a", ROOMY, status(allocated, 1, 0));
-        report
-            .capacities
-            .insert(crate::kind::Room::list("players"), 50.0);
-        rig.answer(report);
-    }
-    rig.wait(&lobby_kind(1), 60);
-    assert!(rig.loads()[0].waiting < 4.0);
-}
-
-#[test]
-fn a_crowd_that_agones_spreads_over_many_lobbies_says_little_of_their_seats() {
-    let mut rig = rig(&[]);
-    for allocated in [0, 10] {
-        rig.now += 2.0;
-        (0..allocated).for_each(|_| rig.call(&lobby_kind(1), None, served_by("a")));
-        let mut report = report("a", ROOMY, status(allocated, 10 - allocated, 0));
-        report
-            .capacities
-            .insert(crate::kind::Room::list("players"), 50.0);
-        rig.answer(report);
-    }
-    rig.wait(&lobby_kind(1), 50);
-    assert!(rig.loads()[0].waiting < 2.5);
-}
-
 #[test]
 fn servers_that_reserve_themselves_are_part_of_the_buffer() {
     let (mut rig, mut size) = (rig(&[]), 0);
@@ -381,17 +301,6 @@ fn servers_that_reserve_themselves_are_part_of_the_buffer() {
         };
         size = rig.review("a", "max=99&buffer=4", status);
         assert_eq!(size, 1 + 4 + 1);
-    }
-}
-
-#[test]
-fn a_join_among_plain_calls_does_not_multiply_them() {
-    for query in [ROOMY, "max=1000&seats=50"] {
-        let mut rig = rig(&[("a", query)]);
-        (0..5).for_each(|_| rig.call(&one_cluster(), None, End::Unserved));
-        rig.count();
-        rig.call(&lobby_kind(1), None, End::Unserved);
-        assert!((5..=7).contains(&rig.review("a", query, EMPTY)), "{query}");
     }
 }
 

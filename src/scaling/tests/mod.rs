@@ -7,6 +7,7 @@ mod promise;
 mod properties;
 mod replicas;
 mod retrying;
+mod seats;
 
 use std::{sync::Arc, time::Duration};
 

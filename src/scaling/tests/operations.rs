@@ -80,6 +80,30 @@ fn the_second_tier_goes_on_serving_until_a_new_first_tier_is_ready() {
 }
 
 #[test]
+fn a_former_first_choice_does_not_grow_for_serving_the_calls_that_had_waited() {
+    let mut rig = rig(&[("a", ROOMY), ("b", ROOMY)]);
+    let mut entries = rig.wait(&two_tiers(), 4);
+    rig.now += 2.0;
+    let size = rig.review("a", ROOMY, EMPTY);
+    let swapped = Arc::new(kind(&[policy("a", 2, 1), policy("b", 1, 1)], &[arena()]));
+    rig.now += 2.0;
+    for entry in &mut entries {
+        rig.ledger.change_kind(entry, swapped.clone());
+        rig.ledger.end(rig.now, entry, served_by("a"));
+    }
+    let next = rig.review("a", ROOMY, status(4, size - 4, 0));
+    assert!(next <= size + 1, "{size}, and then {next}");
+}
+
+#[test]
+fn a_renamed_cluster_starts_no_more_servers_for_the_calls_that_wait() {
+    let mut rigs = [rig(&[("a", ROOMY)]), rig(&[])];
+    rigs[1].wait(&kind(&[policy("b", 1, 1)], &[arena()]), 6);
+    exchange(&mut rigs);
+    assert_eq!(rigs[0].review("b", ROOMY, status(0, 0, 7)), 7);
+}
+
+#[test]
 fn edits_of_the_url_and_repeated_reviews_do_not_change_the_sync_interval() {
     let mut rig = rig(&[]);
     let reviews = [(30.0, 9); 4].into_iter();

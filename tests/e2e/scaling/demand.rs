@@ -103,6 +103,23 @@ async fn waiting_calls_follow_their_region_a_maximum_an_outage_and_a_drain() {
     until_waiting(&gateway, &[0, 0, 3]).await;
 }
 
+#[needs(curl, grpcurl)]
+#[tokio::test]
+async fn cancelled_calls_are_not_expected_back() {
+    let eu = Cluster::start("eu", 0);
+    let gateway = start(&[scaled(&eu)]).await;
+    let size = async || replicas(review(&gateway, "eu", "max=99&startup=5m")).await;
+    assert_eq!(size().await, 0);
+    let keyed = |key: u8| gateway.call().header("idempotency-key", key.to_string());
+    let calls = Vec::from_iter((0..8).map(|key| wait(keyed(key), 1)));
+    until_waiting(&gateway, &[8]).await;
+    for (key, call) in (0..).zip(calls) {
+        release(keyed(key), "", Via::Tonic).await;
+        assert_eq!(call.await.unwrap()[0].code, Code::Cancelled);
+    }
+    assert_within(size().await, 0..=3);
+}
+
 #[needs(curl)]
 #[tokio::test]
 async fn calls_that_share_a_server_do_not_start_one_each() {

@@ -107,6 +107,40 @@ async fn a_fleet_of_lobbies_is_sized_by_the_capacity_in_its_reviews() {
 
 #[needs(agones)]
 #[tokio::test]
+async fn lobbies_are_sized_by_the_counter_that_fills_first_and_by_whole_parties() {
+    let mut fleet = slow_fleet("arena", 12);
+    let spec = &mut fleet["spec"]["template"]["spec"];
+    spec["lists"] = json!({"parties": {"capacity": 100}});
+    spec["counters"] = json!({"seats": {"count": 0, "capacity": 10}});
+    let eu = Scaled::start("seats-counter", fleet, "max=100&startup=12s").await;
+    let party = |number: u8| {
+        let call = waiting(eu.gateway.call(), 50)
+            .field(
+                "gameServerSelectors",
+                json!([{"gameServerState": "ALLOCATED"}, {}]),
+            )
+            .field(
+                "lists",
+                json!({"parties": {"addValues": [number.to_string()]}}),
+            )
+            .field(
+                "counters",
+                json!({"seats": {"action": "Increment", "amount": 6}}),
+            );
+        call.grpc()
+    };
+    let before_any_is_served = eventually("a server for each party", async || {
+        assert!(eu.cluster.allocated().await.is_empty());
+        capacity(&eu.gateway).await["fleets"][0]["target"].as_u64() >= Some(10)
+    });
+    let (replies, ()) = tokio::join!(join_all((0..10).map(party)), before_any_is_served);
+    assert_served(&replies);
+    let created = eu.history.created();
+    assert!(created <= 13, "{created} were created");
+}
+
+#[needs(agones)]
+#[tokio::test]
 async fn the_next_tier_stays_at_zero_while_a_schedule_without_the_webhook_serves_the_calls() {
     let metal = LiveCluster::start("schedule-metal").await;
     let cloud = LiveCluster::start("schedule-cloud").await;

@@ -79,7 +79,9 @@ impl<'c> Demand<'c> {
                 });
             }
             // More servers would not help these calls.
-            Err(Failure::Invalid(_) | Failure::PartyWasCut(_)) => self.end_as(End::Withdrawn),
+            Err(Failure::Invalid(_) | Failure::PartyWasCut(_) | Failure::Cancelled) => {
+                self.end_as(End::Withdrawn)
+            }
             Err(_) => self.end_as(End::Unserved),
         }
     }

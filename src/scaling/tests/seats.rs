@@ -1,0 +1,225 @@
+//! Calls that may share a server.
+
+use serde_json::{Value, json};
+
+use super::*;
+
+/// The kind of a call with these actions, whose selectors for running matches have these conditions.
+fn backfill_kind(mut request: Value, conditions: &[Value]) -> Kind {
+    let mut selectors = conditions.to_vec();
+    (selectors.iter_mut()).for_each(|it| it["gameServerState"] = "ALLOCATED".into());
+    selectors.push(json!({}));
+    request["gameServerSelectors"] = selectors.into();
+    let read = allocgate_api::json::read_request(request.to_string().as_bytes()).unwrap();
+    let request = allocgate_api::Request::parse(read.message.into()).unwrap();
+    let policies = [policy("a", 1, 1)];
+    let (selectors, decoded) = (request.decoded_selectors(), || request.decoded());
+    Kind::of(
+        &&policies[..],
+        &policies,
+        selectors,
+        decoded,
+        Duration::ZERO,
+    )
+    .unwrap()
+}
+
+fn adding(party: usize) -> Value {
+    json!({"lists": {"players": {"addValues": vec![""; party]}}})
+}
+
+fn lobby_kind(party: usize) -> Kind {
+    backfill_kind(adding(party), &[json!({})])
+}
+
+/// A review of servers whose list `players` and counter `seats` have these capacities.
+fn lobbies(status: Status, players: u32, seats: u32) -> Report {
+    let total = |each| json!({"capacity": each * status.replicas, "allocatedCapacity": each * status.allocated_replicas});
+    let mut status = json!(status);
+    (status["lists"], status["counters"]) = (
+        json!({"players": total(players)}),
+        json!({"seats": total(seats)}),
+    );
+    let request = json!({"uid": "1", "name": "arena", "namespace": "games", "status": status});
+    let body = json!({"request": request}).to_string();
+    review::read("a", ROOMY, body.as_bytes()).unwrap().1
+}
+
+#[test]
+fn shared_fleets_are_sized_by_their_seats() {
+    let mut told = rig(&[]);
+    told.wait(&lobby_kind(1), 60);
+    assert_eq!(told.review("a", "max=99&seats=50", EMPTY), 2);
+
+    // Without `seats`, one server is started, whose capacity the next review shows.
+    for (party, expected) in [(1, 2), (3, 4)] {
+        let mut rig = rig(&[]);
+        rig.wait(&lobby_kind(party), 60);
+        assert_eq!(rig.review("a", ROOMY, EMPTY), 1);
+        rig.now += 1.0;
+        assert_eq!(rig.answer(lobbies(status(0, 0, 1), 50, 0)), expected);
+    }
+}
+
+#[test]
+fn where_nothing_tells_the_seats_they_are_measured() {
+    let kind = kind(&[policy("a", 1, 1)], &[running(arena()), arena()]);
+    for rooms in [1, 4, 50] {
+        let mut rig = rig(&[("a", ROOMY)]);
+        for calls in (10..=3000).step_by(10) {
+            rig.now += 1.0;
+            (0..10).for_each(|_| rig.call(&kind, None, served_by("a")));
+            rig.review("a", ROOMY, status(calls / rooms, 1, 0));
+        }
+        rig.wait(&kind, 1000);
+        let ratio = rig.loads()[0].waiting * f64::from(rooms) / 1000.0;
+        assert!((0.65..1.2).contains(&ratio), "{rooms}: {ratio}");
+    }
+}
+
+#[test]
+fn lobbies_that_start_before_they_are_full_are_sized_by_how_full_they_get() {
+    for (players, sync) in [(4_u32, 2_u32), (25, 2), (50, 2), (4, 30)] {
+        let mut rigs = [rig(&[]), rig(&[])];
+        for second in (sync..=40 * players).step_by(sync as usize) {
+            rigs[0].now += f64::from(sync);
+            (0..sync).for_each(|_| rigs[0].call(&lobby_kind(1), None, served_by("a")));
+            rigs[0].call(&lobby_kind(1), Some(second.into()), End::Unserved);
+            rigs[0].answer(lobbies(status(second.div_ceil(players), 1, 0), 50, 0));
+        }
+        // A new replica need not learn it again.
+        exchange(&mut rigs);
+        for rig in &mut rigs {
+            rig.wait(&lobby_kind(1), 1000);
+            let ratio = rig.loads()[0].waiting * f64::from(players) / 1000.0;
+            assert!((0.85..1.15).contains(&ratio), "{players} {sync}: {ratio}");
+        }
+    }
+}
+
+#[test]
+fn lone_players_in_a_quiet_spell_do_not_make_a_crowd_need_a_server_each() {
+    let mut rig = rig(&[]);
+    for allocated in 0..100 {
+        rig.now += 30.0;
+        rig.call(&lobby_kind(1), None, served_by("a"));
+        rig.answer(lobbies(status(allocated, 1, 0), 50, 0));
+    }
+    rig.wait(&lobby_kind(1), 60);
+    assert!(rig.loads()[0].waiting < 4.0);
+}
+
+#[test]
+fn a_crowd_that_agones_spreads_over_many_lobbies_says_little_of_their_seats() {
+    let mut rig = rig(&[]);
+    for allocated in [0, 10] {
+        rig.now += 2.0;
+        (0..allocated).for_each(|_| rig.call(&lobby_kind(1), None, served_by("a")));
+        rig.answer(lobbies(status(allocated, 10 - allocated, 0), 50, 0));
+    }
+    rig.wait(&lobby_kind(1), 50);
+    assert!(rig.loads()[0].waiting < 2.5);
+}
+
+#[test]
+fn a_join_among_plain_calls_does_not_multiply_them() {
+    for query in [ROOMY, "max=1000&seats=50"] {
+        let mut rig = rig(&[("a", query)]);
+        (0..5).for_each(|_| rig.call(&one_cluster(), None, End::Unserved));
+        rig.count();
+        rig.call(&lobby_kind(1), None, End::Unserved);
+        assert!((5..=7).contains(&rig.review("a", query, EMPTY)), "{query}");
+    }
+}
+
+#[test]
+fn a_server_holds_as_many_whole_parties_as_the_first_limit_allows() {
+    let seat = json!({"action": "Increment", "amount": 1});
+    let (mut both, mut sets_capacity) = (adding(1), adding(1));
+    both["counters"] = json!({"seats": seat});
+    sets_capacity["lists"]["players"]["capacity"] = 6.into();
+    let (any, counting) = (json!({}), json!({"counters": {"seats": seat}}));
+    let counter = |conditions: Value| json!({"counters": {"seats": conditions}});
+    let nearly_empty = counter(json!({"maxCount": 1}));
+    // The list holds 100, and the counter 4.
+    for (request, conditions, per_server) in [
+        (both, vec![any.clone()], 4),
+        (sets_capacity, vec![any.clone()], 6),
+        (adding(60), vec![any.clone()], 1),
+        (adding(40), vec![any.clone()], 2),
+        (adding(1), vec![counter(json!({"minAvailable": 1}))], 4),
+        (
+            counting.clone(),
+            vec![counter(json!({"minAvailable": 2}))],
+            3,
+        ),
+        (counting.clone(), vec![nearly_empty.clone()], 2),
+        (counting, vec![nearly_empty, any], 4),
+    ] {
+        let mut rig = rig(&[]);
+        rig.wait(&backfill_kind(request.clone(), &conditions), 24);
+        rig.answer(lobbies(status(0, 1, 0), 100, 4));
+        assert_eq!(rig.waiting(), [24 / per_server], "{request} {conditions:?}");
+    }
+}
+
+/// Fills 40 lobbies with so many players each, while the reviews show these capacities in turn.
+fn after_lobbies_of(players: u32, capacities: &[u32]) -> Rig {
+    let mut rig = rig(&[]);
+    for (allocations, capacity) in (0..40).zip(capacities.iter().cycle()) {
+        rig.now += 10.0;
+        rig.call(&lobby_kind(1), Some(allocations), End::Unserved);
+        (0..players).for_each(|_| rig.call(&lobby_kind(1), None, served_by("a")));
+        let status = Status {
+            allocations,
+            ..status(2, 1, 0)
+        };
+        rig.answer(lobbies(status, *capacity, 0));
+    }
+    rig.now += 60.0;
+    rig
+}
+
+fn servers_for_a_hundred_players(mut rig: Rig, next: Report) -> f64 {
+    rig.answer(next);
+    rig.wait(&lobby_kind(1), 100);
+    rig.loads()[0].waiting
+}
+
+#[test]
+fn how_full_lobbies_got_is_forgotten_when_the_fleet_gets_another_capacity() {
+    let idle = Status {
+        allocations: 39,
+        ..status(0, 1, 0)
+    };
+    for (players, capacities, next, expected) in [
+        (2, &[2][..], 50, 2.0),
+        (50, &[50], 2, 50.0),
+        (4, &[50], 50, 25.0),
+        // The game sets its own capacity as it starts.
+        (4, &[1000, 4, 502], 502, 25.0),
+    ] {
+        let rig = after_lobbies_of(players, capacities);
+        let servers = servers_for_a_hundred_players(rig, lobbies(idle, next, 0));
+        assert!(
+            (servers / expected - 1.0).abs() < 0.15,
+            "{capacities:?} {next}: {servers}"
+        );
+    }
+}
+
+#[test]
+fn an_empty_fleet_is_taken_to_be_like_its_last_servers_unless_it_was_created_again() {
+    for (allocations, expected) in [(39, 50.0), (0, 1.0)] {
+        let empty = lobbies(
+            Status {
+                allocations,
+                ..EMPTY
+            },
+            0,
+            0,
+        );
+        let servers = servers_for_a_hundred_players(after_lobbies_of(2, &[2]), empty);
+        assert!((servers - expected).abs() < 1.0, "{allocations}: {servers}");
+    }
+}
