@@ -9,11 +9,11 @@ use std::{
 };
 
 use allocgate_agent::{Refusal, SimulatedAgent};
-use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, pb};
+use allocgate_api::{INVALID_REQUEST_STATUS, NO_SERVER_MESSAGE, grpc, pb};
 use allocgate_model::{Cluster, Refused, Taken, looked_up_stamp};
 use allocgate_net::tls::Peer;
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::{
@@ -28,6 +28,9 @@ use super::{
     journal::{Journal, Received},
     running_cluster::RunningCluster,
 };
+
+/// A request with less time than this expires at once, as a gateway's resync is meant to.
+const SHORTEST_CALL: Duration = Duration::from_millis(3);
 
 /// HTTP statuses and gRPC codes as Agones pairs them. Kept apart from the
 /// gateway's table, so that each is a check on the other.
@@ -172,6 +175,16 @@ impl Allocator {
             Ok(request) => request,
             Err(error) => return Reply::status(Code::Internal, error.to_string()),
         };
+        let time_to_live = headers.get(&grpc::TIMEOUT).map(HeaderValue::as_bytes);
+        if time_to_live
+            .and_then(grpc::parse_timeout)
+            .is_some_and(|time| time < SHORTEST_CALL)
+        {
+            return Reply::status(
+                Code::DeadlineExceeded,
+                "the request expired before its batch",
+            );
+        }
         // Both are taken before the journal shows the request, because a test that sees it may
         // release or heal at once.
         let released = self.releases.subscribe();

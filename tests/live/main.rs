@@ -31,6 +31,7 @@ mod agent;
 mod callers;
 mod conformance;
 mod deployment;
+mod failed_writes;
 mod guide;
 mod input;
 mod match_life;

@@ -73,6 +73,14 @@ impl Lookup {
         })
     }
 
+    /// A request that matches no server. Its label says in Agones's log what it is for.
+    pub fn resync_frame(namespace: &str) -> Bytes {
+        grpc::frame_with(160, |out| {
+            wire::put_bytes(out, NAMESPACE, namespace.as_bytes());
+            put_selector(out, |labels| stamp::put_label(labels, b"resync"));
+        })
+    }
+
     /// The latest date of the stamps that this message asks for, if they all have one.
     pub fn sent_at(message: &[u8]) -> Option<SystemTime> {
         stamp::time_of(wire::number(message, SENT_AT)?)

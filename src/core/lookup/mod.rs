@@ -5,7 +5,8 @@
 //!
 //! - It may have overtaken the allocation that it looks for.
 //! - Within one batch, Agones hides a server from every request but the first that asks for it.
-//! - It also hides a server for as long as a write to it hangs.
+//! - It also hides a server for as long as a write to it hangs, and after a write that has failed. A
+//!   *resync* before the last lookup brings such a server back.
 //! - After a policy edit, the cluster's name may lead to another cluster. A miss there counts for
 //!   nothing, until a hit has shown that it is the same cluster.
 //! - Backfills can take a server in every batch, and so hide it from any number of lookups.
@@ -28,7 +29,7 @@ use tokio::time::{Instant, sleep_until};
 
 pub use self::{
     sent_attempt::{SentAttempt, wall_clock},
-    tally::{LookupEnd, Tally},
+    tally::{LookupEnd, MISSES_FOR_AN_ATTEMPT, Tally},
 };
 use crate::{
     routing::{Outcome, timing::OVERDUE},
@@ -44,6 +45,8 @@ pub struct Search {
     purpose: Purpose,
     /// The time limit for each lookup.
     pub time_limit: Duration,
+    /// After this many misses, each lookup at Agones's allocator begins with a resync.
+    pub misses_before_resync: usize,
     /// It outlives the future that is searching, which may be dropped at any time.
     tally: Mutex<Tally>,
 }
@@ -61,6 +64,7 @@ impl Search {
             lookup,
             purpose,
             time_limit: OVERDUE,
+            misses_before_resync: tally::MISSES_FOR_A_MATCH - 1,
             tally: Mutex::default(),
         }
     }
@@ -104,13 +108,17 @@ impl Search {
     /// Makes one lookup. It tries the ways in their order, until one gives an answer that counts.
     /// Two at once could reach one allocator, where one would hide the server from the other.
     pub async fn once(&self, ways: &[Way]) -> Option<Found> {
+        let needs_resync = self.needs_resync();
         self.tally.lock().begin(Instant::now());
         let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
         for way in ways {
             let (route, is_same_cluster) = (&way.route, way.is_same_cluster);
             let looked = route.look_up(self.lookup, self.wanted, self.purpose, self.time_limit);
-            let Looked { outcome, is_exact } = looked.await;
+            let Looked { outcome, is_exact } = match needs_resync {
+                true => Box::pin(route.with_resyncs(looked)).await,
+                false => looked.await,
+            };
             match outcome {
                 Outcome::Allocated(server) if is_exact || !self.runs_a_later_match(&server) => {
                     way.note_server_found();
@@ -131,6 +139,11 @@ impl Search {
         let end = answer.or(failure.map(LookupEnd::Failed));
         (self.tally.lock()).end(end.unwrap_or(LookupEnd::MissElsewhere), Instant::now());
         None
+    }
+
+    fn needs_resync(&self) -> bool {
+        let tally = self.tally.lock();
+        tally.misses >= self.misses_before_resync && !tally.is_surely_absent
     }
 
     /// Whether Agones's allocator chose this server by a share label from an earlier match.

@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::queue::Job;
 use crate::{
-    lookup::{LookupEnd, Search, SentAttempt, Tally, schedule},
-    routing::timing::OVERDUE,
+    lookup::{LookupEnd, MISSES_FOR_AN_ATTEMPT, Search, SentAttempt, Tally, schedule},
+    routing::{Evidence, timing::OVERDUE},
     upstream::{Purpose, Upstreams},
 };
 
@@ -43,6 +43,9 @@ pub async fn run(
     };
     let mut search = Search::new(attempt.dated_stamp(), Lookup::MarkOrphaned, purpose);
     search.time_limit = LOOKUP_TIMEOUT;
+    if attempt.evidence == Evidence::Server {
+        search.misses_before_resync = MISSES_FOR_AN_ATTEMPT;
+    }
     let usual = schedule::in_recovery(attempt, started);
     let mut last_effort = None;
     loop {

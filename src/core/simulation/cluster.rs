@@ -110,6 +110,12 @@ pub struct State {
     pub model: model::Cluster,
     size: usize,
     pub is_down: bool,
+    /// Every write of Agones's allocator fails at once, as while its API server restarts.
+    pub fails_writes: bool,
+    /// A failed write has left the allocator's cache empty, until a request expires. In Agones, it lacks
+    /// only the server of that write.
+    has_lost_servers: bool,
+    pub resyncs: usize,
     pub fault: Option<Fault>,
     pub next_faults: VecDeque<Fault>,
     pub lookup_fault: Option<Fault>,
@@ -134,6 +140,9 @@ impl SimulatedCluster {
             model: model::Cluster::new(settings, Vec::new(), Default::default()),
             size: 0,
             is_down: false,
+            fails_writes: false,
+            has_lost_servers: false,
+            resyncs: 0,
             fault: None,
             next_faults: VecDeque::new(),
             lookup_fault: None,
@@ -229,6 +238,12 @@ impl SimulatedCluster {
         frame: &Bytes,
         by_first: bool,
     ) -> BoxFuture<'static, RawReply> {
+        if fields.contains_key(&grpc::TIMEOUT) {
+            let mut state = self.state();
+            (state.has_lost_servers, state.resyncs) = (false, state.resyncs + 1);
+            let expired = |()| status(Code::DeadlineExceeded as u32, "expired");
+            return sleep(ms(2)).map(expired).boxed();
+        }
         let message = frame.slice(grpc::PREFIX_LEN..);
         // Only an agent is sent several parts. The last is for Ready servers, and has the stamp that
         // lookups name first.
@@ -291,7 +306,10 @@ impl SimulatedCluster {
                 let answer = served.await.map_err(|it| (it.code, it.status.message));
                 (answer, Peer::Agent)
             }
-            None => (self.allocate_in_batch(&received.request), Peer::Allocator),
+            None => (
+                self.allocate_with_retries(&received.request).await,
+                Peer::Allocator,
+            ),
         };
         let server = match answer {
             Ok(server) => server,
@@ -312,6 +330,27 @@ impl SimulatedCluster {
         state.requests[index].allocated_at = Some(now);
         let message = server.encode_to_vec().into();
         RawReply::Message { message, from }
+    }
+
+    async fn allocate_with_retries(
+        &self,
+        request: &pb::AllocationRequest,
+    ) -> Result<pb::AllocationResponse, (u32, String)> {
+        for retry in 0..5 {
+            if retry > 0 {
+                sleep(ms(10)).await;
+                sleep_until(self.next_batch()).await;
+            }
+            if self.state().has_lost_servers {
+                return Err((Code::ResourceExhausted as u32, NO_SERVER_MESSAGE.into()));
+            }
+            if !self.state().fails_writes {
+                return self.allocate_in_batch(request);
+            }
+            self.state().has_lost_servers = true;
+        }
+        self.state().has_lost_servers = false;
+        Err((Code::Unknown as u32, UPDATE_FAILED.into()))
     }
 
     fn allocate_in_batch(

@@ -67,6 +67,8 @@ pub enum Change {
     FailLookups(Option<Fault>),
     /// Only the lookups that would label a server fail.
     FailLabels(Option<Fault>),
+    /// Agones's allocator cannot write, and loses from its cache what it tries to write.
+    FailWrites(bool),
     PauseStore(u64),
     SlowStore(u64),
     WipeStore,
@@ -104,6 +106,7 @@ pub struct Run {
 
 pub struct ClusterRecord {
     pub requests: Vec<Request>,
+    pub resyncs: usize,
     pub ready: Vec<(u64, usize)>,
     /// When some replica was skipping it, because its breaker had opened on silence.
     pub shunned_at: Vec<u64>,
@@ -297,6 +300,7 @@ impl World {
             (Change::Add(servers), _) => cluster.add_servers(servers),
             (Change::EndMatches, _) => cluster.end_matches(),
             (Change::Down(is_down), _) => cluster.state().is_down = is_down,
+            (Change::FailWrites(fails), _) => cluster.state().fails_writes = fails,
             (Change::Fail(fault), _) => cluster.state().fault = fault,
             (Change::FailNext(fault), _) => cluster.state().next_faults.push_back(fault),
             (Change::FailLookups(fault), _) => cluster.state().lookup_fault = fault,
@@ -324,6 +328,7 @@ impl World {
             let (allocated, state) = (cluster.allocated(), cluster.state());
             ClusterRecord {
                 requests: state.requests.clone(),
+                resyncs: state.resyncs,
                 ready: state.ready.clone(),
                 shunned_at: state.shunned_at.clone(),
                 allocated,

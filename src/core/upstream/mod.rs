@@ -15,6 +15,7 @@ mod listing;
 mod lookups;
 mod outcome;
 mod registry;
+mod resync;
 mod route;
 mod sent;
 mod stalls;

@@ -55,10 +55,6 @@ fn rooms(server: &Value) -> usize {
         .unwrap() as usize
 }
 
-fn is_orphaned(server: &Value) -> bool {
-    server["metadata"]["labels"]["allocgate.dev/attempt"] == "orphaned"
-}
-
 fn name_of(server: &Value) -> &str {
     server["metadata"]["name"].as_str().unwrap()
 }

@@ -5,31 +5,8 @@ use super::*;
 /// From when this returns, the API server answers 500 to the agent's writes in this cluster, and to
 /// nobody else's. The cluster must have a running match.
 async fn break_writes(cluster: &LiveCluster, agent: &LiveAgent) {
-    let nobody = ReservedPort::default();
-    let webhook = json!({
-        "name": "broken.example.com",
-        "admissionReviewVersions": ["v1"],
-        "sideEffects": "None",
-        "clientConfig": {"url": format!("https://{}", nobody.address)},
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": cluster.name}},
-        "matchConditions": [{
-            "name": "agent",
-            "expression": "request.options.?fieldManager.orValue('') == 'allocgate-agent'",
-        }],
-        "rules": [{
-            "apiGroups": ["agones.dev"],
-            "apiVersions": ["v1"],
-            "operations": ["UPDATE"],
-            "resources": ["gameservers"],
-        }],
-    });
-    let configuration = json!({
-        "apiVersion": "admissionregistration.k8s.io/v1",
-        "kind": "ValidatingWebhookConfiguration",
-        "metadata": {"name": cluster.name},
-        "webhooks": [webhook],
-    });
-    cluster.api.create(None, configuration).await;
+    let by_agent = "request.options.?fieldManager.orValue('') == 'allocgate-agent'";
+    cluster.fail_writes(by_agent).await;
     let any_match = json!([{"gameServerState": "ALLOCATED"}]);
     let write = agent.call().field("gameServerSelectors", any_match);
     eventually("the webhook to take effect", async || {

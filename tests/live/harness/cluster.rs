@@ -47,6 +47,10 @@ pub fn fleet(name: &str, replicas: usize, mut server_spec: Value) -> Value {
     })
 }
 
+pub fn is_orphaned(server: &Value) -> bool {
+    server["metadata"]["labels"]["allocgate.dev/attempt"] == "orphaned"
+}
+
 impl LiveAllocator {
     /// With Agones's defaults but for these flags, such as `--allocation-batch-wait-time=10ms`.
     pub async fn start(flags: &[&str]) -> Self {
@@ -175,6 +179,41 @@ impl LiveCluster {
             http::Request::patch(path).header("content-type", "application/apply-patch+yaml");
         let request = request.body(object.to_string().into()).unwrap();
         self.api.0.request(request).await.unwrap()
+    }
+
+    /// Soon after this, the API server answers 500 to the writes to servers that meet this CEL condition.
+    pub async fn fail_writes(&self, condition: &str) {
+        let nobody = ReservedPort::default();
+        let webhook = json!({
+            "name": "broken.example.com",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "clientConfig": {"url": format!("https://{}", nobody.address)},
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": self.name}},
+            "matchConditions": [{"name": "chosen", "expression": condition}],
+            "rules": [{
+                "apiGroups": ["agones.dev"],
+                "apiVersions": ["v1"],
+                "operations": ["UPDATE"],
+                "resources": ["gameservers"],
+            }],
+        });
+        let configuration = json!({
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": "ValidatingWebhookConfiguration",
+            "metadata": {"name": self.name},
+            "webhooks": [webhook],
+        });
+        self.api.create(None, configuration).await;
+    }
+
+    pub async fn allow_writes(&self) {
+        let all = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+        let path = format!("{all}/{}", self.name);
+        self.api
+            .send(Method::DELETE, &path, &json!({}))
+            .await
+            .unwrap();
     }
 
     /// There is no garbage collector, so a deleted Fleet leaves its servers.

@@ -33,7 +33,7 @@ pub use self::{
     agones::{Agones, agones_source, read_agones_objects},
     api::Api,
     autoscaler::{autoscaler, webhook},
-    cluster::{LiveAllocator, LiveCluster, Reaper, fleet},
+    cluster::{LiveAllocator, LiveCluster, Reaper, fleet, is_orphaned},
     history::History,
     node::{MATCH_SECONDS, ON_NODE, RESERVES, START_SECONDS, add_node},
     relay::Relay,

@@ -137,12 +137,10 @@ async fn send_until_sure<'c>(
             must_look = true;
             continue;
         }
-        match schedule::for_match(&tally) {
-            Some(next) => sleep_until(next.min(call.options.deadline)).await,
-            None if tally.shows_match_ended() => return Break(Err(wanted.why_not_found(&tally))),
-            None => return Continue(Failure::Unavailable(NO_ROUTE)),
+        if let Some(next) = schedule::for_match(&tally) {
+            sleep_until(next.min(call.options.deadline)).await;
         }
-        must_look = call.request.has_actions() && tally.misses_anywhere() >= misses_before_a_lookup;
+        must_look = tally.misses_anywhere() >= misses_before_a_lookup;
     }
 }
 

@@ -1,5 +1,6 @@
 mod agents;
 mod edits;
+mod failed_writes;
 mod failover;
 mod in_doubt;
 mod keys_and_lookups;
