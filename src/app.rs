@@ -20,7 +20,7 @@ use allocgate_core::{
     idempotency::{self, Keys},
     queues,
     recovery::Recovery,
-    store::{self, Store},
+    store::{self, Store, roster::Roster},
     upstream::Upstreams,
 };
 use allocgate_net::listener::{self, BindError};
@@ -98,6 +98,7 @@ pub struct Running {
     gateway: Arc<Gateway>,
     edge: Arc<Edge>,
     admin_state: Arc<Admin>,
+    shared_scaling: Option<(Arc<Scaling>, Arc<Roster>)>,
     readiness_shutdown: Duration,
     /// Watches, tasks and threads, each of which ends when it is dropped.
     _background: Vec<Box<dyn Any + Send + Sync>>,
@@ -179,10 +180,13 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
     background.push(watch_policies(&settings.routing, publisher).await?);
     warn_about(&settings);
 
-    let mut scaling_address = None;
+    let (mut scaling_address, mut shared_scaling) = (None, None);
     if let Some((scaling, listener)) = scaling.zip(scaling_listener) {
         scaling_address = Some(listener.local_addr()?);
-        let peers = store.roster("scaling", Scaling::SHARE_LIFETIME);
+        let peers = store
+            .roster("scaling", Scaling::SHARE_LIFETIME)
+            .map(Arc::new);
+        shared_scaling = peers.clone().map(|peers| (scaling.clone(), peers));
         let tasks = [
             tokio::spawn(scaling.clone().keep_up(peers)),
             tokio::spawn(scaling.serve(listener, tls.clone())),
@@ -238,6 +242,7 @@ pub async fn start(settings: Settings) -> Result<Running, StartError> {
         gateway,
         edge,
         admin_state,
+        shared_scaling,
         readiness_shutdown: settings.readiness_shutdown,
         _background: background,
     })
@@ -344,7 +349,12 @@ impl Running {
         let limit = settings.total_timeout + settings.rules.attempt_timeout;
         self.edge.drain(limit, || self.gateway.in_flight()).await;
         self.gateway.keys.shut_down();
-        self.gateway.recovery.shut_down().await;
+        let leave_scaling = async {
+            if let Some((scaling, peers)) = &self.shared_scaling {
+                scaling.leave(&**peers).await;
+            }
+        };
+        tokio::join!(self.gateway.recovery.shut_down(), leave_scaling);
         let gateway = self.gateway.clone();
         let _ = tokio::task::spawn_blocking(move || gateway.observer.flush()).await;
         tracing::info!("stopped");

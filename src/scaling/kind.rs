@@ -111,11 +111,10 @@ impl Kind {
             sharing: None,
             by_selector: choices.iter().any(|choice| choice.by_selector),
         })?;
-        // Callers put their strictest selectors first, so the last one says how full a match can get.
-        let (mut bytes, mut for_running_matches) = (0, None);
+        let (mut bytes, mut for_running_matches) = (0, Vec::new());
         for selector in selectors.take(MAX_SELECTORS) {
             if selector.game_server_state() == GameServerState::Allocated {
-                for_running_matches = Some(selector);
+                for_running_matches.push(selector);
             } else {
                 bytes += selector.encoded_len();
                 if bytes > MAX_SELECTOR_BYTES {
@@ -124,7 +123,9 @@ impl Kind {
                 kind.selectors.push(selector.into());
             }
         }
-        kind.sharing = for_running_matches.map(|selector| Sharing::of(&selector, &request()));
+        if !for_running_matches.is_empty() {
+            kind.sharing = Some(Sharing::of(&for_running_matches, &request()));
+        }
         (!kind.selectors.is_empty()).then_some(kind)
     }
 

@@ -197,7 +197,7 @@ impl Scaling {
 
     /// Plans, and trades shares with the other replicas, until it is dropped. The two run side by
     /// side, so that a slow Redis delays no plan.
-    pub async fn keep_up(self: Arc<Self>, peers: Option<impl Peers>) {
+    pub async fn keep_up(self: Arc<Self>, peers: Option<Arc<impl Peers>>) {
         let planning = async {
             loop {
                 let began = Instant::now();
@@ -208,11 +208,17 @@ impl Scaling {
         let exchanging = async {
             while let Some(peers) = &peers {
                 let began = Instant::now();
-                self.exchange(peers).await;
+                self.exchange(&**peers).await;
                 pause_after(began).await;
             }
         };
         tokio::join!(planning, exchanging);
+    }
+
+    /// Tells the other replicas that this one's calls have ended. Their callers will wait elsewhere now,
+    /// and would count twice until this replica's last share expired.
+    pub async fn leave(self: &Arc<Self>, peers: &impl Peers) {
+        let _ = tokio::time::timeout(PAUSE.1, self.exchange(peers)).await;
     }
 
     fn plan_and_warn(&self) {

@@ -132,13 +132,9 @@ impl Planner {
     /// An edit can leave calls without a fleet after they have begun to wait, and no event tells of that.
     fn note_unmatched_waiting(&mut self, now: Seconds) {
         for kind in self.waiting.keys() {
-            if !self
-                .paths
-                .get(now, kind, &self.fleets)
-                .is_met(now, &self.fleets)
-                && let Some(entry) = self.unmatched.add_waiting(now, kind, &self.waiting)
-            {
-                self.unmatched_calls += u64::from(entry.waiting(&self.own_waiting));
+            let path = self.paths.get(now, kind, &self.fleets);
+            if !path.is_met(now, &self.fleets) {
+                self.unmatched.add_waiting(now, kind, &self.waiting);
             }
         }
     }

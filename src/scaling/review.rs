@@ -94,6 +94,8 @@ struct WholeStatus {
 struct Total {
     capacity: f64,
     allocated_capacity: f64,
+    count: f64,
+    allocated_count: f64,
 }
 
 /// The review's `uid`, and its report. The error is the cause.
@@ -121,28 +123,41 @@ pub fn read(cluster: &str, query: &str, body: &[u8]) -> Result<(String, Report),
         limits,
         status: request.status.servers,
         fleet_labels: first_few(labels, |(key, value)| key.len() + value.len()).collect(),
-        unused_capacity: unused_capacity(&request.status),
-        capacities: capacities(request.status),
+        unused_capacity: request.status.unused_capacity(),
+        capacities: request.status.capacities(),
     };
     Ok((request.uid, report))
 }
 
-fn unused_capacity(status: &WholeStatus) -> Option<f64> {
-    let servers = f64::from(status.servers.replicas) - f64::from(status.servers.allocated_replicas);
-    let totals = status.lists.iter().chain(&status.counters).flatten();
-    let capacities = totals.map(|(_, total)| total.capacity - total.allocated_capacity);
-    Some(capacities.sum::<f64>() / servers).filter(|mean| servers > 0.0 && mean.is_finite())
-}
+impl WholeStatus {
+    /// The mean of a server that is not Allocated, if there is one. `total` is of all such servers.
+    fn per_unused_server(&self, total: f64) -> Option<f64> {
+        let servers = (self.servers.replicas).saturating_sub(self.servers.allocated_replicas);
+        Some(total / f64::from(servers)).filter(|mean| mean.is_finite())
+    }
 
-fn capacities(status: WholeStatus) -> BTreeMap<Room, f64> {
-    let servers = f64::from(status.servers.replicas);
-    let lists = status.lists.into_iter().flatten();
-    let counters = status.counters.into_iter().flatten();
-    let rooms = (lists.map(|(name, total)| (Room::list(&name), total.capacity)))
-        .chain(counters.map(|(name, total)| (Room::counter(&name), total.capacity)))
-        .filter(|(_, capacity)| servers > 0.0 && *capacity > 0.0)
-        .map(|(room, capacity)| (room, capacity / servers));
-    first_few(rooms, |(room, _)| room.as_str().len()).collect()
+    fn unused_capacity(&self) -> Option<f64> {
+        let totals = self.lists.iter().chain(&self.counters).flatten();
+        self.per_unused_server(
+            totals
+                .map(|(_, it)| it.capacity - it.allocated_capacity)
+                .sum(),
+        )
+    }
+
+    fn capacities(&self) -> BTreeMap<Room, f64> {
+        let mean = |total: &Total| total.capacity / f64::from(self.servers.replicas);
+        let first_count = |it: &Total| {
+            self.per_unused_server(it.count - it.allocated_count)
+                .unwrap_or(mean(it))
+        };
+        let (lists, counters) = (self.lists.iter().flatten(), self.counters.iter().flatten());
+        let rooms = (lists.map(|(name, total)| (Room::list(name), mean(total))))
+            .chain((counters.clone()).map(|(name, total)| (Room::counter(name), mean(total))))
+            .chain(counters.map(|(name, total)| (Room::countdown(name), first_count(total))))
+            .filter(|(_, capacity)| capacity.is_finite() && *capacity > 0.0);
+        first_few(rooms, |(room, _)| room.as_str().len()).collect()
+    }
 }
 
 fn first_few<T>(all: impl Iterator<Item = T>, bytes: fn(&T) -> usize) -> impl Iterator<Item = T> {

@@ -10,20 +10,23 @@ const MAX_ROOM_BYTES: usize = 256;
 
 /// The lists and counters in which the call takes seats.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Sharing(Vec<(Room, Take)>);
+pub struct Sharing {
+    rooms: Vec<(Room, Take)>,
+    /// The call changes none of them, and only asks for free seats that the game will fill.
+    only_asks: bool,
+}
 
 /// The name of a list or of a counter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Room(String);
 
-/// What a call asks of one room. As in Agones's selectors, zero stands for what it does not say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Take {
-    added: i64,
+    seats: i64,
     /// The capacity that the call gives a new match, in place of the template's.
-    capacity: i64,
-    min_available: i64,
-    max_count: i64,
+    capacity: Option<i64>,
+    /// The call joins no match whose count is above this.
+    max_count: Option<i64>,
 }
 
 impl Room {
@@ -35,66 +38,121 @@ impl Room {
         Self(format!("counter:{name}"))
     }
 
+    /// A counter of free seats, which calls decrement. Its capacity is the count that it starts with.
+    pub fn countdown(name: &str) -> Self {
+        Self(format!("countdown:{name}"))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
 }
 
 impl Sharing {
-    /// `selector` is the call's selector for running matches.
-    pub fn of(selector: &pb::GameServerSelector, request: &pb::AllocationRequest) -> Self {
-        let mut rooms = BTreeMap::<Room, Take>::new();
-        for (name, action) in &request.lists {
-            let take = rooms.entry(Room::list(name)).or_default();
-            take.added = action.add_values.len() as i64;
-            take.capacity = action.capacity.unwrap_or(0);
-        }
-        for (name, action) in &request.counters {
-            let take = rooms.entry(Room::counter(name)).or_default();
-            take.added = action.amount_to("Increment");
-            take.capacity = action.capacity.unwrap_or(0);
-        }
-        for (name, asked) in &selector.lists {
-            rooms.entry(Room::list(name)).or_default().min_available = asked.min_available;
-        }
-        for (name, asked) in &selector.counters {
-            let take = rooms.entry(Room::counter(name)).or_default();
-            (take.min_available, take.max_count) = (asked.min_available, asked.max_count);
-        }
-        rooms.retain(|room, take| take.seats().is_some() && room.0.len() <= MAX_ROOM_BYTES);
-        Self(rooms.into_iter().take(MAX_ROOMS).collect())
+    /// `selectors` are the call's selectors for running matches.
+    pub fn of(selectors: &[pb::GameServerSelector], request: &pb::AllocationRequest) -> Self {
+        let changed = usable(changed_rooms(selectors, request));
+        let only_asks = changed.is_empty();
+        let rooms = match only_asks {
+            true => usable(asked_rooms(selectors)),
+            false => changed,
+        };
+        Self { rooms, only_asks }
     }
 
     pub fn takes_seats(&self) -> bool {
-        !self.0.is_empty()
+        !self.rooms.is_empty()
     }
 
-    /// How many of the calls fill a server, going by the room that fills first. It is `None` if
-    /// neither the call nor the `reported` capacities tell the size of any.
+    /// How many of the calls fill a server. It is `None` if neither the call nor the `reported`
+    /// capacities tell the size of any room.
     pub fn calls_per_server(&self, reported: &BTreeMap<Room, f64>) -> Option<f64> {
-        let rooms = self.0.iter();
+        let rooms = self.rooms.iter();
         let calls = rooms.filter_map(|(room, take)| take.calls(reported.get(room).copied()));
-        calls.reduce(f64::min)
+        // A small counter that a call only asks about is usually a flag, such as "not started".
+        calls.reduce(if self.only_asks { f64::max } else { f64::min })
     }
 }
 
 impl Take {
-    /// If the call adds nothing, the game is taken to fill the free seats that it asks for.
-    fn seats(&self) -> Option<f64> {
-        given(self.added).or(given(self.min_available))
+    fn of(seats: i64) -> Self {
+        Self {
+            seats,
+            ..Self::default()
+        }
     }
 
     /// A party is never split, so the seats that are too few for another stay empty.
     fn calls(&self, reported_capacity: Option<f64>) -> Option<f64> {
-        let capacity = given(self.capacity).or(reported_capacity);
-        let needs_free = self.added.max(self.min_available) as f64;
-        let by_capacity = capacity.map(|capacity| capacity.round() - needs_free);
-        let limits = by_capacity.into_iter().chain(given(self.max_count));
-        let fullest_to_join = limits.reduce(f64::min)?;
-        Some((fullest_to_join / self.seats()?).floor().max(0.0) + 1.0)
+        let seats = self.seats as f64;
+        let capacity = self.capacity.map(|it| it as f64).or(reported_capacity);
+        let by_selector = self.max_count.map(|count| count as f64 + seats);
+        let most = capacity.into_iter().chain(by_selector).reduce(f64::min)?;
+        Some((most.round() / seats).floor().max(1.0))
     }
 }
 
-fn given(number: i64) -> Option<f64> {
-    (number > 0).then_some(number as f64)
+fn changed_rooms(
+    selectors: &[pb::GameServerSelector],
+    request: &pb::AllocationRequest,
+) -> BTreeMap<Room, Take> {
+    let mut rooms = BTreeMap::new();
+    let is_tested = |name: &String| {
+        (selectors.iter()).any(|it| it.lists.contains_key(name) || it.counters.contains_key(name))
+    };
+    // A list may hold tags, such as the teams, which repeat and take no room. If the selectors test
+    // some of what the call changes, the other lists are taken to be of that kind.
+    let tests_any = request
+        .lists
+        .keys()
+        .chain(request.counters.keys())
+        .any(is_tested);
+    for (name, action) in request
+        .lists
+        .iter()
+        .filter(|it| !tests_any || is_tested(it.0))
+    {
+        let (capacity, seats) = (action.capacity, action.add_values.len() as i64);
+        rooms.insert(
+            Room::list(name),
+            Take {
+                capacity,
+                ..Take::of(seats)
+            },
+        );
+    }
+    for (name, action) in &request.counters {
+        // Zero is no maximum, and one selector without a maximum lets the match fill up.
+        let maxima = selectors.iter().map(|selector| {
+            let asked = selector.counters.get(name)?;
+            Some(asked.max_count).filter(|count| *count > 0)
+        });
+        let raised = Take {
+            seats: action.amount_to("Increment"),
+            capacity: action.capacity,
+            max_count: maxima.reduce(|one, other| Some(one?.max(other?))).flatten(),
+        };
+        rooms.insert(Room::counter(name), raised);
+        rooms.insert(
+            Room::countdown(name),
+            Take::of(action.amount_to("Decrement")),
+        );
+    }
+    rooms
+}
+
+fn asked_rooms(selectors: &[pb::GameServerSelector]) -> BTreeMap<Room, Take> {
+    let asked = selectors.iter().flat_map(|selector| {
+        let (lists, counters) = (selector.lists.iter(), selector.counters.iter());
+        (lists.map(|(name, it)| (Room::list(name), it.min_available)))
+            .chain(counters.map(|(name, it)| (Room::counter(name), it.min_available)))
+    });
+    let asked = asked.filter(|(_, seats)| *seats > 0);
+    BTreeMap::from_iter(asked.map(|(room, seats)| (room, Take::of(seats))))
+}
+
+fn usable(rooms: BTreeMap<Room, Take>) -> Vec<(Room, Take)> {
+    let rooms = rooms.into_iter();
+    let usable = rooms.filter(|(room, take)| take.seats > 0 && room.0.len() <= MAX_ROOM_BYTES);
+    usable.take(MAX_ROOMS).collect()
 }

@@ -90,21 +90,15 @@ impl Unmatched {
         }
     }
 
-    /// Gives waiting calls an entry if they have none, and returns it. It displaces no other entry,
-    /// or a flood's calls would do so in every plan.
-    pub fn add_waiting(
-        &mut self,
-        now: Seconds,
-        kind: &Arc<Kind>,
-        waiting: &ByKind,
-    ) -> Option<&Entry> {
-        if self.0.len() == MAX_ENTRIES.get() || self.0.contains(&Self::key(kind)) {
-            return None;
+    /// Gives waiting calls an entry if they have none. It displaces no other entry, or a flood's calls
+    /// would do so in every plan.
+    pub fn add_waiting(&mut self, now: Seconds, kind: &Arc<Kind>, waiting: &ByKind) {
+        if self.0.len() < MAX_ENTRIES.get() && !self.0.contains(&Self::key(kind)) {
+            let mut entry = Entry::new(now, kind);
+            let calls = entry.waiting(waiting);
+            (entry.calls, entry.recent_calls) = (calls.into(), calls.into());
+            self.0.put(Self::key(kind), entry);
         }
-        let mut entry = Entry::new(now, kind);
-        let calls = entry.waiting(waiting);
-        (entry.calls, entry.recent_calls) = (calls.into(), calls.into());
-        Some(self.0.get_or_insert(Self::key(kind), || entry))
     }
 
     pub fn key(kind: &Kind) -> (Vec<Selector>, BTreeSet<Pool>) {

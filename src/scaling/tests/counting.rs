@@ -90,7 +90,7 @@ fn waiting_calls_that_an_edit_leaves_without_a_fleet_are_unmatched_at_once() {
         rig.plan();
         assert_eq!(rig.waiting(), [0]);
         let unmatched = Vec::from_iter(rig.planner.unmatched.entries().map(|it| it.calls));
-        assert_eq!((unmatched, rig.planner.unmatched_calls), (vec![3], 3));
+        assert_eq!(unmatched, [3]);
     }
 }
 

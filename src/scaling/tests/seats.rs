@@ -40,6 +40,7 @@ fn lobbies(status: Status, players: u32, seats: u32) -> Report {
         json!({"players": total(players)}),
         json!({"seats": total(seats)}),
     );
+    status["counters"]["seats"]["count"] = 3.into();
     let request = json!({"uid": "1", "name": "arena", "namespace": "games", "status": status});
     let body = json!({"request": request}).to_string();
     review::read("a", ROOMY, body.as_bytes()).unwrap().1
@@ -134,29 +135,32 @@ fn a_join_among_plain_calls_does_not_multiply_them() {
 
 #[test]
 fn a_server_holds_as_many_whole_parties_as_the_first_limit_allows() {
-    let seat = json!({"action": "Increment", "amount": 1});
-    let (mut both, mut sets_capacity) = (adding(1), adding(1));
-    both["counters"] = json!({"seats": seat});
+    let counting = |action| json!({"counters": {"seats": {"action": action, "amount": 1}}});
+    let (mut both, mut sets_capacity, mut tagged) = (adding(1), adding(1), adding(25));
+    both["counters"] = counting("Increment")["counters"].take();
     sets_capacity["lists"]["players"]["capacity"] = 6.into();
-    let (any, counting) = (json!({}), json!({"counters": {"seats": seat}}));
+    tagged["lists"]["teams"] = json!({"addValues": ["red"], "capacity": 2});
     let counter = |conditions: Value| json!({"counters": {"seats": conditions}});
-    let nearly_empty = counter(json!({"maxCount": 1}));
-    // The list holds 100, and the counter 4.
+    let (any, nearly_empty) = (json!({}), counter(json!({"maxCount": 1})));
+    let has_room = json!({"lists": {"players": {"minAvailable": 25}}});
+    let mut has_room_and_flag = counter(json!({"minAvailable": 4}));
+    has_room_and_flag["lists"] = has_room["lists"].clone();
+    // The list holds 100. The counter holds 4, and starts at 3.
     for (request, conditions, per_server) in [
-        (both, vec![any.clone()], 4),
-        (sets_capacity, vec![any.clone()], 6),
-        (adding(60), vec![any.clone()], 1),
-        (adding(40), vec![any.clone()], 2),
-        (adding(1), vec![counter(json!({"minAvailable": 1}))], 4),
-        (
-            counting.clone(),
-            vec![counter(json!({"minAvailable": 2}))],
-            3,
-        ),
-        (counting.clone(), vec![nearly_empty.clone()], 2),
-        (counting, vec![nearly_empty, any], 4),
+        (both.clone(), vec![&any], 4),
+        (both, vec![&has_room], 4),
+        (sets_capacity, vec![&any], 6),
+        (adding(60), vec![&any], 1),
+        (adding(40), vec![&any], 2),
+        (tagged, vec![&has_room], 4),
+        (adding(25), vec![&has_room_and_flag], 4),
+        (json!({}), vec![&has_room_and_flag], 4),
+        (counting("Increment"), vec![&nearly_empty], 2),
+        (counting("Increment"), vec![&nearly_empty, &any], 4),
+        (counting("Increment"), vec![&any, &nearly_empty], 4),
+        (counting("Decrement"), vec![&any], 3),
     ] {
-        let mut rig = rig(&[]);
+        let (mut rig, conditions) = (rig(&[]), Vec::from_iter(conditions.into_iter().cloned()));
         rig.wait(&backfill_kind(request.clone(), &conditions), 24);
         rig.answer(lobbies(status(0, 1, 0), 100, 4));
         assert_eq!(rig.waiting(), [24 / per_server], "{request} {conditions:?}");

@@ -29,6 +29,28 @@ async fn demand_is_summed_and_a_dead_replicas_share_expires() {
 
 #[needs(curl, redis)]
 #[tokio::test]
+async fn a_replica_that_stops_leaves_no_waiting_calls_in_its_share() {
+    let (eu, redis) = (Cluster::start("eu", 0), Redis::start().await);
+    let setup = Gateway::with(&[scaled(&eu)]).flag(SCALING_PORT);
+    let gateway = setup.flag(redis.flag()).start().await;
+    let share = async || {
+        redis
+            .cli(&["ZRANGE", "allocgate:roster:scaling", "0", "-1"])
+            .await
+    };
+    let _calls = wait(gateway.call(), 4);
+    eventually("the calls to be shared", async || {
+        share().await.contains(r#""waiting":4"#)
+    })
+    .await;
+    gateway.signal("TERM");
+    assert!(gateway.exited().await.success());
+    let last = share().await;
+    assert!(last.contains(r#""waiting":0"#), "{last}");
+}
+
+#[needs(curl, redis)]
+#[tokio::test]
 async fn a_keys_retries_on_two_replicas_are_one_call() {
     let (eu, redis) = (Cluster::start("eu", 0), Redis::start().await);
     let (one, two) = two(&[scaled(&eu)], &redis).await;
