@@ -18,7 +18,9 @@ async fn break_writes(eu: &LiveCluster) {
 async fn no_match_is_called_ended_while_writes_fail_or_afterwards() {
     let eu = LiveCluster::start("failed-writes").await;
     eu.add_fleet(fleet("arena", 4, json!({}))).await;
-    let gateway = Gateway::start(&[eu.policy()]).await;
+    let second_copy = LiveAllocator::start(&[]).await;
+    let both = vec![eu.allocator.endpoint(), second_copy.endpoint()];
+    let gateway = Gateway::start(&[eu.policy().connection("allocationEndpoints", both)]).await;
     let keyed = || gateway.call().header("idempotency-key", "match");
     let plain = || gateway.call().grpc();
     let (found, joined, released, _) = tokio::join!(keyed().grpc(), plain(), plain(), plain());

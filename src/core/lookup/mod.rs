@@ -29,7 +29,7 @@ use tokio::time::{Instant, sleep_until};
 
 pub use self::{
     sent_attempt::{SentAttempt, wall_clock},
-    tally::{LookupEnd, MISSES_FOR_AN_ATTEMPT, Tally},
+    tally::{LookupEnd, MISSES_BEFORE_RESYNC, MISSES_FOR_AN_ATTEMPT, Tally},
 };
 use crate::{
     routing::{Outcome, timing::OVERDUE},
@@ -64,7 +64,7 @@ impl Search {
             lookup,
             purpose,
             time_limit: OVERDUE,
-            misses_before_resync: tally::MISSES_FOR_A_MATCH - 1,
+            misses_before_resync: MISSES_BEFORE_RESYNC,
             tally: Mutex::default(),
         }
     }
@@ -108,16 +108,16 @@ impl Search {
     /// Makes one lookup. It tries the ways in their order, until one gives an answer that counts.
     /// Two at once could reach one allocator, where one would hide the server from the other.
     pub async fn once(&self, ways: &[Way]) -> Option<Found> {
-        let needs_resync = self.needs_resync();
+        let missing_since = self.tally.lock().missing_since(self.misses_before_resync);
         self.tally.lock().begin(Instant::now());
         let mut failure = ways.is_empty().then(|| NO_ROUTE.to_owned());
         let mut answer = None;
         for way in ways {
             let (route, is_same_cluster) = (&way.route, way.is_same_cluster);
             let looked = route.look_up(self.lookup, self.wanted, self.purpose, self.time_limit);
-            let Looked { outcome, is_exact } = match needs_resync {
-                true => Box::pin(route.with_resyncs(looked)).await,
-                false => looked.await,
+            let Looked { outcome, is_exact } = match missing_since {
+                Some(since) => Box::pin(route.with_resyncs(since, looked)).await,
+                None => looked.await,
             };
             match outcome {
                 Outcome::Allocated(server) if is_exact || !self.runs_a_later_match(&server) => {
@@ -139,11 +139,6 @@ impl Search {
         let end = answer.or(failure.map(LookupEnd::Failed));
         (self.tally.lock()).end(end.unwrap_or(LookupEnd::MissElsewhere), Instant::now());
         None
-    }
-
-    fn needs_resync(&self) -> bool {
-        let tally = self.tally.lock();
-        tally.misses >= self.misses_before_resync && !tally.is_surely_absent
     }
 
     /// Whether Agones's allocator chose this server by a share label from an earlier match.

@@ -9,6 +9,8 @@ use crate::upstream::Way;
 /// Agones's batches gives it to one of them, and the others miss. They take turns, so a live server
 /// is not missed this often unless about as many replicas want it at once.
 pub const MISSES_FOR_A_MATCH: usize = 10;
+/// Only the last of those lookups needs a resync.
+pub const MISSES_BEFORE_RESYNC: usize = MISSES_FOR_A_MATCH - 1;
 /// Nobody else asks for a server that was never handed over, but of two lookups at once, one may miss.
 pub const MISSES_FOR_AN_ATTEMPT: usize = 2;
 
@@ -85,6 +87,12 @@ impl Tally {
 
     pub fn misses_anywhere(&self) -> usize {
         self.misses + self.misses_elsewhere
+    }
+
+    /// When the misses began, if Agones's allocator has given at least so many.
+    pub fn missing_since(&self, misses: usize) -> Option<Instant> {
+        let (first, _) = self.missed_between?;
+        (self.misses >= misses && !self.is_surely_absent).then_some(first)
     }
 
     /// The error with which the latest lookup failed, if it did.

@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Method, Place, Route, Stream, failures::Access, outcome, resync::Resyncs};
+use super::{Method, Place, Route, Stream, failures::Access, outcome};
 use crate::routing::{Evidence, Outcome, timing::BURST_ANSWER};
 
 /// This many in each batch are about what an allocator can serve.
@@ -57,7 +57,6 @@ pub(super) struct Lookups {
     /// A *blind* join is sent before any lookup has seen its server, so its match may have ended.
     /// Such joins get a quarter of `allocgate.dev/max-in-flight`.
     blind_joins: Semaphore,
-    pub resyncs: Resyncs,
 }
 
 /// Which label to select by, and its value.
@@ -81,7 +80,6 @@ impl Lookups {
             callers: Semaphore::new(limit),
             finds: Mutex::default(),
             blind_joins: Semaphore::new(quarter),
-            resyncs: Resyncs::default(),
         })
     }
 
@@ -242,16 +240,14 @@ impl Route {
         }
     }
 
-    pub(super) async fn connect_for_lookup(&self) -> Result<Stream, String> {
-        let allocator = (self.without_ejected()).map_or_else(|| self.allocator.clone(), Ok)?;
-        allocator.connect().await
-    }
-
     /// The route has failed unless the lookup gets a usable answer, so also if it is dropped.
     async fn exchange(&self, frame: Bytes, access: Access) -> Result<Looked, String> {
         let sent_at = Instant::now();
         let count_as_failure = guard((), |()| self.failures.failed(access, sent_at));
-        let Stream { address, send } = self.connect_for_lookup().await?;
+        let allocator = self
+            .without_ejected()
+            .map_or_else(|| self.allocator.clone(), Ok)?;
+        let Stream { address, send } = allocator.connect().await?;
         let headers = HeaderMap::from_iter([(headers::VIA.clone(), self.via.clone())]);
         let mut reply = send(Method::Allocate, headers, frame);
         let reply = match timeout(BURST_ANSWER, &mut reply).await {

@@ -148,6 +148,7 @@ impl Upstreams {
             local: spec.local,
             is_retired: false,
             failures: Arc::default(),
+            resyncs: Arc::default(),
             ejections: Arc::default(),
             former_endpoints: Arc::default(),
             lookups,

@@ -4,84 +4,113 @@
 //! the API server restarts, the server stays out until it next changes. Agones then tries again, and
 //! answers "no server". It has no call to mend this, but it rebuilds the cache whenever a request expires
 //! before its batch. So a *resync* is a request for no server, with almost no time to live.
+//!
+//! A resync also puts back the servers that are being written, which makes other requests collide. So a
+//! cluster whose writes are known to work gets as few as will do.
 
 use std::time::Duration;
 
 use allocgate_api::{Lookup, grpc, headers};
+use futures_util::future::join_all;
 use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Method, Route, outcome};
+use super::{Method, Route, Stream, outcome};
 use crate::routing::Outcome;
 
 const TIME_TO_LIVE: Duration = Duration::from_millis(2);
 /// A batch may begin within that time, and answer the request in place of letting it expire.
 const TRIES: usize = 3;
-/// Agones logs each resync as an error, so searches that want one at about the same time share it.
+/// Searches that want a resync at about the same time share it.
 const LEAST_GAP: Duration = Duration::from_millis(50);
 /// Agones tries a failed write five times, each in a later batch. This pause puts a resync between any
 /// two, unless the operator has shortened the batch pause.
 const BETWEEN_TRIES: Duration = Duration::from_millis(400);
 
-/// When a cluster was last sent a resync.
+/// A route's latest resync.
 #[derive(Default)]
-pub(super) struct Resyncs(Mutex<Option<Instant>>);
+pub(super) struct Resyncs(Mutex<Option<Resync>>);
+
+struct Resync {
+    at: Instant,
+    /// When the route had last given a server by then, and so had written to one.
+    served_at: Instant,
+}
 
 impl Resyncs {
-    fn take_turn(&self) -> bool {
-        let (mut latest, now) = (self.0.lock(), Instant::now());
-        let is_due = latest.is_none_or(|at| now >= at + LEAST_GAP);
+    /// One resync after a write that worked is enough for all the searches that were missing before it.
+    fn take_turn(&self, missing_since: Instant, served_at: Instant) -> bool {
+        let (mut latest, at) = (self.0.lock(), Instant::now());
+        let is_enough = |it: &Resync| it.served_at > missing_since || at < it.at + LEAST_GAP;
+        let is_due = !latest.as_ref().is_some_and(is_enough);
         if is_due {
-            *latest = Some(now);
+            *latest = Some(Resync { at, served_at });
         }
         is_due
     }
 }
 
 impl Route {
-    /// Runs a lookup after a resync.
+    /// Runs a request for a server that has been missing since that time, after a resync.
     ///
-    /// If writes still fail, the lookup loses its server again. Further resyncs let Agones pick that server
+    /// If writes still fail, the request loses its server again. Further resyncs let Agones pick that server
     /// at each try, so that it ends with an error and not with a miss.
-    pub async fn with_resyncs<T>(&self, lookup: impl Future<Output = T>) -> T {
-        self.resync().await;
+    pub async fn with_resyncs<T>(
+        &self,
+        missing_since: Instant,
+        request: impl Future<Output = T>,
+    ) -> T {
+        self.resync(missing_since).await;
         let keep_resyncing = async {
             sleep(BETWEEN_TRIES).await;
             loop {
-                tokio::join!(self.resync(), sleep(BETWEEN_TRIES));
+                tokio::join!(self.resync(missing_since), sleep(BETWEEN_TRIES));
             }
         };
         tokio::select! {
             biased;
-            looked = lookup => looked,
+            answer = request => answer,
             never = keep_resyncing => never,
         }
     }
 
-    /// If it fails, so will the lookup.
-    async fn resync(&self) {
-        if self.lookups.resyncs.take_turn() {
-            let _ = timeout(BETWEEN_TRIES, self.send_resync()).await;
+    async fn resync(&self, missing_since: Instant) {
+        let served_at = self.failures.stalls.served_at();
+        if self.resyncs.take_turn(missing_since, served_at) {
+            let _ = timeout(BETWEEN_TRIES, self.resync_every_copy()).await;
         }
     }
 
-    async fn send_resync(&self) -> Result<(), String> {
+    async fn resync_every_copy(&self) {
         for _ in 0..TRIES {
-            let stream = self.connect_for_lookup().await?;
-            let headers = HeaderMap::from_iter([
-                (headers::VIA.clone(), self.via.clone()),
-                (grpc::TIMEOUT.clone(), grpc::timeout_value(TIME_TO_LIVE)),
-            ]);
-            let frame = Lookup::resync_frame(&self.place.namespace);
-            let reply = (stream.send)(Method::Allocate, headers, frame).await;
-            if !matches!(
-                outcome::of_reply(reply, self.source(&stream.address)),
-                Outcome::Empty
-            ) {
-                break;
+            let streams = self.stream_to_each_address().await;
+            let outcomes = join_all(streams.into_iter().map(|it| self.send_resync(it))).await;
+            if !outcomes.iter().any(|it| matches!(it, Outcome::Empty)) {
+                return;
             }
         }
-        Ok(())
+    }
+
+    /// Each copy of the allocator has its own cache, and the next request may go to any.
+    async fn stream_to_each_address(&self) -> Vec<Stream> {
+        let (mut streams, mut rest) = (Vec::<Stream>::new(), self.allocator.clone().ok());
+        while let Some(allocator) = rest
+            && let Ok(stream) = allocator.connect().await
+        {
+            streams.push(stream);
+            rest = allocator.without(streams.iter().map(|it| it.address.clone()).collect());
+        }
+        streams
+    }
+
+    async fn send_resync(&self, Stream { address, send }: Stream) -> Outcome {
+        let headers = HeaderMap::from_iter([
+            (headers::VIA.clone(), self.via.clone()),
+            (grpc::TIMEOUT.clone(), grpc::timeout_value(TIME_TO_LIVE)),
+        ]);
+        let frame = Lookup::resync_frame(&self.place.namespace);
+        let reply = send(Method::Allocate, headers, frame).await;
+        outcome::of_reply(reply, self.source(&address))
     }
 }

@@ -8,7 +8,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     AddressHistory, AddressReport, Allocator, Cluster, Health, InFlightPermit, Stream,
-    ejections::Ejections, failures::Failures, lookups::Lookups, ways::FormerEndpoints,
+    ejections::Ejections, failures::Failures, lookups::Lookups, resync::Resyncs,
+    ways::FormerEndpoints,
 };
 use crate::routing::Outcome;
 
@@ -49,6 +50,7 @@ pub struct Route {
     /// It has left the policies, and is kept for the servers that came through it.
     pub is_retired: bool,
     pub failures: Arc<Failures>,
+    pub(super) resyncs: Arc<Resyncs>,
     pub(super) ejections: Arc<Ejections>,
     pub(super) former_endpoints: Arc<FormerEndpoints>,
     /// The error says why the policy cannot be used, such as a missing secret.

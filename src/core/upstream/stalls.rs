@@ -40,10 +40,13 @@ impl Stalls {
         (self.stalled_until.load().as_deref()).is_some_and(|until| *until > time)
     }
 
+    pub(super) fn served_at(&self) -> Instant {
+        self.created + Duration::from_millis(self.served_at.load(Relaxed))
+    }
+
     /// If other requests got servers meanwhile, only one copy of the allocator hangs.
     pub(super) fn got_no_answer(&self, sent_at: Instant) {
-        let served_at = self.created + Duration::from_millis(self.served_at.load(Relaxed));
-        if sent_at.elapsed() >= HUNG_AFTER && served_at <= sent_at {
+        if sent_at.elapsed() >= HUNG_AFTER && self.served_at() <= sent_at {
             let until = Instant::now() + LONGEST_WRITE;
             self.stalled_until.store(Some(until.into()));
         }

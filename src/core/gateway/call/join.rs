@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     gateway::handles::{Match, ServerLock},
-    lookup::{Found, NO_ROUTE, Tally, schedule},
+    lookup::{Found, MISSES_BEFORE_RESYNC, NO_ROUTE, Tally, schedule},
     routing::{Outcome, Verdict, timing::hedge_time},
 };
 
@@ -117,7 +117,13 @@ async fn send_until_sure<'c>(
             Err(does_not_fit) => return Continue(does_not_fit),
         };
         let began = Instant::now();
-        match send(call, &target, race).await? {
+        let sent = send(call, &target, race);
+        // A join without actions fits any server, so its own misses show that the match has ended.
+        let outcome = match tally.missing_since(MISSES_BEFORE_RESYNC) {
+            Some(since) => Box::pin(way.route.with_resyncs(since, sent)).await,
+            None => sent.await,
+        };
+        match outcome? {
             Outcome::Empty => tally.count_miss(&way, began),
             // Nothing was applied. The match's own endpoint may have been replaced since.
             Outcome::Unreachable(_) | Outcome::Refused(_) | Outcome::Returned(_)
@@ -137,10 +143,12 @@ async fn send_until_sure<'c>(
             must_look = true;
             continue;
         }
-        if let Some(next) = schedule::for_match(&tally) {
-            sleep_until(next.min(call.options.deadline)).await;
+        match schedule::for_match(&tally) {
+            Some(next) => sleep_until(next.min(call.options.deadline)).await,
+            None if tally.shows_match_ended() => return Break(Err(wanted.why_not_found(&tally))),
+            None => return Continue(Failure::Unavailable(NO_ROUTE)),
         }
-        must_look = tally.misses_anywhere() >= misses_before_a_lookup;
+        must_look = call.request.has_actions() && tally.misses_anywhere() >= misses_before_a_lookup;
     }
 }
 

@@ -148,7 +148,7 @@ impl Match {
     }
 
     /// What it means that these lookups have stopped without the server.
-    fn why_not_found(&self, tally: &Tally) -> Failure {
+    pub fn why_not_found(&self, tally: &Tally) -> Failure {
         let may_have_stalled = |(first_miss, _)| {
             (self.ways.iter())
                 .any(|way| way.route.failures.stalls.may_have_stalled_since(first_miss))

@@ -60,3 +60,33 @@ fn ended_matches_cost_few_resyncs_and_none_at_an_agent() {
         assert!(expected.contains(&resyncs), "{speed:?} {finds}: {resyncs}");
     }
 }
+
+#[test]
+fn a_cluster_whose_writes_work_gets_one_resync_for_all_the_searches_at_a_time() {
+    // For 20 s, ten finds of ended matches come each second, and two calls that get a server.
+    let mut world = Scenario::new(&[Batched(0)])
+        .at(0, 0, Add(240))
+        .at(2500, 0, EndMatches);
+    for number in 0..200 {
+        let then = vec![(3000 + 100 * number, Then::Find)];
+        world = world.call(
+            1,
+            Caller {
+                then,
+                ..within(30_000)
+            },
+        );
+    }
+    for number in 0..40 {
+        let at = 7000 + 500 * number;
+        world = world.call(
+            1,
+            Caller {
+                at,
+                ..within(30_000)
+            },
+        );
+    }
+    let resyncs = world.run(0).clusters[0].resyncs;
+    assert!((4..=8).contains(&resyncs), "{resyncs}");
+}
