@@ -63,7 +63,8 @@ pub type Tallies = IndexMap<Arc<Kind>, Tally, foldhash::fast::RandomState>;
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key(u64);
 
-/// When a call with a key last found no server, or got one after such a miss. The later of two is greater.
+/// When a call with a key last found no server, or got one after such a miss. They are ordered by time,
+/// so that a replica can keep the latest that it has heard of.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LastTry(pub Moment, Got);
 
@@ -73,13 +74,13 @@ enum Got {
     Server,
 }
 
-/// News of a key that has found no server.
+/// What replicas tell each other of a key: that it found no server, or that it has got one since.
 pub type Miss = (Key, LastTry);
 
 pub struct Ledger {
     tallies: Tallies,
     /// The keys that have found no server, on any replica. Their calls are retries until one gets a
-    /// server. After that, only a call for a new match comes here.
+    /// server. Replays are never counted, so a later call with that key is for a new match.
     tried: LruCache<Key, LastTry>,
     /// What this replica has put in `tried` since the planner last looked.
     misses: Vec<Miss>,

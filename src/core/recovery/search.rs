@@ -43,6 +43,7 @@ pub async fn run(
     };
     let mut search = Search::new(attempt.dated_stamp(), Lookup::MarkOrphaned, purpose);
     search.time_limit = LOOKUP_TIMEOUT;
+    // A server that is known to exist and keeps being missed has probably dropped out of Agones's cache.
     if attempt.evidence == Evidence::Server {
         search.misses_before_resync = MISSES_FOR_AN_ATTEMPT;
     }

@@ -39,7 +39,8 @@ struct Resync {
 }
 
 impl Resyncs {
-    /// One resync after a write that worked is enough for all the searches that were missing before it.
+    /// Says whether to send a resync now. None is needed if, since this search first missed, a write has
+    /// worked and a resync has followed it: that resync has brought the server back for good.
     fn take_turn(&self, missing_since: Instant, served_at: Instant) -> bool {
         let (mut latest, at) = (self.0.lock(), Instant::now());
         let is_enough = |it: &Resync| it.served_at > missing_since || at < it.at + LEAST_GAP;

@@ -118,7 +118,8 @@ async fn send_until_sure<'c>(
         };
         let began = Instant::now();
         let sent = send(call, &target, race);
-        // A join without actions fits any server, so its own misses show that the match has ended.
+        // A join without actions makes no lookup, because its own misses show that the match has ended.
+        // So its last try needs the resync that a last lookup would have.
         let outcome = match tally.missing_since(MISSES_BEFORE_RESYNC) {
             Some(since) => Box::pin(way.route.with_resyncs(since, sent)).await,
             None => sent.await,
