@@ -62,13 +62,19 @@ pub fn is_being_written(path: &Path) -> bool {
     let (Ok(path), inode) = (path.canonicalize(), inode(path)) else {
         return false;
     };
-    let (unclosed, closed) = FILES
-        .lock()
-        .get(&path)
-        .map_or((None, None), |file| (file.unclosed, file.closed));
-    if unclosed.is_some() && unclosed == inode {
+    let files = FILES.lock();
+    let file = files.get(&path);
+    if file.is_some_and(|file| file.unclosed.is_some() && file.unclosed == inode) {
         return true;
     }
+    // A file that was moved here, or whose folder is new, may have been opened out of our sight.
+    let folders = path.ancestors().skip(1).filter_map(|step| files.get(step));
+    let search_after = folders
+        .map(|folder| folder.written.max(folder.renamed))
+        .chain(file.map(|file| file.closed.max(file.renamed)))
+        .max()
+        .flatten();
+    drop(files);
     // This gives `Some(false)` if every writer that was found has gone. One of them may have left
     // the file to a child, so that calls for a new search.
     let is_open = || {
@@ -77,7 +83,7 @@ pub fn is_being_written(path: &Path) -> bool {
         its_writers.map(Descriptor::is_open).max()
     };
     let searched = *SEARCHED.lock();
-    if closed > searched || is_open() == Some(false) {
+    if search_after > searched || is_open() == Some(false) {
         search_processes();
     }
     is_open() == Some(true)

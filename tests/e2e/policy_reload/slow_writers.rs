@@ -295,16 +295,28 @@ async fn a_start_waits_for_a_writer_that_began_before_it() {
 }
 
 #[tokio::test]
-async fn a_new_folders_file_waits_for_a_writer_that_raised_no_event() {
+async fn a_file_or_folder_that_is_moved_in_waits_for_a_writer_that_raised_no_event() {
     let [eu, us] = ["eu", "us"].map(|name| Cluster::start(name, 4000));
-    let gateway = Gateway::start(&[eu.policy().priority(2)]).await;
-    fs::create_dir(gateway.path("draft")).unwrap();
-    let writer = begin(gateway.path("draft/us.yaml"), &file(&us));
-    fs::rename(gateway.path("draft"), gateway.path("policies/more")).unwrap();
-    gateway.wait_for_log(HELD).await;
-    assert_eq!(gateway.call().grpc().await.cluster(), "eu");
-    drop(writer);
-    routed_to(&gateway, "us").await;
+    let moves = [
+        ("draft", "policies/more"),
+        ("draft/us.yaml", "policies/us.yaml"),
+    ];
+    for (from, to) in moves {
+        // The first round may fall into the watch's start, and the second comes after it.
+        for is_settled in [false, true] {
+            let gateway = Gateway::start(&[eu.policy().priority(2)]).await;
+            if is_settled {
+                gateway.set_policies(&[eu.policy().priority(3)]).await;
+            }
+            fs::create_dir(gateway.path("draft")).unwrap();
+            let writer = begin(gateway.path("draft/us.yaml"), &file(&us));
+            fs::rename(gateway.path(from), gateway.path(to)).unwrap();
+            gateway.wait_for_log(HELD).await;
+            assert_eq!(gateway.call().grpc().await.cluster(), "eu");
+            drop(writer);
+            routed_to(&gateway, "us").await;
+        }
+    }
 }
 
 /// The matchmaker and the cluster are each trusted by the second part of a file alone.
