@@ -75,7 +75,7 @@ enum Got {
 }
 
 /// What replicas tell each other of a key: that it found no server, or that it has got one since.
-pub type Miss = (Key, LastTry);
+pub type KeyNews = (Key, LastTry);
 
 pub struct Ledger {
     tallies: Tallies,
@@ -83,7 +83,7 @@ pub struct Ledger {
     /// server. Replays are never counted, so a later call with that key is for a new match.
     tried: LruCache<Key, LastTry>,
     /// What this replica has put in `tried` since the planner last looked.
-    misses: Vec<Miss>,
+    keys: Vec<KeyNews>,
 }
 
 /// A call that has not ended.
@@ -170,7 +170,7 @@ impl Default for Ledger {
         Self {
             tallies: Tallies::default(),
             tried: LruCache::sparse(REMEMBERED_KEYS),
-            misses: Vec::new(),
+            keys: Vec::new(),
         }
     }
 }
@@ -229,8 +229,8 @@ impl Ledger {
         self.note(entry, event);
     }
 
-    /// Hands over the events so far, and the misses that other replicas should hear of.
-    pub fn take(&mut self) -> (Tallies, Vec<Miss>) {
+    /// Hands over the events so far, and the keys that other replicas should hear of.
+    pub fn take(&mut self) -> (Tallies, Vec<KeyNews>) {
         let still_waiting = self.tallies.iter().filter(|(_, it)| it.waiting > 0);
         let still_waiting =
             Tallies::from_iter(still_waiting.map(|(kind, &Tally { waiting, .. })| {
@@ -238,12 +238,12 @@ impl Ledger {
                 (kind.clone(), Tally { waiting, events })
             }));
         let tallies = std::mem::replace(&mut self.tallies, still_waiting);
-        (tallies, std::mem::take(&mut self.misses))
+        (tallies, std::mem::take(&mut self.keys))
     }
 
-    /// Takes in other replicas' misses. They are told more than once, and not in order.
-    pub fn hear(&mut self, misses: &[Miss]) {
-        for &(key, told) in misses {
+    /// Takes in what other replicas say of keys. It is told more than once, and not in order.
+    pub fn hear(&mut self, keys: &[KeyNews]) {
+        for &(key, told) in keys {
             let latest = self.tried.get_or_insert_mut(key, || told);
             *latest = told.max(*latest);
         }
@@ -266,7 +266,7 @@ impl Ledger {
     fn remember(&mut self, key: Option<Key>, last: LastTry) {
         if let Some(key) = key {
             self.tried.put(key, last);
-            self.misses.push((key, last));
+            self.keys.push((key, last));
         }
     }
 

@@ -264,7 +264,7 @@ impl Scaling {
         let others: Vec<Share> = others.await.ok()?;
         let hear = move |scaling: &Self| {
             for share in &others {
-                scaling.ledger.lock().hear(&share.misses);
+                scaling.ledger.lock().hear(&share.keys);
             }
             scaling.with(|planner, now| {
                 scaling.count_calls(planner, now);

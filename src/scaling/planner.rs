@@ -13,7 +13,7 @@ use super::{
     fleets::{Fleets, TooManyFleets},
     forecast::Forecast,
     kind::{Kind, Pool},
-    ledger::{Event, Miss, Tallies},
+    ledger::{Event, KeyNews, Tallies},
     paths::Paths,
     review::Report,
     rule::{self, Change},
@@ -83,7 +83,7 @@ impl Planner {
     }
 
     /// Counts what this replica's ledger has handed over.
-    pub fn count(&mut self, now: Seconds, (tallies, misses): (Tallies, Vec<Miss>)) {
+    pub fn count(&mut self, now: Seconds, (tallies, keys): (Tallies, Vec<KeyNews>)) {
         self.own_waiting.clear();
         for (kind, tally) in &tallies {
             if tally.waiting > 0 {
@@ -96,7 +96,7 @@ impl Planner {
                 }
             }
         }
-        self.news.add(now, tallies, misses);
+        self.news.add(now, tallies, keys);
     }
 
     /// Brings every fleet's forecast and load up to date.
@@ -193,7 +193,7 @@ impl Planner {
             replica: self.id,
             now,
             kinds: self.news.kinds(&self.own_waiting, has_fleet),
-            misses: self.news.misses(),
+            keys: self.news.keys(),
             reviews,
         }
     }

@@ -10,7 +10,7 @@ use super::{
     Seconds,
     forecast::Lessons,
     kind::Kind,
-    ledger::{Event, Miss, Tallies},
+    ledger::{Event, KeyNews, Tallies},
     review::Report,
     rule::Answer,
     seats::Seats,
@@ -24,7 +24,7 @@ const MAX_STOPS: usize = 1 << 14;
 const MAX_KINDS: usize = 4096;
 /// Of the kinds that no fleet meets, only this many are told.
 const MAX_UNMATCHED_KINDS: usize = 64;
-const MAX_MISSES: usize = 4096;
+const MAX_KEYS: usize = 4096;
 
 /// Its times are by the writer's clock, until [`Share::move_to_clock`].
 #[derive(Serialize, Deserialize)]
@@ -32,7 +32,7 @@ pub struct Share {
     pub replica: u64,
     pub now: Seconds,
     pub kinds: Vec<(Arc<Kind>, Calls)>,
-    pub misses: Vec<Miss>,
+    pub keys: Vec<KeyNews>,
     /// Of fleets whose latest review came to the writer.
     pub reviews: Vec<Review>,
 }
@@ -65,7 +65,7 @@ struct Batch {
     number: u64,
     at: Seconds,
     tallies: Tallies,
-    misses: Vec<Miss>,
+    keys: Vec<KeyNews>,
 }
 
 impl Share {
@@ -75,15 +75,13 @@ impl Share {
         for (_, calls) in &mut self.kinds {
             (calls.events.iter_mut()).for_each(|(_, event, _)| event.shift(by));
         }
-        self.misses
-            .iter_mut()
-            .for_each(|(_, last)| last.0.shift(by));
+        self.keys.iter_mut().for_each(|(_, last)| last.0.shift(by));
         self.reviews.iter_mut().for_each(|review| review.at += by);
     }
 }
 
 impl News {
-    pub fn add(&mut self, now: Seconds, mut tallies: Tallies, misses: Vec<Miss>) {
+    pub fn add(&mut self, now: Seconds, mut tallies: Tallies, keys: Vec<KeyNews>) {
         while (self.batches.pop_front_if(|it| now > it.at + NEWS_LIFETIME)).is_some() {}
         tallies.retain(|_, tally| !tally.events.is_empty());
         if !tallies.is_empty() {
@@ -92,14 +90,14 @@ impl News {
                 number: self.count,
                 at: now,
                 tallies,
-                misses,
+                keys,
             });
         }
     }
 
-    pub fn misses(&self) -> Vec<Miss> {
-        let misses = self.batches.iter().rev().flat_map(|batch| &batch.misses);
-        misses.take(MAX_MISSES).copied().collect()
+    pub fn keys(&self) -> Vec<KeyNews> {
+        let keys = self.batches.iter().rev().flat_map(|batch| &batch.keys);
+        keys.take(MAX_KEYS).copied().collect()
     }
 
     pub fn kinds(

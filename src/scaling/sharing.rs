@@ -27,6 +27,8 @@ struct Take {
     capacity: Option<i64>,
     /// The call joins no match whose count is above this.
     max_count: Option<i64>,
+    /// The call joins no match that has fewer free seats than this.
+    min_free: i64,
 }
 
 impl Room {
@@ -86,8 +88,10 @@ impl Take {
     fn calls(&self, reported_capacity: Option<f64>) -> Option<f64> {
         let seats = self.seats as f64;
         let capacity = self.capacity.map(|it| it as f64).or(reported_capacity);
-        let by_selector = self.max_count.map(|count| count as f64 + seats);
-        let most = capacity.into_iter().chain(by_selector).reduce(f64::min)?;
+        let never_taken = (self.min_free as f64 - seats).max(0.0);
+        let by_capacity = capacity.map(|capacity| capacity - never_taken);
+        let by_count = self.max_count.map(|count| count as f64 + seats);
+        let most = by_capacity.into_iter().chain(by_count).reduce(f64::min)?;
         Some((most.round() / seats).floor().max(1.0))
     }
 }
@@ -107,38 +111,45 @@ fn changed_rooms(
         .keys()
         .chain(request.counters.keys())
         .any(is_tested);
+    // The call keeps joining a match for as long as its most lenient selector allows.
     for (name, action) in request
         .lists
         .iter()
         .filter(|it| !tests_any || is_tested(it.0))
     {
-        let (capacity, seats) = (action.capacity, action.add_values.len() as i64);
-        rooms.insert(
-            Room::list(name),
-            Take {
-                capacity,
-                ..Take::of(seats)
-            },
-        );
+        let tests = selectors.iter().map(|it| it.lists.get(name));
+        // A selector that names a value is for a player's own match, and seats no newcomer.
+        let tests = tests.filter(|test| test.is_none_or(|it| it.contains_value.is_empty()));
+        let added = Take {
+            capacity: action.capacity,
+            min_free: least(tests.map(|test| Some(test?.min_available))),
+            ..Take::of(action.add_values.len() as i64)
+        };
+        rooms.insert(Room::list(name), added);
     }
     for (name, action) in &request.counters {
-        // Zero is no maximum, and one selector without a maximum lets the match fill up.
-        let maxima = selectors.iter().map(|selector| {
-            let asked = selector.counters.get(name)?;
-            Some(asked.max_count).filter(|count| *count > 0)
-        });
+        let tests = || selectors.iter().map(|it| it.counters.get(name));
+        // Zero is no maximum.
+        let maxima = tests().map(|test| Some(test?.max_count).filter(|count| *count > 0));
         let raised = Take {
             seats: action.amount_to("Increment"),
             capacity: action.capacity,
             max_count: maxima.reduce(|one, other| Some(one?.max(other?))).flatten(),
+            min_free: least(tests().map(|test| Some(test?.min_available))),
+        };
+        let lowered = Take {
+            min_free: least(tests().map(|test| Some(test?.min_count))),
+            ..Take::of(action.amount_to("Decrement"))
         };
         rooms.insert(Room::counter(name), raised);
-        rooms.insert(
-            Room::countdown(name),
-            Take::of(action.amount_to("Decrement")),
-        );
+        rooms.insert(Room::countdown(name), lowered);
     }
     rooms
+}
+
+/// The lowest of the selectors' minimums. A selector that sets none accepts zero.
+fn least(minimums: impl Iterator<Item = Option<i64>>) -> i64 {
+    minimums.min().flatten().unwrap_or(0)
 }
 
 fn asked_rooms(selectors: &[pb::GameServerSelector]) -> BTreeMap<Room, Take> {

@@ -220,7 +220,7 @@ fn exchange(rigs: &mut [Rig]) -> usize {
         let mut others: Vec<Share> = others.collect();
         for share in &mut others {
             share.move_to_clock(rig.now);
-            rig.ledger.hear(&share.misses);
+            rig.ledger.hear(&share.keys);
         }
         rig.planner.hear(rig.now, others);
     }

@@ -53,7 +53,8 @@ fn shared_fleets_are_sized_by_their_seats() {
     assert_eq!(told.review("a", "max=99&seats=50", EMPTY), 2);
 
     // Without `seats`, one server is started, whose capacity the next review shows.
-    for (party, expected) in [(1, 2), (3, 4)] {
+    // Parties of 4 fill five servers exactly, so the calls that are still to come need a sixth.
+    for (party, expected) in [(1, 2), (3, 4), (4, 6)] {
         let mut rig = rig(&[]);
         rig.wait(&lobby_kind(party), 60);
         assert_eq!(rig.review("a", ROOMY, EMPTY), 1);
@@ -143,6 +144,11 @@ fn a_server_holds_as_many_whole_parties_as_the_first_limit_allows() {
     let counter = |conditions: Value| json!({"counters": {"seats": conditions}});
     let (any, nearly_empty) = (json!({}), counter(json!({"maxCount": 1})));
     let has_room = json!({"lists": {"players": {"minAvailable": 25}}});
+    let list = |conditions: Value| json!({"lists": {"players": conditions}});
+    let (has_few, is_own) = (
+        list(json!({"minAvailable": 97})),
+        list(json!({"containsValue": "me"})),
+    );
     let mut has_room_and_flag = counter(json!({"minAvailable": 4}));
     has_room_and_flag["lists"] = has_room["lists"].clone();
     // The list holds 100. The counter holds 4, and starts at 3.
@@ -159,6 +165,21 @@ fn a_server_holds_as_many_whole_parties_as_the_first_limit_allows() {
         (counting("Increment"), vec![&nearly_empty, &any], 4),
         (counting("Increment"), vec![&any, &nearly_empty], 4),
         (counting("Decrement"), vec![&any], 3),
+        (adding(1), vec![&has_few], 4),
+        (adding(2), vec![&has_few], 2),
+        (adding(1), vec![&is_own, &has_few], 4),
+        (adding(25), vec![&has_few, &any], 4),
+        (adding(25), vec![&has_few, &has_room], 4),
+        (
+            counting("Increment"),
+            vec![&counter(json!({"minAvailable": 3}))],
+            2,
+        ),
+        (
+            counting("Decrement"),
+            vec![&counter(json!({"minCount": 2}))],
+            2,
+        ),
     ] {
         let (mut rig, conditions) = (rig(&[]), Vec::from_iter(conditions.into_iter().cloned()));
         rig.wait(&backfill_kind(request.clone(), &conditions), 24);
