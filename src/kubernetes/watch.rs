@@ -31,8 +31,11 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(15);
 const WATCH_SECONDS: u32 = 30;
 /// How long a watch that is behind gets to deliver, before a second one starts.
 const USUAL_LAG: Duration = Duration::from_millis(10);
-/// A new watch gives the changes that it has missed at once. Silence for this long means none.
-const REPLAY_TIME: Duration = Duration::from_millis(25);
+/// A new watch gives the changes that it has missed at once, so its silence means that there are none.
+/// A slow API server is slow at that too. So the silence must last twice as long as the check took to
+/// open that watch, within these bounds.
+const SHORTEST_SILENCE: Duration = Duration::from_millis(25);
+const LONGEST_SILENCE: Duration = Duration::from_millis(500);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// No object can have this name, so asking for it costs the API server almost nothing.
 const NO_NAME: &str = "-";
@@ -289,7 +292,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Fol
 
     /// `is_asked` means that a caller waits in [`Watch::catch_up`], and needs every finished write.
     async fn check(&mut self, events: &mut Events<K>, is_asked: bool) -> Result<(), Stop> {
-        let source = self.source.clone();
+        let (source, began) = (self.source.clone(), Instant::now());
         let latest = match is_asked {
             true => self.follow_during(events, source.stored_version()).await?,
             false => self.follow_during(events, source.cached_version()).await?,
@@ -305,7 +308,9 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Fol
             let mut second = self
                 .follow_during(events, source.watch_from(position))
                 .await?;
-            match timeout(REPLAY_TIME, second.stream.next()).await {
+            let silence = 2 * began.elapsed().saturating_sub(USUAL_LAG);
+            let silence = silence.clamp(SHORTEST_SILENCE, LONGEST_SILENCE);
+            match timeout(silence, second.stream.next()).await {
                 Err(_) => self.nothing_up_to = latest,
                 Ok(event) => {
                     *events = second;

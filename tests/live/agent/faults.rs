@@ -32,7 +32,9 @@ async fn a_silent_watch_never_makes_it_say_no_server_or_miss_the_end_of_a_match(
         eu.patch("gameservers", name, json!({"status": {"state": state}}))
             .await;
     };
-    for round in 0..10 {
+    for round in 0..20 {
+        // A slow API server is also slow to give a new watch the changes that it has missed.
+        relay.delay(ms(if round < 10 { 0 } else { 60 }));
         set_state(reply.server(), "Ready").await;
         if round % 2 == 0 {
             let found = find(gateway.call(), &handle_of(&reply), Via::Tonic).await;

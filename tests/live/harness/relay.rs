@@ -1,6 +1,10 @@
 //! A TCP relay in front of the API server, which can hold up or cut its connections.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -28,7 +32,8 @@ struct State {
     holds_answers: bool,
     cut_before: usize,
     silenced_before: usize,
-    watches_silenced_before: usize,
+    /// How often the open watches have been silenced.
+    silencings: usize,
 }
 
 impl Relay {
@@ -75,8 +80,7 @@ impl Relay {
     /// The open watches say nothing more, and stay open, as when a NAT forgets them. Other requests
     /// are still answered.
     pub fn silence_watches(&self) {
-        self.state
-            .send_modify(|state| state.watches_silenced_before = state.accepted);
+        self.state.send_modify(|state| state.silencings += 1);
     }
 
     pub fn heal(&self) {
@@ -107,28 +111,19 @@ async fn relay(
     }
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     // TLS hides which connection is a watch. It is the one that answers with no new request.
-    let was_asked = std::sync::atomic::AtomicBool::new(true);
-    let note_asked = |is_asked| was_asked.swap(is_asked, std::sync::atomic::Ordering::Relaxed);
-    let is_silenced = |state: &State| number < state.watches_silenced_before;
-    let mut silenced = state.clone();
+    let asked_after = AtomicUsize::new(state.borrow().silencings);
     let requests = pass(from_client, to_server, state.clone(), |state| {
-        note_asked(true);
+        asked_after.store(state.silencings, Relaxed);
         state.holds_requests || number < state.silenced_before
     });
     let answers = pass(from_server, to_client, state.clone(), |state| {
         state.holds_answers
             || number < state.silenced_before
-            || is_silenced(state) && !was_asked.load(std::sync::atomic::Ordering::Relaxed)
+            || asked_after.load(Relaxed) < state.silencings
     });
-    let forget_requests = async {
-        silenced.wait_for(is_silenced).await.ok();
-        note_asked(false);
-        std::future::pending::<()>().await
-    };
     tokio::select! {
         biased;
         _ = state.wait_for(|state| number < state.cut_before) => {}
-        () = forget_requests => {}
         // A request that was held is passed on even if its client has gone since.
         () = requests => {}
         () = answers => {}
