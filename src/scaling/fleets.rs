@@ -23,12 +23,18 @@ pub struct Fleets {
     all: Vec<Fleet>,
     numbers: BTreeMap<Pool, BTreeMap<String, usize>>,
     generation: u64,
+    seat_changes: u64,
 }
 
 impl Fleets {
     /// It changes whenever a selector may have come to match other fleets.
     pub fn generation(&self) -> u64 {
         self.generation
+    }
+
+    /// How often a fleet's Ready servers have been seen with other free seats than before.
+    pub fn seat_changes(&self) -> u64 {
+        self.seat_changes
     }
 
     pub fn all(&self) -> &[Fleet] {
@@ -81,9 +87,15 @@ impl Fleets {
         }
         // An empty fleet reports no capacities. Its next servers will be like its last, unless its count
         // of allocations shows that it has been created again.
-        if report.status.replicas == 0 && report.status.allocations >= known.status.allocations {
-            report.capacities.clone_from(&known.capacities);
+        if report.status.allocations >= known.status.allocations {
+            if report.status.replicas == 0 {
+                report.capacities.clone_from(&known.capacities);
+            }
+            if report.free_when_ready.is_none() {
+                report.free_when_ready.clone_from(&known.free_when_ready);
+            }
         }
+        self.seat_changes += u64::from(report.free_when_ready != known.free_when_ready);
         Arc::new(report)
     }
 

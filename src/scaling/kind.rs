@@ -10,7 +10,7 @@ use allocgate_config::policy::Policy;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::{CallPlan, Candidate, selector::Selector, sharing::Sharing};
+use super::{CallPlan, Candidate, needs::Needs, selector::Selector, sharing::Sharing};
 
 const MAX_STOPS: usize = 128;
 const MAX_SELECTORS: usize = 16;
@@ -31,6 +31,8 @@ pub struct Kind {
     pub stops: Vec<Stop>,
     /// The calls' selectors for Ready servers.
     pub selectors: Vec<Selector>,
+    /// What each of those selectors asks of lists and counters.
+    pub needs: Vec<Needs>,
     /// `Some` if there is also a selector for Allocated servers, so that the call may need no new
     /// one.
     pub sharing: Option<Sharing>,
@@ -108,6 +110,7 @@ impl Kind {
         let mut kind = scales.then_some(Self {
             stops,
             selectors: Vec::new(),
+            needs: Vec::new(),
             sharing: None,
             by_selector: choices.iter().any(|choice| choice.by_selector),
         })?;
@@ -120,6 +123,7 @@ impl Kind {
                 if bytes > MAX_SELECTOR_BYTES {
                     break;
                 }
+                kind.needs.push(Needs::of(&selector));
                 kind.selectors.push(selector.into());
             }
         }
@@ -135,6 +139,7 @@ impl Kind {
         Self {
             stops: kept.flatten().cloned().collect(),
             selectors: self.selectors.clone(),
+            needs: self.needs.clone(),
             sharing: self.sharing.clone(),
             by_selector: self.by_selector,
         }

@@ -32,6 +32,7 @@ mod late;
 mod ledger;
 mod lone;
 mod metrics;
+mod needs;
 mod others;
 mod path;
 mod paths;

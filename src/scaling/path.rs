@@ -9,6 +9,8 @@ use super::{
     fleets::Fleets,
     kind::Kind,
     ledger::{Event, Try},
+    needs::Needs,
+    review::Report,
 };
 
 /// A path has about this many places at most.
@@ -21,8 +23,8 @@ pub struct Path {
     /// Calls divide among the places of a rung by weight, and go on to the next rung if those have
     /// no server.
     pub rungs: Vec<Vec<Place>>,
-    /// The generation of the fleets that `rungs` is for.
-    generation: Option<u64>,
+    /// The generation of the fleets that `rungs` is for, and their seat changes if those matter.
+    matched_at: Option<(u64, Option<u64>)>,
     /// Of the latest calls that their first choice did not serve, the part that was served at once
     /// by servers which our answers do not size.
     pub absorbed: f64,
@@ -56,16 +58,30 @@ impl Path {
         Self {
             kind,
             rungs: Vec::new(),
-            generation: None,
+            matched_at: None,
             absorbed: 0.0,
         }
     }
 
     /// Matches the selectors again, if the fleets have changed.
     pub fn follow(&mut self, fleets: &Fleets) {
-        if self.generation.replace(fleets.generation()) == Some(fleets.generation()) {
+        let has_needs = self.kind.needs.iter().any(|needs| !needs.is_empty());
+        let now = (
+            fleets.generation(),
+            has_needs.then(|| fleets.seat_changes()),
+        );
+        if self.matched_at.replace(now) == Some(now) {
             return;
         }
+        self.find_places(fleets, Needs::may_be_met_by);
+        // The fleets' servers may have changed since they were seen. Only new ones can show that, so
+        // lists and counters never leave the calls without any fleet.
+        if has_needs && self.fleets().next().is_none() {
+            self.find_places(fleets, |_, _| true);
+        }
+    }
+
+    fn find_places(&mut self, fleets: &Fleets, has_seats: fn(&Needs, &Report) -> bool) {
         let (kind, mut room) = (&self.kind, MAX_PLACES);
         let mut rungs = BTreeMap::<(usize, usize), Vec<Place>>::new();
         let (mut tier, mut room_per_stop) = (None, 0);
@@ -81,8 +97,10 @@ impl Path {
             let mut stop_room = room_per_stop;
             let mut by_selector = BTreeMap::<usize, Vec<Option<u16>>>::new();
             for number in fleets.in_pool(&stop.pool) {
-                let mut selectors = kind.selectors.iter();
-                if let Some(first) = selectors.position(|it| it.matches(&fleets[number].report)) {
+                let report = &fleets[number].report;
+                let first = (kind.selectors.iter().zip(&kind.needs))
+                    .position(|(labels, needs)| labels.matches(report) && has_seats(needs, report));
+                if let Some(first) = first {
                     by_selector
                         .entry(first)
                         .or_default()

@@ -33,6 +33,8 @@ pub struct Report {
     pub capacities: BTreeMap<Room, f64>,
     /// The capacities of a server that is not Allocated, added up. No call has changed those.
     pub unused_capacity: Option<f64>,
+    /// The free seats of a Ready server, as they were last seen.
+    pub free_when_ready: Option<BTreeMap<Room, i64>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -125,6 +127,7 @@ pub fn read(cluster: &str, query: &str, body: &[u8]) -> Result<(String, Report),
         fleet_labels: first_few(labels, |(key, value)| key.len() + value.len()).collect(),
         unused_capacity: request.status.unused_capacity(),
         capacities: request.status.capacities(),
+        free_when_ready: request.status.free_when_ready(),
     };
     Ok((request.uid, report))
 }
@@ -143,6 +146,26 @@ impl WholeStatus {
                 .map(|(_, it)| it.capacity - it.allocated_capacity)
                 .sum(),
         )
+    }
+
+    /// The totals include starting servers, and a game may change its lists and counters as it starts.
+    /// So they tell of Ready servers only while none is starting.
+    fn free_when_ready(&self) -> Option<BTreeMap<Room, i64>> {
+        let servers = &self.servers;
+        let started = servers
+            .ready_replicas
+            .saturating_add(servers.reserved_replicas);
+        if started == 0 || started < servers.replicas.saturating_sub(servers.allocated_replicas) {
+            return None;
+        }
+        let count = |it: &Total| it.count - it.allocated_count;
+        let free = |it: &Total| it.capacity - it.allocated_capacity - count(it);
+        let (lists, counters) = (self.lists.iter().flatten(), self.counters.iter().flatten());
+        let rooms = (lists.map(|(name, total)| (Room::list(name), free(total))))
+            .chain((counters.clone()).map(|(name, total)| (Room::counter(name), free(total))))
+            .chain(counters.map(|(name, total)| (Room::countdown(name), count(total))))
+            .map(|(room, total)| (room, (total / f64::from(started)).round() as i64));
+        Some(first_few(rooms, |(room, _)| room.as_str().len()).collect())
     }
 
     fn capacities(&self) -> BTreeMap<Room, f64> {

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::review::Report;
 
-/// A selector's conditions on labels. Counters and lists are left out, because a server that has
-/// not started has none to compare.
+/// A selector's conditions on labels. Those on lists and counters are its [`Needs`](super::needs::Needs).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Selector(Vec<Condition>);
 

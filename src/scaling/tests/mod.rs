@@ -2,6 +2,7 @@ mod closed_loop;
 mod counting;
 mod incidents;
 mod launch;
+mod needs;
 mod operations;
 mod promise;
 mod properties;

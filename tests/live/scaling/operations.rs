@@ -103,6 +103,8 @@ async fn lobbies_that_take_four_of_their_fifty_players_are_ready_in_time() {
     eu.gateway.set_policies(&[policy]).await;
     let selectors = json!([
         {"gameServerState": "ALLOCATED", "lists": {"players": {"minAvailable": 47}}},
+        // This one matches nothing, but hides the lobbies' size, so the webhook has to learn it.
+        {"gameServerState": "ALLOCATED", "matchLabels": {"open": "to-all"}},
         {"gameServerState": "READY"},
     ]);
     let player = |number| {
@@ -113,4 +115,32 @@ async fn lobbies_that_take_four_of_their_fifty_players_are_ready_in_time() {
     let replies = steadily(320, 250, player).await;
     println!("{} of the last 100 were refused", refused(&replies[220..]));
     assert!(refused(&replies[220..]) <= 5);
+}
+
+#[needs(agones)]
+#[tokio::test]
+async fn large_parties_start_servers_only_in_the_fleet_that_can_seat_them() {
+    let holding = |name, players: u32| {
+        let mut fleet = slow_fleet(name, 4);
+        fleet["spec"]["template"]["spec"]["lists"] = json!({"players": {"capacity": players}});
+        fleet
+    };
+    let query = "max=70&startup=4s&buffer=1";
+    let eu = Scaled::start("by-seats", holding("arena", 50), query).await;
+    eu.cluster.create(holding("duel", 2)).await;
+    let policy = webhook(&eu.cluster.scaling_url(&eu.gateway, query));
+    eu.cluster.create(autoscaler("duel", policy)).await;
+    let has_one_ready = |fleet: &Value| fleet["status"]["readyReplicas"] == 1;
+    for name in ["arena", "duel"] {
+        (eu.cluster
+            .until("fleets", name, "a Ready server", has_one_ready))
+        .await;
+    }
+    after_reviews(&eu.gateway, 4).await;
+
+    let selectors = json!([{"lists": {"players": {"minAvailable": 8}}}]);
+    let call = |_| waiting(eu.gateway.call(), 40).field("gameServerSelectors", selectors.clone());
+    assert_served(&steadily(12, 50, call).await);
+    let duel = eu.cluster.get("fleets", "duel").await.unwrap();
+    assert_eq!(duel["spec"]["replicas"], 1);
 }
