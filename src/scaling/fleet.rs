@@ -58,11 +58,21 @@ pub struct Fleet {
     pub cadence: Cadence,
     /// The reviews, oldest first and thinned out. There is always at least one.
     samples: Vec<Sample>,
-    /// Since the last review: the calls that it served a server each, and those that may share one.
-    served: (f64, f64),
+    served: Served,
     /// Served calls that the fleet's figures have not shown yet. It is negative while the figures
     /// are ahead of the calls that we have heard of.
     unreported: f64,
+}
+
+/// The calls that a fleet has served since its last review.
+#[derive(Clone, Copy, Debug, Default)]
+struct Served {
+    /// Those that got a server each.
+    alone: f64,
+    /// Those that may share one, the seats that they took, and the servers that we had provided for them.
+    sharing: f64,
+    seats: f64,
+    provided: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,6 +84,8 @@ pub struct Sample {
     pub in_use: f64,
     /// A running count of the servers that calls have taken.
     pub took: f64,
+    /// A running count of the servers that were provided for sharing calls, less those that they took.
+    untaken: f64,
     pub size: u32,
     pub protected: f64,
 }
@@ -89,6 +101,7 @@ impl Sample {
             starting: (f64::from(status.replicas) - ready - in_use).max(0.0),
             in_use,
             took,
+            untaken: 0.0,
             size: status.replicas,
             protected: 0.0,
         }
@@ -117,21 +130,25 @@ impl Fleet {
             late: Late::default(),
             dissent: (0, 0.0, f64::MIN),
             cadence: Cadence::default(),
-            served: (0.0, 0.0),
+            served: Served::default(),
             unreported: 0.0,
             seats: Seats::default(),
         }
     }
 
-    pub fn note_served(&mut self, calls: f64, may_share: bool) {
-        match may_share {
-            false => self.served.0 += calls,
-            true => self.served.1 += calls,
-        }
+    pub fn note_served(&mut self, calls: f64, sharing: Option<&Sharing>) {
+        let Some(sharing) = sharing else {
+            self.served.alone += calls;
+            return;
+        };
+        let fit = sharing.fit(&self.report.capacities);
+        self.served.sharing += calls;
+        self.served.seats += calls * fit.map_or(1.0, |it| it.seats);
+        self.served.provided += calls * self.servers_per_call(Some(sharing));
     }
 
     pub fn served_since_review(&self) -> f64 {
-        self.served.0 + self.served.1
+        self.served.alone + self.served.sharing
     }
 
     /// Takes in a later review. Returns how many servers calls have taken since the last.
@@ -155,7 +172,12 @@ impl Fleet {
             count => (count, before.allocations),
         };
         let reported = (count.saturating_sub(earlier) as f64).min(MOST_TAKEN);
-        let (alone, sharing) = std::mem::take(&mut self.served);
+        let Served {
+            alone,
+            sharing,
+            seats,
+            provided,
+        } = std::mem::take(&mut self.served);
         self.unreported *= (-(at - last.at) / (8.0 * self.horizon())).exp();
         self.unreported += alone + sharing - reported;
         // A review can show a server as taken before we have heard of the call that took it. That call
@@ -168,7 +190,7 @@ impl Fleet {
             (self.unreported, self.others.took_at) = (self.unreported + unseen, at);
         }
         let lobbies = (reported - alone).max(0.0);
-        self.seats.note(sharing, lobbies, at - last.at);
+        self.seats.note(seats, lobbies, at - last.at);
         if let Some(capacity) = self.report.unused_capacity {
             self.seats.note_capacity(capacity, lobbies);
         }
@@ -181,7 +203,10 @@ impl Fleet {
         if took > 0.0 || status.ready_replicas > 0 || before.replicas <= before.allocated_replicas {
             self.worked_at = at;
         }
-        self.add_sample(Sample::of(&self.report, at, last.took + took));
+        self.add_sample(Sample {
+            untaken: last.untaken + provided - lobbies,
+            ..Sample::of(&self.report, at, last.took + took)
+        });
         let (mut delivery, mut late, startup) =
             (self.delivery, self.late, self.report.limits.startup);
         delivery.update(|span| self.since(span), startup);
@@ -261,10 +286,18 @@ impl Fleet {
         if let Some(seats) = self.report.limits.seats {
             return 1.0 / f64::from(seats);
         }
-        match sharing.calls_per_server(&self.report.capacities) {
+        match sharing.fit(&self.report.capacities) {
             None if sharing.takes_seats() && self.report.status.replicas == 0 => 1.0 / MOST_SEATS,
-            capacity => self.seats.servers_per_call(capacity),
+            fit => self.seats.servers_per_call(fit),
         }
+    }
+
+    /// How many servers' worth of calls have got, in a horizon, the seats that other players had left.
+    pub fn refills(&self) -> f64 {
+        let (first, last) = (self.since(self.horizon())[0], self.last());
+        // Up to one server's worth may have gone to a lobby that had opened before.
+        let refills = (last.untaken - first.untaken - 1.0).max(0.0);
+        refills * self.horizon() / (last.at - first.at).max(self.horizon())
     }
 
     pub fn last(&self) -> &Sample {

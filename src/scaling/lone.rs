@@ -54,7 +54,7 @@ impl LoneFleet {
         fleet.advance(now);
         fleet.demand.come(now, calls, Try::First, start);
         match at_once {
-            true => fleet.note_served(1.0, sharing.is_some()),
+            true => fleet.note_served(1.0, sharing.as_ref()),
             false => self.waiting += 1,
         }
     }
@@ -70,7 +70,7 @@ impl LoneFleet {
         // The calls that no longer wait are taken to have been served.
         let served = std::mem::replace(&mut self.waiting, waiting).saturating_sub(waiting);
         if served > 0 {
-            fleet.note_served(served.into(), sharing.is_some());
+            fleet.note_served(served.into(), sharing.as_ref());
         }
         let change = match std::mem::replace(&mut self.is_reviewed, true) {
             true => Some(rule::observe(fleet, now, report, 0.0)),

@@ -156,7 +156,7 @@ impl Path {
         let source = self.source(fleets, event);
         let served_by = source.and_then(|source| source.fleet);
         if let Some(number) = served_by {
-            fleets[number].note_served(calls, self.kind.sharing.is_some());
+            fleets[number].note_served(calls, self.kind.sharing.as_ref());
         }
         let is_matched = self.is_met(now, fleets);
         let (served_here, parts) = match (self.first_rung(now, fleets, source), served_by) {

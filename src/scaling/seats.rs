@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Seconds;
+use super::{Seconds, sharing::Fit};
 
 /// Where nothing tells how many calls share a server, it is taken to be this many at first.
 const ASSUMED_SEATS: f64 = 10.0;
@@ -22,8 +22,8 @@ const MEMORY: f64 = 20.0;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Seats {
-    /// Fading sums of the served calls that may share a server, and of the servers that they took.
-    calls: f64,
+    /// Fading sums of the seats and of the servers that the served calls took.
+    seats: f64,
     servers: f64,
     /// How many lobbies have opened after a miss.
     openings: f64,
@@ -37,11 +37,11 @@ pub struct Seats {
 }
 
 impl Seats {
-    /// Notes that such `calls` have taken `servers` new ones in this `time`.
-    pub fn note(&mut self, calls: f64, servers: f64, time: Seconds) {
-        if self.calls + calls > 0.0 {
+    /// Notes that such calls have taken these `seats`, and `servers` new ones, in this `time`.
+    pub fn note(&mut self, seats: f64, servers: f64, time: Seconds) {
+        if self.seats + seats > 0.0 {
             let fading = (-servers / MEMORY).exp();
-            self.calls = self.calls * fading + calls;
+            self.seats = self.seats * fading + seats;
             self.servers = self.servers * fading + servers;
             self.same_opening_for -= time;
             if servers > 0.0 && self.same_opening_for <= 0.0 && self.has_missed {
@@ -69,13 +69,20 @@ impl Seats {
     }
 
     pub fn is_unmeasured(&self) -> bool {
-        self.calls == 0.0
+        self.seats == 0.0
     }
 
-    /// The part of a server that one call needs. `capacity` is how many of them fill a server.
-    pub fn servers_per_call(&self, capacity: Option<f64>) -> f64 {
-        let (seats, weight) = capacity.map_or((ASSUMED_SEATS, 1.0), |it| (it, CAPACITY_WEIGHT));
+    /// The part of a server that one call needs.
+    pub fn servers_per_call(&self, fit: Option<Fit>) -> f64 {
+        let (calls, seats, weight) = fit.map_or((ASSUMED_SEATS, 1.0, 1.0), |it| {
+            (it.calls, it.seats, CAPACITY_WEIGHT)
+        });
         let weight = weight * (-self.openings / CAPACITY_MEMORY).exp();
-        ((self.servers + weight) / (self.calls + weight * seats)).min(1.0)
+        let seen = (self.servers + weight) / (self.seats / seats + weight * calls);
+        // As players leave, a server may serve far more calls than it holds. A crowd cannot count on that.
+        let least = fit
+            .filter(|it| !it.may_be_a_flag)
+            .map_or(0.0, |it| 1.0 / it.calls);
+        seen.clamp(least, 1.0)
     }
 }

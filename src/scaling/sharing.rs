@@ -16,6 +16,17 @@ pub struct Sharing {
     only_asks: bool,
 }
 
+/// How such calls fit in the room that fills first.
+#[derive(Clone, Copy)]
+pub struct Fit {
+    /// How many of them fill a server.
+    pub calls: f64,
+    /// The seats that each takes.
+    pub seats: f64,
+    /// A small counter that a call only asks about is usually a flag, such as "not started".
+    pub may_be_a_flag: bool,
+}
+
 /// The name of a list or of a counter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Room(String);
@@ -66,13 +77,21 @@ impl Sharing {
         !self.rooms.is_empty()
     }
 
-    /// How many of the calls fill a server. It is `None` if neither the call nor the `reported`
-    /// capacities tell the size of any room.
-    pub fn calls_per_server(&self, reported: &BTreeMap<Room, f64>) -> Option<f64> {
-        let rooms = self.rooms.iter();
-        let calls = rooms.filter_map(|(room, take)| take.calls(reported.get(room).copied()));
-        // A small counter that a call only asks about is usually a flag, such as "not started".
-        calls.reduce(if self.only_asks { f64::max } else { f64::min })
+    /// It is `None` if neither the call nor the `reported` capacities tell the size of any room.
+    pub fn fit(&self, reported: &BTreeMap<Room, f64>) -> Option<Fit> {
+        let fits = self.rooms.iter().filter_map(|(room, take)| {
+            let calls = take.calls(reported.get(room).copied())?;
+            Some(Fit {
+                calls,
+                seats: take.seats as f64,
+                may_be_a_flag: self.only_asks && calls == 1.0,
+            })
+        });
+        let by_calls = |one: &Fit, other: &Fit| one.calls.total_cmp(&other.calls);
+        match self.only_asks {
+            true => fits.max_by(by_calls),
+            false => fits.min_by(by_calls),
+        }
     }
 }
 

@@ -78,7 +78,16 @@ pub fn spread(now: Seconds, fleets: &mut Fleets, paths: &mut Paths, waiting: &By
     let (mut overflows, mut stray_overflow) = (ByKind::default(), 0.0);
     let longest = fleets.all().iter().map(Fleet::horizon).fold(0.0, f64::max);
     for (number, fleet) in fleets.all().iter().enumerate() {
-        let (stock, horizon) = (fleet.demand.forecast.stock(), fleet.horizon());
+        // Seats that players leave take no room, so even a full fleet goes on serving some calls.
+        let refills = if fleet.is_usable(now) {
+            fleet.refills()
+        } else {
+            0.0
+        };
+        let (stock, horizon) = (
+            (fleet.demand.forecast.stock() - refills).max(0.0),
+            fleet.horizon(),
+        );
         // A fleet that starts more slowly must hear of the overflow sooner, so the room is that at
         // the end of its horizon.
         let excess = |later: Seconds| {

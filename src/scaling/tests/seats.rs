@@ -248,3 +248,65 @@ fn an_empty_fleet_is_taken_to_be_like_its_last_servers_unless_it_was_created_aga
         assert!((servers - expected).abs() < 1.0, "{allocations}: {servers}");
     }
 }
+
+#[test]
+fn a_party_needs_its_seats_whoever_was_served_before() {
+    for (before, party, expected) in [(1, 10, 12.0), (10, 1, 1.2)] {
+        let mut rig = rig(&[]);
+        for allocated in 0..40 {
+            rig.now += 10.0;
+            (0..20 / before).for_each(|_| rig.call(&lobby_kind(before), None, served_by("a")));
+            rig.answer(lobbies(status(allocated, 1, 0), 20, 0));
+        }
+        rig.wait(&lobby_kind(party), 24);
+        let ratio = rig.loads()[0].waiting / expected;
+        assert!((0.99..1.1).contains(&ratio), "{party}: {ratio}");
+    }
+}
+
+#[test]
+fn seats_that_were_filled_again_and_again_do_not_make_a_server_hold_more() {
+    let only_asking = |room: Value| backfill_kind(json!({}), &[room]);
+    let asks_for_a_seat = only_asking(json!({"lists": {"players": {"minAvailable": 1}}}));
+    let asks_for_a_flag = only_asking(json!({"counters": {"seats": {"minAvailable": 1}}}));
+    for (kind, expected) in [
+        (lobby_kind(1), 8.9..9.1),
+        (asks_for_a_seat, 8.9..9.1),
+        (asks_for_a_flag, 0.0..1.0),
+    ] {
+        let mut rig = rig(&[]);
+        for _ in 0..300 {
+            rig.now += 2.0;
+            (0..14).for_each(|_| rig.call(&kind, None, served_by("a")));
+            rig.answer(lobbies(status(4, 1, 0), 10, 1));
+        }
+        rig.wait(&kind, 90);
+        let servers = rig.loads()[0].waiting;
+        assert!(expected.contains(&servers), "{kind:?}: {servers}");
+    }
+}
+
+#[test]
+fn a_full_fleet_passes_on_only_the_calls_that_its_refilled_seats_cannot_take() {
+    let policies = [policy("a", 1, 1), policy("b", 2, 1)];
+    let kind = kind(&policies, &[running(arena()), arena()]);
+    // Ten calls come each second, which fill seven servers in a horizon.
+    let overflow = |refilled: usize| {
+        let mut rig = rig(&[]);
+        for _ in 0..200 {
+            rig.now += 1.0;
+            for call in 0..10 {
+                let cluster = if call < refilled { "a" } else { "b" };
+                rig.call(&kind, None, served_by(cluster));
+            }
+            rig.review("a", "max=4&startup=6s&seats=10", status(4, 0, 0));
+            rig.review("b", "max=99&startup=6s&seats=10", status(9, 9, 0));
+        }
+        rig.loads()[1].overflow
+    };
+    let (all, half, none) = (overflow(10), overflow(5), overflow(0));
+    assert!(
+        all < 4.0 && half >= 3.5 && none >= 7.0,
+        "{all} {half} {none}"
+    );
+}
