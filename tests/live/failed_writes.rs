@@ -63,3 +63,18 @@ async fn a_server_that_the_allocator_has_lost_is_found_even_with_a_short_batch_p
     let found = find(gateway.call(), &handle_of(&began), Via::Tonic).await;
     assert_eq!(found.server(), began.server());
 }
+
+#[needs(agones)]
+#[tokio::test]
+async fn a_ready_server_that_the_allocator_has_lost_goes_to_a_waiting_call() {
+    let eu = LiveCluster::start("lost-ready").await;
+    eu.add_fleet(fleet("arena", 2, json!({}))).await;
+    let gateway = Gateway::start(&[eu.policy()]).await;
+    gateway.call().grpc().await.server();
+    break_writes(&eu).await;
+    assert!(!eu.call().grpc().await.is_allocated());
+    eu.allow_writes().await;
+    assert_eq!(eu.call().grpc().await.code, Code::ResourceExhausted);
+    let waiting = gateway.call().header("allocgate-wait", "45s");
+    waiting.deadline(ms(50_000)).grpc().await.server();
+}

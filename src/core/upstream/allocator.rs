@@ -119,17 +119,8 @@ pub enum Peer {
 }
 
 impl RawReply {
-    pub fn is_from_agent(&self) -> bool {
-        matches!(
-            self,
-            Self::Message {
-                from: Peer::Agent,
-                ..
-            } | Self::Status {
-                from: Peer::Agent,
-                ..
-            }
-        )
+    pub fn is_from(&self, peer: Peer) -> bool {
+        matches!(self, Self::Message { from, .. } | Self::Status { from, .. } if *from == peer)
     }
 
     /// Whether it counts against the address, if it is a failure.

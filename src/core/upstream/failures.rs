@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arc_swap::ArcSwapOption;
 use tokio::time::Instant;
 
-use super::stalls::Stalls;
+use super::{outages::Outages, stalls::Stalls};
 use crate::routing::timing::TWO_BATCHES;
 
 /// Requests that succeed take no lock.
@@ -20,6 +20,7 @@ pub struct Failures {
     /// A read that succeeds does not clear this.
     has_failed_a_write: AtomicBool,
     pub stalls: Stalls,
+    pub outages: Outages,
 }
 
 struct Failed {
@@ -51,7 +52,17 @@ impl Failures {
         let (at, was_slow) = (Instant::now(), sent_at.elapsed() >= TWO_BATCHES);
         self.latest.store(Some(Failed { at, was_slow }.into()));
         (self.has_failed_a_write).fetch_or(access == Access::Write, Relaxed);
-        self.stalls.got_no_answer(sent_at);
+        if self.stalls.got_no_answer(sent_at) {
+            self.outages.note_failure(sent_at);
+        }
+    }
+
+    /// Agones gives the same error for five lost races as for five writes that did not reach the API
+    /// server. But in a race, some other request gets a server.
+    pub(super) fn could_not_write(&self, sent_at: Instant) {
+        if self.stalls.served_at() <= sent_at {
+            self.outages.note_failure(sent_at);
+        }
     }
 
     /// An answer without a server has written nothing, so it clears no failed write.

@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Method, Place, Route, Stream, failures::Access, outcome};
+use super::{Method, Peer, Place, Route, Stream, failures::Access, outcome};
 use crate::routing::{Evidence, Outcome, timing::BURST_ANSWER};
 
 /// This many in each batch are about what an allocator can serve.
@@ -260,7 +260,7 @@ impl Route {
             }
         };
 
-        let is_exact = reply.is_from_agent();
+        let is_exact = reply.is_from(Peer::Agent);
         let is_its_fault = reply.may_be_its_fault();
         let outcome = outcome::of_reply(reply, self.source(&address));
         if outcome.is_healthy() {
@@ -269,6 +269,12 @@ impl Route {
             match outcome {
                 Outcome::Allocated(_) => self.failures.got_a_server(access, Instant::now()),
                 _ => self.failures.got_an_answer(),
+            }
+            if let Outcome::Contention {
+                may_have_allocated: true,
+            } = outcome
+            {
+                self.failures.could_not_write(sent_at);
             }
         } else if is_its_fault {
             self.eject(&address, outcome.message());

@@ -13,6 +13,7 @@ mod failures;
 mod http2;
 mod listing;
 mod lookups;
+mod outages;
 mod outcome;
 mod registry;
 mod resync;

@@ -91,6 +91,7 @@ impl Upstreams {
             // A route that an edit leaves as it was keeps what it has learnt.
             if let Some(same) = before.get(&key(&route)) {
                 route.failures = same.failures.clone();
+                route.resyncs = same.resyncs.clone();
                 route.ejections = same.ejections.clone();
                 route.former_endpoints = same.former_endpoints.clone();
             }

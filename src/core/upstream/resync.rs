@@ -1,9 +1,10 @@
-//! Makes Agones's allocator rebuild its cache of servers, so that a miss can be believed.
+//! Makes Agones's allocator rebuild its cache of servers, so that "no server" can be believed.
 //!
 //! Agones takes a server out of that cache to write to it. If the write fails, as every write does while
 //! the API server restarts, the server stays out until it next changes. Agones then tries again, and
-//! answers "no server". It has no call to mend this, but it rebuilds the cache whenever a request expires
-//! before its batch. So a *resync* is a request for no server, with almost no time to live.
+//! answers "no server". The cache also lacks the servers that became Ready while Agones's watch was broken.
+//! Agones has no call to mend this, but it rebuilds the cache whenever a request expires before its batch.
+//! So a *resync* is a request for no server, with almost no time to live.
 //!
 //! A resync also puts back the servers that are being written, which makes other requests collide. So a
 //! cluster whose writes are known to work gets as few as will do.
@@ -27,10 +28,11 @@ const LEAST_GAP: Duration = Duration::from_millis(50);
 /// Agones tries a failed write five times, each in a later batch. This pause puts a resync between any
 /// two, unless the operator has shortened the batch pause.
 const BETWEEN_TRIES: Duration = Duration::from_millis(400);
+/// A cluster that refuses calls gets a resync this often. Agones logs an error for each.
+const WHILE_EMPTY: Duration = Duration::from_secs(30);
 
-/// A route's latest resync.
-#[derive(Default)]
-pub(super) struct Resyncs(Mutex<Option<Resync>>);
+/// A route's latest resync. A new route counts as having had one.
+pub(super) struct Resyncs(Mutex<Resync>);
 
 struct Resync {
     at: Instant,
@@ -38,15 +40,21 @@ struct Resync {
     served_at: Instant,
 }
 
+impl Default for Resyncs {
+    fn default() -> Self {
+        let (at, served_at) = (Instant::now(), Instant::now());
+        Self(Mutex::new(Resync { at, served_at }))
+    }
+}
+
 impl Resyncs {
     /// Says whether to send a resync now. None is needed if, since this search first missed, a write has
     /// worked and a resync has followed it: that resync has brought the server back for good.
-    fn take_turn(&self, missing_since: Instant, served_at: Instant) -> bool {
+    fn take_turn(&self, missing_since: Instant, served_at: Instant, gap: Duration) -> bool {
         let (mut latest, at) = (self.0.lock(), Instant::now());
-        let is_enough = |it: &Resync| it.served_at > missing_since || at < it.at + LEAST_GAP;
-        let is_due = !latest.as_ref().is_some_and(is_enough);
+        let is_due = latest.served_at <= missing_since && at >= latest.at + gap;
         if is_due {
-            *latest = Some(Resync { at, served_at });
+            *latest = Resync { at, served_at };
         }
         is_due
     }
@@ -76,9 +84,19 @@ impl Route {
         }
     }
 
+    /// For an attempt that has just found no server. A hidden Ready server never changes by itself, and
+    /// its fleet does not replace it, so it would stay hidden for good.
+    pub(super) fn resync_now_and_then(&self, now: Instant) {
+        let served_at = self.failures.stalls.served_at();
+        if self.resyncs.take_turn(now, served_at, WHILE_EMPTY) {
+            let route = self.clone();
+            tokio::spawn(async move { timeout(BETWEEN_TRIES, route.resync_every_copy()).await });
+        }
+    }
+
     async fn resync(&self, missing_since: Instant) {
         let served_at = self.failures.stalls.served_at();
-        if self.resyncs.take_turn(missing_since, served_at) {
+        if self.resyncs.take_turn(missing_since, served_at, LEAST_GAP) {
             let _ = timeout(BETWEEN_TRIES, self.resync_every_copy()).await;
         }
     }

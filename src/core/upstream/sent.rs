@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{AddressHistory, Method, RawReply, Route, Stream, failures::Access, outcome};
+use super::{AddressHistory, Method, Peer, RawReply, Route, Stream, failures::Access, outcome};
 use crate::routing::{Outcome, timing::OVERDUE};
 
 const NO_ANSWER: &str = "a call got no answer in time";
@@ -50,7 +50,8 @@ impl<'r> Sent<'r> {
     /// Returns the outcome and its time. It can be dropped and called again, until it has returned once.
     pub async fn outcome(&mut self) -> (Outcome, Instant) {
         let reply = (&mut self.reply).await;
-        self.is_answered_by_agent = reply.is_from_agent();
+        self.is_answered_by_agent = reply.is_from(Peer::Agent);
+        let is_from_agones = reply.is_from(Peer::Allocator);
         let is_its_fault = reply.may_be_its_fault();
         // The breakers serve every namespace, and this refusal is for one.
         let is_for_the_namespace = reply.refuses_the_namespace();
@@ -67,8 +68,13 @@ impl<'r> Sent<'r> {
             cluster.pace.answered(now, now - self.at);
             self.address.answers.fetch_add(1, Relaxed);
         }
-        if let Outcome::Allocated(_) = outcome {
-            self.route.failures.got_a_server(Access::Write, now);
+        match outcome {
+            Outcome::Allocated(_) => self.route.failures.got_a_server(Access::Write, now),
+            Outcome::Contention {
+                may_have_allocated: true,
+            } => self.route.failures.could_not_write(self.at),
+            Outcome::Empty if is_from_agones => self.route.resync_now_and_then(now),
+            _ => {}
         }
         // An answer that comes after its attempt was overdue shows only that the cluster is slow.
         if !std::mem::replace(&mut self.is_counted, true) {

@@ -44,12 +44,15 @@ impl Stalls {
         self.created + Duration::from_millis(self.served_at.load(Relaxed))
     }
 
-    /// If other requests got servers meanwhile, only one copy of the allocator hangs.
-    pub(super) fn got_no_answer(&self, sent_at: Instant) {
-        if sent_at.elapsed() >= HUNG_AFTER && self.served_at() <= sent_at {
+    /// Returns whether that shows a stall. If other requests got servers meanwhile, only one copy of
+    /// the allocator hangs.
+    pub(super) fn got_no_answer(&self, sent_at: Instant) -> bool {
+        let is_stalled = sent_at.elapsed() >= HUNG_AFTER && self.served_at() <= sent_at;
+        if is_stalled {
             let until = Instant::now() + LONGEST_WRITE;
             self.stalled_until.store(Some(until.into()));
         }
+        is_stalled
     }
 
     pub(super) fn got_a_server(&self, now: Instant) {

@@ -4,7 +4,7 @@ use allocgate_api::{DatedStamp, Failure, Handle, Lookup, Stamp, Tenancy};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::{
-    lookup::{Found, NO_ROUTE, Search, SentAttempt, Tally, schedule},
+    lookup::{Found, NO_ROUTE, Search, SentAttempt, Tally, schedule, wall_clock},
     routing::timing::{ONE_BATCH, TWO_BATCHES},
     upstream::{Place, Purpose, Route, Upstreams, Way},
 };
@@ -149,28 +149,37 @@ impl Match {
 
     /// What it means that these lookups have stopped without the server.
     pub fn why_not_found(&self, tally: &Tally) -> Failure {
-        let may_have_stalled = |(first_miss, _)| {
-            (self.ways.iter())
-                .any(|way| way.route.failures.stalls.may_have_stalled_since(first_miss))
-        };
+        let doubt = tally
+            .missing_since(0)
+            .and_then(|since| self.why_hidden(since));
         match tally.last_error() {
             // Calls that expect an agent take no lock, and can hide the server from each other.
             _ if tally.shows_match_ended() && self.is_behind_agent && !tally.is_surely_absent => {
                 Failure::busy("Agones's allocator answered in place of the agent; repeat the call")
             }
-            None if !tally.is_surely_absent
-                && tally.missed_between.is_some_and(may_have_stalled) =>
-            {
-                Failure::busy(
-                    "the cluster's writes hang, and Agones hides a server until its write ends",
-                )
-            }
+            None if let Some(why) = doubt => Failure::busy(why),
             _ if tally.shows_match_ended() && self.is_match_label => Failure::Ended,
             _ if tally.is_surely_absent && self.has_receipt => Failure::Ended,
             _ if tally.shows_match_ended() => Failure::MayBeShared,
             Some(why) => Failure::busy(format!("the server's cluster cannot be asked: {why}")),
             None => Failure::busy(NO_ROUTE),
         }
+    }
+
+    /// Why Agones's allocator may have been hiding a running match since then, if there is a reason.
+    fn why_hidden(&self, since: Instant) -> Option<&'static str> {
+        let age =
+            (self.wanted.sent_at).map(|at| wall_clock().duration_since(at).unwrap_or_default());
+        self.ways.iter().find_map(|way| {
+            let failures = &way.route.failures;
+            if failures.stalls.may_have_stalled_since(since) {
+                Some("the cluster's writes hang, and Agones hides a server until its write ends")
+            } else if age.is_some_and(|age| failures.outages.may_hide(age, since)) {
+                Some("the cluster has just had an outage, and Agones may not see this match yet")
+            } else {
+                None
+            }
+        })
     }
 
     /// Fails with [`Failure::Ended`], or as busy. Without a match label or a receipt, a server that a

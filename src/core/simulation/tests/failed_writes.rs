@@ -2,7 +2,7 @@
 
 use allocgate_api::Failure;
 
-use super::within;
+use super::{waits, within};
 use crate::simulation::{Change::*, Speed::*, *};
 
 fn coming_back(then: Then) -> Caller {
@@ -89,4 +89,47 @@ fn a_cluster_whose_writes_work_gets_one_resync_for_all_the_searches_at_a_time() 
     }
     let resyncs = world.run(0).clusters[0].resyncs;
     assert!((4..=8).contains(&resyncs), "{resyncs}");
+}
+
+#[test]
+fn ready_servers_that_an_outage_has_hidden_are_given_out_again() {
+    let run = Scenario::new(&[Batched(0)])
+        .at(0, 0, Add(1))
+        .at(0, 0, FailWrites(true))
+        .call(1, waits(60_000))
+        .at(5000, 0, FailWrites(false))
+        .run(0);
+    assert!(run.calls[0].server().is_some());
+    assert!(run.calls[0].replied_at() < 32_000);
+    assert_eq!(run.clusters[0].resyncs, 1);
+}
+
+/// To the gateway, a match that a stale watch hides looks like one that has ended.
+#[test]
+fn a_match_that_began_just_after_an_outage_is_not_called_ended_for_two_minutes() {
+    let error = Fault::Contention(tonic::Code::Unknown);
+    // When the match begins, how much later its caller comes back, and whether it is told "ended".
+    for (at, later, is_ended) in [
+        (0, 30_000, true),
+        (20_000, 5000, false),
+        (20_000, 120_000, true),
+    ] {
+        for then in [Then::Find, Then::Join(0), Then::Join(1), Then::Release] {
+            let caller = |at, then| Caller {
+                at,
+                then,
+                ..within(30_000)
+            };
+            let run = Scenario::new(&[Batched(0)])
+                .at(0, 0, Add(1))
+                .at(2000, 0, Fail(Some(error)))
+                .call(1, caller(2500, vec![]))
+                .at(10_000, 0, Fail(None))
+                .call(1, caller(at, vec![(later, then)]))
+                .at(22_000, 0, EndMatches)
+                .run(0);
+            let says_ended = run.calls.iter().any(|it| it.failed_with(Failure::Ended));
+            assert_eq!(says_ended, is_ended, "{at} {later} {then:?}");
+        }
+    }
 }

@@ -78,7 +78,7 @@ async fn check_link(link: &Arc<Link>, address: &Address) -> Result<(), String> {
     );
     let reply = async { exchange?.reply().await }.await;
     let reply = reply.map_err(|fault| format!("health check: {fault}"))?;
-    *address.is_agent.lock() = Some(reply.is_from_agent());
+    *address.is_agent.lock() = Some(reply.is_from(Peer::Agent));
     match reply {
         RawReply::Message { message, .. }
             if wire::number(&message, STATUS_FIELD) == Some(SERVING) =>
