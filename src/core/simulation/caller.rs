@@ -34,6 +34,8 @@ pub struct Caller {
     pub game: Option<String>,
     /// It asks for a running match first.
     pub backfills: bool,
+    /// Its backfill has no `READY` selector.
+    pub starts_no_match: bool,
     pub headers: Vec<(&'static str, String)>,
     /// It adds so many players.
     pub party: usize,
@@ -254,7 +256,7 @@ impl Caller {
                 .backfills
                 .then_some(running)
                 .into_iter()
-                .chain([ready])
+                .chain((!self.starts_no_match).then_some(ready))
                 .collect(),
             ..Default::default()
         }

@@ -302,8 +302,9 @@ impl Attempt {
         let cluster = &self.target.route.cluster;
         let is_empty = matches!(outcome, Outcome::Empty);
         let has_tried_all = self.target.has_all_parts && self.is_answered_by_agent.load(Relaxed);
-        let has_follow_up =
-            is_empty && !has_tried_all && (call.joins.is_some() || self.target.has_next_part(at));
+        let has_follow_up = is_empty
+            && !has_tried_all
+            && (call.joins.is_some() || self.target.has_follow_up(at, call.options.deadline));
         let end = self.end.get_or_init(|| AttemptEnd {
             outcome,
             at,

@@ -1,4 +1,5 @@
 mod agents;
+mod crowds;
 mod edits;
 mod failed_writes;
 mod failover;
