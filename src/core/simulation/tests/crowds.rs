@@ -38,12 +38,12 @@ fn a_crowd_gets_every_free_seat_with_or_without_a_ready_selector() {
 
 #[test]
 fn a_call_that_has_no_time_to_ask_again_is_told_no_server() {
-    let run = after_a_player(Batched(0), 450, true);
-    let refused = run
-        .calls
-        .iter()
-        .filter(|call| call.failed_with(Failure::NoServer));
-    assert_eq!((run.served().len(), refused.count()), (3, 2));
+    // A READY selector takes a batch of its own.
+    for (deadline, starts_no_match) in [(450, true), (950, false)] {
+        let run = after_a_player(Batched(0), deadline, starts_no_match);
+        let refused = (run.calls.iter()).filter(|call| call.failed_with(Failure::NoServer));
+        assert_eq!((run.served().len(), refused.count()), (3, 2), "{deadline}");
+    }
 }
 
 #[test]
