@@ -329,23 +329,6 @@ async fn a_backfill_takes_no_orphan_and_only_a_new_match_changes_the_match_label
 
 #[needs(agones)]
 #[tokio::test]
-async fn backfills_without_a_ready_selector_are_not_refused_for_meeting_in_a_batch() {
-    let eu = LiveCluster::start("open-only").await;
-    eu.add_fleet(lobby(1)).await;
-    let gateway = Gateway::start(&[eu.policy()]).await;
-    let host = adding(&gateway, &["ana"]).grpc().await;
-    let open = json!([{"gameServerState": "ALLOCATED"}]);
-    let seat = |player| adding(&gateway, &[player]).field("gameServerSelectors", open.clone());
-    assert_eq!(seat("bo").grpc().await.server(), host.server());
-    let crowd = ["cy", "di", "ed"].map(async |player| seat(player).grpc().await);
-    for reply in join_all(crowd).await {
-        assert_eq!(reply.server(), host.server());
-    }
-    assert_eq!(seat("flo").grpc().await.code, Code::ResourceExhausted);
-}
-
-#[needs(agones)]
-#[tokio::test]
 #[ignore = "a measurement"]
 async fn a_crowd_of_backfills_through_the_gateway_and_straight_to_agones() {
     let eu = LiveCluster::start("crowd").await;

@@ -34,8 +34,6 @@ pub struct Caller {
     pub game: Option<String>,
     /// It asks for a running match first.
     pub backfills: bool,
-    /// Its backfill has no `READY` selector.
-    pub starts_no_match: bool,
     pub headers: Vec<(&'static str, String)>,
     /// It adds so many players.
     pub party: usize,
@@ -256,7 +254,7 @@ impl Caller {
                 .backfills
                 .then_some(running)
                 .into_iter()
-                .chain((!self.starts_no_match).then_some(ready))
+                .chain([ready])
                 .collect(),
             ..Default::default()
         }

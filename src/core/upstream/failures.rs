@@ -4,13 +4,19 @@
 //! Breakers do not show these, because they count only attempts. An endpoint that passes its health
 //! checks can still fail lookups, or be able to read but not to write.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use arc_swap::ArcSwapOption;
 use tokio::time::Instant;
 
 use super::{outages::Outages, stalls::Stalls};
 use crate::routing::timing::TWO_BATCHES;
+
+/// A healthy allocator may be silent for a whole batch, and then for a write.
+const HEALTHY_SILENCE: Duration = Duration::from_millis(800);
 
 /// Requests that succeed take no lock.
 #[derive(Default)]
@@ -49,10 +55,16 @@ impl Failures {
     }
 
     pub(super) fn failed(&self, access: Access, sent_at: Instant) {
+        self.failed_after(access, sent_at, sent_at.elapsed());
+    }
+
+    /// `silence` is how long the request was open. A cancelled one is judged only later.
+    pub(super) fn failed_after(&self, access: Access, sent_at: Instant, silence: Duration) {
         let (at, was_slow) = (Instant::now(), sent_at.elapsed() >= TWO_BATCHES);
         self.latest.store(Some(Failed { at, was_slow }.into()));
         (self.has_failed_a_write).fetch_or(access == Access::Write, Relaxed);
-        if self.stalls.got_no_answer(sent_at) {
+        // The next server ends a stall, but an outage lasts for minutes, so it takes more evidence.
+        if self.stalls.got_no_answer(sent_at) && silence > HEALTHY_SILENCE {
             self.outages.note_failure(sent_at);
         }
     }

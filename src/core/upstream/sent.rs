@@ -85,7 +85,8 @@ impl<'r> Sent<'r> {
                 self.route.failures.failed(Access::Write, self.at);
                 cluster.note_error(outcome.message());
             } else if is_its_fault {
-                blame(&self.address, self.route, self.at, outcome.message(), false);
+                self.route.failures.failed(Access::Write, self.at);
+                blame(&self.address, self.route, outcome.message(), false);
             }
         }
         (outcome, now)
@@ -94,7 +95,8 @@ impl<'r> Sent<'r> {
     /// Counts the silence so far against the address and the cluster.
     pub fn count_as_overdue(&mut self) {
         self.is_counted = true;
-        blame(&self.address, self.route, self.at, NO_ANSWER, true);
+        self.route.failures.failed(Access::Write, self.at);
+        blame(&self.address, self.route, NO_ANSWER, true);
     }
 }
 
@@ -115,16 +117,16 @@ impl Drop for Sent<'_> {
             runtime.spawn(async move {
                 sleep_until(at + OVERDUE).await;
                 if address.answers.load(Relaxed) == answers_before {
-                    blame(&address, &route, at, NO_ANSWER, true);
+                    route.failures.failed_after(Access::Write, at, now - at);
+                    blame(&address, &route, NO_ANSWER, true);
                 }
             });
         }
     }
 }
 
-fn blame(address: &AddressHistory, route: &Route, sent_at: Instant, error: &str, is_hanging: bool) {
+fn blame(address: &AddressHistory, route: &Route, error: &str, is_hanging: bool) {
     let now = Instant::now();
-    route.failures.failed(Access::Write, sent_at);
     address.breaker.failed(now);
     if let Some(cluster) = route.speaks_for() {
         cluster.failed(now, is_hanging);

@@ -165,19 +165,16 @@ impl Target {
         if self.has_all_parts || self.is_for_returning_player {
             return true;
         }
-        let (next, parts) = (self.part + 1, self.wanted.parts.len().max(1));
+        // While calls like this one are being served, a miss may only mean that one of them hid an
+        // open match, or has begun one since.
+        let is_in_a_crowd = || {
+            let served_at = self.route.cluster.availability.last_served(self.kind());
+            served_at.is_some_and(|at| now < at + TWO_BATCHES)
+        };
+        let (next, parts) = (self.part + 1, self.wanted.parts.len());
         // A further try that cannot be answered in time would turn "no server" into a timeout.
         let may_try_again = next < parts + TRIES_IN_A_CROWD && now + TWO_BATCHES <= deadline;
-        (self.goes_in_parts() || self.is_whole_backfill())
-            && (next < parts || may_try_again && self.is_in_a_crowd(now))
-    }
-
-    /// While calls like this one are being served, a miss from Agones's allocator may only mean that
-    /// one of them hid an open match, or has begun one since.
-    fn is_in_a_crowd(&self, now: Instant) -> bool {
-        let is_exact = self.route.is_agent() && !self.must_go_in_parts;
-        let served_at = self.route.cluster.availability.last_served(self.kind());
-        !is_exact && served_at.is_some_and(|at| now < at + TWO_BATCHES)
+        self.goes_in_parts() && (next < parts || may_try_again && is_in_a_crowd())
     }
 
     pub fn next_part(&self) -> Self {
@@ -190,12 +187,6 @@ impl Target {
 
     fn goes_in_parts(&self) -> bool {
         self.has_both_states() && self.preferred.is_none()
-    }
-
-    /// A backfill needs no parts if, for example, all its selectors are `ALLOCATED`.
-    fn is_whole_backfill(&self) -> bool {
-        let Wanted { request, parts } = &*self.wanted;
-        request.is_backfill() && parts.is_empty() && self.preferred.is_none()
     }
 
     /// Only `ALLOCATED` selectors are sent to a drained cluster, or for a returning player.
@@ -233,7 +224,7 @@ impl Target {
         // deferral would use it.
         let is_of_use = || {
             call.options.wait.is_some()
-                || self.wanted.request.is_backfill()
+                || !self.wanted.parts.is_empty()
                 || availability.defers_any()
         };
         match outcome {

@@ -133,3 +133,30 @@ fn a_match_that_began_just_after_an_outage_is_not_called_ended_for_two_minutes()
         }
     }
 }
+
+#[test]
+fn a_caller_who_leaves_before_the_batch_shows_no_outage() {
+    let leaves = Caller {
+        at: 5010,
+        leaves_after: Some(450),
+        ..within(30_000)
+    };
+    let finds = Caller {
+        at: 10_000,
+        ..coming_back(Then::Find)
+    };
+    let run = Scenario::new(&[Batched(0)])
+        .call(
+            1,
+            Caller {
+                at: 490,
+                ..within(30_000)
+            },
+        )
+        .at(0, 0, Add(3))
+        .call(1, leaves)
+        .call(1, finds)
+        .at(12_000, 0, EndMatches)
+        .run(0);
+    assert!(run.calls.last().unwrap().failed_with(Failure::Ended));
+}
