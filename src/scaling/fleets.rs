@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Seconds, fleet::Fleet, kind::Pool, review::Report};
+use super::{Seconds, fleet::Fleet, kind::Pool, needs, review::Report};
 
 pub const MAX_FLEETS: usize = 4096;
 pub const MAX_FLEETS_IN_POOL: usize = 256;
@@ -23,7 +23,7 @@ pub struct Fleets {
     all: Vec<Fleet>,
     numbers: BTreeMap<Pool, BTreeMap<String, usize>>,
     generation: u64,
-    seat_changes: u64,
+    capacity_changes: u64,
 }
 
 impl Fleets {
@@ -32,9 +32,9 @@ impl Fleets {
         self.generation
     }
 
-    /// How often a fleet's Ready servers have been seen with other free seats than before.
-    pub fn seat_changes(&self) -> u64 {
-        self.seat_changes
+    /// How often a fleet's Ready servers have been seen with other capacities than before.
+    pub fn capacity_changes(&self) -> u64 {
+        self.capacity_changes
     }
 
     pub fn all(&self) -> &[Fleet] {
@@ -87,15 +87,12 @@ impl Fleets {
         }
         // An empty fleet reports no capacities. Its next servers will be like its last, unless its count
         // of allocations shows that it has been created again.
-        if report.status.allocations >= known.status.allocations {
-            if report.status.replicas == 0 {
-                report.capacities.clone_from(&known.capacities);
-            }
-            if report.free_when_ready.is_none() {
-                report.free_when_ready.clone_from(&known.free_when_ready);
-            }
+        let is_same_fleet = report.status.allocations >= known.status.allocations;
+        if report.status.replicas == 0 && is_same_fleet {
+            report.capacities.clone_from(&known.capacities);
         }
-        self.seat_changes += u64::from(report.free_when_ready != known.free_when_ready);
+        needs::carry_over(&mut report, is_same_fleet.then_some(&**known));
+        self.capacity_changes += u64::from(report.ready_capacities != known.ready_capacities);
         Arc::new(report)
     }
 

@@ -9,7 +9,6 @@ use super::{
     fleets::Fleets,
     kind::Kind,
     ledger::{Event, Try},
-    needs::Needs,
     review::Report,
 };
 
@@ -23,7 +22,7 @@ pub struct Path {
     /// Calls divide among the places of a rung by weight, and go on to the next rung if those have
     /// no server.
     pub rungs: Vec<Vec<Place>>,
-    /// The generation of the fleets that `rungs` is for, and their seat changes if those matter.
+    /// The generation of the fleets that `rungs` is for, and their capacity changes if those matter.
     matched_at: Option<(u64, Option<u64>)>,
     /// Of the latest calls that their first choice did not serve, the part that was served at once
     /// by servers which our answers do not size.
@@ -47,6 +46,26 @@ struct Source {
     fleet: Option<usize>,
 }
 
+/// How a fleet meets a selector whose labels it has.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    Whole,
+    /// Such a fleet comes after all the others. It is not left out, because its capacities may have
+    /// been raised since it had servers, and only new ones can show that.
+    TooSmall,
+}
+
+/// The position of the first selector that the fleet meets best.
+fn best_selector(kind: &Kind, fleet: &Report) -> Option<(Fit, usize)> {
+    let selectors = kind.selectors.iter().zip(&kind.needs).enumerate();
+    let matching = selectors.filter(|(_, (labels, _))| labels.matches(fleet));
+    let fits = matching.map(|(at, (_, needs))| match needs.may_be_met_by(fleet) {
+        true => (Fit::Whole, at),
+        false => (Fit::TooSmall, at),
+    });
+    fits.min()
+}
+
 impl Place {
     pub fn fleet(&self) -> Option<usize> {
         self.fleet.map(usize::from)
@@ -68,22 +87,13 @@ impl Path {
         let has_needs = self.kind.needs.iter().any(|needs| !needs.is_empty());
         let now = (
             fleets.generation(),
-            has_needs.then(|| fleets.seat_changes()),
+            has_needs.then(|| fleets.capacity_changes()),
         );
         if self.matched_at.replace(now) == Some(now) {
             return;
         }
-        self.find_places(fleets, Needs::may_be_met_by);
-        // The fleets' servers may have changed since they were seen. Only new ones can show that, so
-        // lists and counters never leave the calls without any fleet.
-        if has_needs && self.fleets().next().is_none() {
-            self.find_places(fleets, |_, _| true);
-        }
-    }
-
-    fn find_places(&mut self, fleets: &Fleets, has_seats: fn(&Needs, &Report) -> bool) {
         let (kind, mut room) = (&self.kind, MAX_PLACES);
-        let mut rungs = BTreeMap::<(usize, usize), Vec<Place>>::new();
+        let mut rungs = BTreeMap::<(Fit, usize, usize), Vec<Place>>::new();
         let (mut tier, mut room_per_stop) = (None, 0);
         for (position, stop) in kind.stops.iter().enumerate() {
             // The clusters of a tier divide the room, so that each keeps its part of the calls.
@@ -95,22 +105,19 @@ impl Path {
                 room_per_stop = room.div_ceil(stops.count());
             }
             let mut stop_room = room_per_stop;
-            let mut by_selector = BTreeMap::<usize, Vec<Option<u16>>>::new();
+            let mut by_selector = BTreeMap::<(Fit, usize), Vec<Option<u16>>>::new();
             for number in fleets.in_pool(&stop.pool) {
-                let report = &fleets[number].report;
-                let first = (kind.selectors.iter().zip(&kind.needs))
-                    .position(|(labels, needs)| labels.matches(report) && has_seats(needs, report));
-                if let Some(first) = first {
+                if let Some(first) = best_selector(kind, &fleets[number].report) {
                     by_selector
                         .entry(first)
                         .or_default()
                         .push(Some(number as u16));
                 }
             }
-            if by_selector.is_empty() {
-                by_selector.insert(0, vec![None]);
+            if by_selector.keys().all(|(fit, _)| *fit == Fit::TooSmall) {
+                by_selector.insert((Fit::Whole, 0), vec![None]);
             }
-            for (rank, (selector, mut matching)) in by_selector.into_iter().enumerate() {
+            for (rank, ((fit, selector), mut matching)) in by_selector.into_iter().enumerate() {
                 matching.truncate(stop_room);
                 if matching.is_empty() {
                     break;
@@ -126,7 +133,7 @@ impl Path {
                     stop: position as u16,
                     weight,
                 };
-                let rung = rungs.entry((stop.tier, step)).or_default();
+                let rung = rungs.entry((fit, stop.tier, step)).or_default();
                 rung.extend(matching.into_iter().map(stop_of));
             }
         }

@@ -144,7 +144,7 @@ impl Planner {
         (self.fleets).retain(|fleet| !fleet.is_forgotten(now) && known(&fleet.report.pool));
     }
 
-    pub fn ask(&mut self, now: Seconds, report: Report) -> Result<Asked, TooManyFleets> {
+    pub fn ask(&mut self, now: Seconds, mut report: Report) -> Result<Asked, TooManyFleets> {
         Ok(match self.fleets.find(&report.pool, &report.name) {
             Some(fleet) => {
                 let report = self.fleets.follow(fleet, report);
@@ -158,6 +158,7 @@ impl Planner {
                 Asked { fleet, change }
             }
             None => {
+                super::needs::carry_over(&mut report, None);
                 let mut fleet = Fleet::new(now, Arc::new(report));
                 fleet.others.heard_at = self.heard_at.unwrap_or(f64::MIN);
                 let (fleet, change) = (self.fleets.add(now, fleet)?, None);

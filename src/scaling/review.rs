@@ -33,8 +33,8 @@ pub struct Report {
     pub capacities: BTreeMap<Room, f64>,
     /// The capacities of a server that is not Allocated, added up. No call has changed those.
     pub unused_capacity: Option<f64>,
-    /// The free seats of a Ready server, as they were last seen.
-    pub free_when_ready: Option<BTreeMap<Room, i64>>,
+    /// The capacities of a Ready server, as they were last seen.
+    pub ready_capacities: Option<BTreeMap<Room, i64>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -127,7 +127,7 @@ pub fn read(cluster: &str, query: &str, body: &[u8]) -> Result<(String, Report),
         fleet_labels: first_few(labels, |(key, value)| key.len() + value.len()).collect(),
         unused_capacity: request.status.unused_capacity(),
         capacities: request.status.capacities(),
-        free_when_ready: request.status.free_when_ready(),
+        ready_capacities: request.status.ready_capacities(),
     };
     Ok((request.uid, report))
 }
@@ -148,24 +148,20 @@ impl WholeStatus {
         )
     }
 
-    /// The totals include starting servers, and a game may change its lists and counters as it starts.
-    /// So they tell of Ready servers only while none is starting.
-    fn free_when_ready(&self) -> Option<BTreeMap<Room, i64>> {
-        let servers = &self.servers;
-        let started = servers
-            .ready_replicas
-            .saturating_add(servers.reserved_replicas);
-        if started == 0 || started < servers.replicas.saturating_sub(servers.allocated_replicas) {
-            return None;
-        }
-        let count = |it: &Total| it.count - it.allocated_count;
-        let free = |it: &Total| it.capacity - it.allocated_capacity - count(it);
+    /// Of the servers that are not Allocated, if there are any.
+    fn ready_capacities(&self) -> Option<BTreeMap<Room, i64>> {
         let (lists, counters) = (self.lists.iter().flatten(), self.counters.iter().flatten());
-        let rooms = (lists.map(|(name, total)| (Room::list(name), free(total))))
-            .chain((counters.clone()).map(|(name, total)| (Room::counter(name), free(total))))
-            .chain(counters.map(|(name, total)| (Room::countdown(name), count(total))))
-            .map(|(room, total)| (room, (total / f64::from(started)).round() as i64));
-        Some(first_few(rooms, |(room, _)| room.as_str().len()).collect())
+        let capacity = |total: &Total| match total.capacity as i64 {
+            // Agones's sums stop here.
+            i64::MAX => Some(i64::MAX),
+            _ => (self.per_unused_server(total.capacity - total.allocated_capacity))
+                .map(|mean| mean.ceil() as i64),
+        };
+        let rooms = (lists.map(|(name, total)| (Room::list(name), total)))
+            .chain(counters.map(|(name, total)| (Room::counter(name), total)))
+            .filter_map(|(room, total)| Some((room, capacity(total)?)));
+        let has_any = self.servers.replicas > self.servers.allocated_replicas;
+        has_any.then(|| first_few(rooms, |(room, _)| room.as_str().len()).collect())
     }
 
     fn capacities(&self) -> BTreeMap<Room, f64> {

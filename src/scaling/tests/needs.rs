@@ -19,10 +19,11 @@ fn party(players: u32) -> Kind {
 
 /// A review of servers whose list `players` and counter `rooms` hold this many. The counter starts at
 /// half of that, and the Allocated servers are full.
-fn holding(place: &str, status: Status, each: u32) -> Report {
+fn holding(place: &str, status: Status, each: i64) -> Report {
     let (cluster, name) = place.split_once('/').unwrap();
-    let (all, full) = (each * status.replicas, each * status.allocated_replicas);
-    let total = |count| json!({"capacity": all, "allocatedCapacity": full, "count": count, "allocatedCount": full});
+    let sum = |servers: u32| each.saturating_mul(servers.into());
+    let (all, full) = (sum(status.replicas), sum(status.allocated_replicas));
+    let total = |count: i64| json!({"capacity": all, "allocatedCapacity": full, "count": count, "allocatedCount": full});
     let mut status = json!(status);
     status["lists"] = json!({"players": total(full)});
     status["counters"] = json!({"rooms": total(full + (all - full) / 2)});
@@ -33,15 +34,12 @@ fn holding(place: &str, status: Status, each: u32) -> Report {
 
 #[test]
 fn calls_count_for_the_fleets_whose_ready_servers_would_do() {
-    let (large, small, both) = ([20, 0], [0, 20], [10, 10]);
+    let (large, both) = ([20, 0], [10, 10]);
     for (conditions, expected) in [
         (json!({"lists": {"players": {"minAvailable": 5}}}), large),
         (json!({"lists": {"players": {"minAvailable": 4}}}), both),
-        (json!({"lists": {"players": {"maxAvailable": 4}}}), small),
-        (json!({"counters": {"rooms": {"minAvailable": 3}}}), large),
-        (json!({"counters": {"rooms": {"maxAvailable": 2}}}), small),
-        (json!({"counters": {"rooms": {"minCount": 3}}}), large),
-        (json!({"counters": {"rooms": {"maxCount": 2}}}), small),
+        (json!({"counters": {"rooms": {"minAvailable": 5}}}), large),
+        (json!({"counters": {"rooms": {"minCount": 5}}}), large),
         // No fleet would do, unless its next servers are different.
         (json!({"lists": {"players": {"minAvailable": 51}}}), both),
     ] {
@@ -76,10 +74,36 @@ fn only_ready_servers_rule_a_fleet_out_and_the_latest_count() {
     for (status, capacity, expected) in [
         (status(0, 1, 5), 4, [20, 0]),
         (status(0, 6, 0), 4, [0, 20]),
-        (status(0, 1, 0), 8, [20, 0]),
+        // A busy fleet always has starting servers, and they show a raised capacity.
+        (status(3, 1, 2), 8, [20, 0]),
+        (status(3, 1, 2), 4, [20, 0]),
+        (status(3, 1, 0), 4, [0, 20]),
+        (status(3, 1, 0), i64::MAX, [20, 0]),
     ] {
         rig.now += 1.0;
         rig.answer(holding("a/arena", status, capacity));
         assert_eq!(rig.waiting(), expected, "{status:?}");
     }
+}
+
+#[test]
+fn players_on_a_server_that_is_not_allocated_do_not_rule_its_fleet_out() {
+    let mut rig = rig(&[("b", ROOMY)]);
+    rig.answer(holding("a/arena", status(0, 2, 0), 10));
+    rig.wait(
+        &needing(json!({"counters": {"rooms": {"minAvailable": 8}}})),
+        20,
+    );
+    assert_eq!(rig.waiting(), [20, 0]);
+}
+
+#[test]
+fn a_fleet_that_was_too_small_gets_the_calls_that_the_others_cannot_hold() {
+    let mut rig = rig(&[("b", "max=5&startup=6s")]);
+    for status in [status(0, 1, 0), EMPTY] {
+        rig.now += 1.0;
+        rig.answer(holding("a/arena", status, 4));
+    }
+    rig.wait(&party(8), 20);
+    assert_eq!(rig.waiting(), [15, 5]);
 }
