@@ -33,7 +33,8 @@ impl Needs {
     }
 }
 
-/// Completes a report's `ready_capacities` from the fleet's last report.
+/// Completes a report's `ready_capacities` from the fleet's last report. They stand as they are only if
+/// the fleet has started servers, and none that is starting.
 pub fn carry_over(report: &mut Report, last: Option<&Report>) {
     let known = last.and_then(|last| last.ready_capacities.as_ref());
     let status = &report.status;
@@ -43,7 +44,7 @@ pub fn carry_over(report: &mut Report, last: Option<&Report>) {
     if started > 0 && started.saturating_add(status.allocated_replicas) >= status.replicas {
         return;
     }
-    // A game may raise its capacities as it starts, so starting servers can only raise ours.
+    // A game may raise its capacities as it starts, so starting servers cannot lower the known ones.
     let seen = std::mem::replace(&mut report.ready_capacities, known.cloned());
     if let Some((known, seen)) = report.ready_capacities.as_mut().zip(seen) {
         let at_least_known = |(room, capacity): (Room, i64)| {

@@ -14,6 +14,7 @@ use super::{
     forecast::Forecast,
     kind::{Kind, Pool},
     ledger::{Event, KeyNews, Tallies},
+    needs,
     paths::Paths,
     review::Report,
     rule::{self, Change},
@@ -158,7 +159,7 @@ impl Planner {
                 Asked { fleet, change }
             }
             None => {
-                super::needs::carry_over(&mut report, None);
+                needs::carry_over(&mut report, None);
                 let mut fleet = Fleet::new(now, Arc::new(report));
                 fleet.others.heard_at = self.heard_at.unwrap_or(f64::MIN);
                 let (fleet, change) = (self.fleets.add(now, fleet)?, None);

@@ -148,11 +148,11 @@ impl WholeStatus {
         )
     }
 
-    /// Of the servers that are not Allocated, if there are any.
+    /// The mean capacities of the servers that are not Allocated, if there are any.
     fn ready_capacities(&self) -> Option<BTreeMap<Room, i64>> {
         let (lists, counters) = (self.lists.iter().flatten(), self.counters.iter().flatten());
         let capacity = |total: &Total| match total.capacity as i64 {
-            // Agones's sums stop here.
+            // Agones cuts a larger sum to this, so the servers' own capacities are unknown.
             i64::MAX => Some(i64::MAX),
             _ => (self.per_unused_server(total.capacity - total.allocated_capacity))
                 .map(|mean| mean.ceil() as i64),
