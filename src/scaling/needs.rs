@@ -33,8 +33,8 @@ impl Needs {
     }
 }
 
-/// Completes a report's `ready_capacities` from the fleet's last report. They stand as they are only if
-/// the fleet has started servers, and none that is starting.
+/// A review shows the capacities of Ready servers only if the fleet has Ready or Reserved servers, and
+/// none that is starting. Otherwise this takes `ready_capacities` from the fleet's last report.
 pub fn carry_over(report: &mut Report, last: Option<&Report>) {
     let known = last.and_then(|last| last.ready_capacities.as_ref());
     let status = &report.status;

@@ -58,12 +58,14 @@ impl Failures {
         self.failed_after(access, sent_at, sent_at.elapsed());
     }
 
-    /// `silence` is how long the request was open. A cancelled one is judged only later.
+    /// `silence` is how long the request was open. For a cancelled request, that is less than the time
+    /// since `sent_at`, because it is blamed only once it would have been overdue.
     pub(super) fn failed_after(&self, access: Access, sent_at: Instant, silence: Duration) {
         let (at, was_slow) = (Instant::now(), sent_at.elapsed() >= TWO_BATCHES);
         self.latest.store(Some(Failed { at, was_slow }.into()));
         (self.has_failed_a_write).fetch_or(access == Access::Write, Relaxed);
-        // The next server ends a stall, but an outage lasts for minutes, so it takes more evidence.
+        // A stall is forgotten as soon as the cluster gives a server. An outage is remembered for two
+        // minutes, so a request that was cancelled early must not count as one.
         if self.stalls.got_no_answer(sent_at) && silence > HEALTHY_SILENCE {
             self.outages.note_failure(sent_at);
         }
